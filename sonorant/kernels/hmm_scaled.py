@@ -1,0 +1,227 @@
+"""Forward-backward on probabilities, with a proof that underflow did not change the answer.
+
+Every message gets a floor far above the smallest float, so it bounds the true message from above.
+The posterior mass that passed through the floor then bounds the error, and callers fall back on
+log space when it is not negligible.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from sonorant.kernels.hmm_log import Chains
+from sonorant.kernels.numerics import einsum, finite_or_zero, matmul
+from sonorant.kernels.ragged import following
+
+
+def _limits(dtype: jnp.dtype) -> tuple[float, float]:
+    """The floor, and the most posterior mass that may pass through it."""
+    return (2.0**-960, 1e-14) if dtype == jnp.float64 else (2.0**-100, 1e-6)
+
+
+class _Layout(NamedTuple):
+    """How messages lie in memory: (frames, rows, states), or rows last when there are many."""
+
+    rows: int
+    states: int
+
+    @property
+    def wide(self) -> bool:
+        return self.rows >= max(self.states, 8) and self.states <= 32
+
+    @property
+    def axis(self) -> int:
+        """The axis of the states."""
+        return -2 if self.wide else -1
+
+    @property
+    def unrolled(self) -> bool:
+        """Whether sums over states are written out, so that they fuse into one loop."""
+        return self.states <= (8 if self.wide else 4)
+
+    def inward(self, values: Float[Array, "rows frames states"]) -> Array:
+        return values.transpose(1, 2, 0) if self.wide else values.swapaxes(0, 1)
+
+    def outward(self, values: Array) -> Float[Array, "rows frames states"]:
+        return values.transpose(2, 0, 1) if self.wide else values.swapaxes(0, 1)
+
+    def split(self, values: Array) -> list[Array]:
+        axis = self.axis % values.ndim
+        return [lax.index_in_dim(values, state, axis) for state in range(self.states)]
+
+    def fold(self, operation: Callable, values: Array) -> Array:
+        """Reduce over states with `jnp.add` or `jnp.maximum`, keeping the axis."""
+        if self.unrolled:
+            return functools.reduce(operation, self.split(values))
+        return (jnp.sum if operation is jnp.add else jnp.max)(values, self.axis, keepdims=True)
+
+    def propagate(self, messages: Array, matrix: Float[Array, "states states"]) -> Array:
+        """Σ_i messages[i] matrix[i, j]. A library call only pays for itself on large operands."""
+        if self.unrolled:
+            shape = (1,) * (messages.ndim - 2) + ((-1, 1) if self.wide else (1, -1))
+            terms = zip(self.split(messages), matrix, strict=True)
+            return functools.reduce(jnp.add, [m * row.reshape(shape) for m, row in terms])
+        if self.wide:
+            return matmul(matrix.T, messages)
+        small = messages.size * self.states <= 4096 or self.rows == 1
+        if small and messages.ndim == 2 and jax.default_backend() == "cpu":
+            return (messages[:, :, None] * matrix[None]).sum(1)
+        return matmul(messages, matrix)
+
+    def pair(self, early: Array, late: Array, pooled: bool) -> Float[Array, "#rows states states"]:
+        """Outer products summed over frames, and over rows if `pooled`."""
+        if self.wide and self.unrolled:
+            counts = (early[:, :, None] * late[:, None]).sum(0).transpose(2, 0, 1)
+            return counts.sum(0, keepdims=True) if pooled else counts
+        subscripts = ("tib,tjb->" if self.wide else "tbi,tbj->") + ("ij" if pooled else "bij")
+
+        def product(early: Array, late: Array) -> Array:
+            return einsum(subscripts, early, late).reshape(-1, self.states, self.states)
+
+        # A matrix product keeps one running total, which drifts in float32 if it grows too long.
+        size = max(1, 4096 // self.rows) if pooled else 4096
+        if len(early) <= 2 * size:
+            return product(early, late)
+
+        def add_block(index: Array, total: Array) -> Array:
+            blocks = (lax.dynamic_slice_in_dim(x, index * size, size) for x in (early, late))
+            return total + product(*blocks)
+
+        whole = len(early) // size
+        rest = product(early[whole * size :], late[whole * size :])
+        return lax.fori_loop(0, whole, add_block, rest)
+
+
+class _Scaled(NamedTuple):
+    layout: _Layout
+    transition: Float[Array, "states states"]
+    emission: Array
+    linked: Array
+    log_scale: Array
+
+
+def _exponentiate(chains: Chains) -> _Scaled:
+    layout = _Layout(len(chains.linked), chains.log_emission.shape[-1])
+    log_transition = chains.log_transition[0, 0]
+    # A state that is hard to enter from anywhere has that cost moved into its emission, which is
+    # rescaled frame by frame. Stick-breaking priors make many such states.
+    entry = log_transition.max(0)
+    arrays = chains.log_emission, chains.valid[..., None], chains.linked[..., None]
+    scores, valid, linked = map(layout.inward, arrays)
+    scores += jnp.where(
+        linked, layout.inward(entry[None, None]), layout.inward(chains.log_initial[:, None])
+    )
+    scores = jnp.where(valid, scores, 0)
+    peak = finite_or_zero(layout.fold(jnp.maximum, scores))
+    transition = jnp.exp(log_transition - finite_or_zero(entry)[None])
+    return _Scaled(layout, transition, jnp.exp(scores - peak), linked, peak)
+
+
+def _sweep(scaled: _Scaled, floor: float, reverse: bool = False) -> tuple[Array, Array]:
+    """Messages that include their own frame's emission, and their normalisers.
+
+    The body stays a short chain of operations, which XLA compiles into a single native loop.
+    """
+    layout = scaled.layout
+    # Each message is normalised after it is propagated, so the division overlaps the product.
+    # The enlarged matrix keeps that product clear of underflow.
+    small = _limits(scaled.emission.dtype)[0]
+    matrix = (scaled.transition.T if reverse else scaled.transition) / small
+
+    def step(carry: tuple[Array, Array], frame: tuple[Array, Array]) -> tuple[tuple, tuple]:
+        (joint, total), (emission, linked) = carry, frame
+        prior = jnp.where(linked, layout.propagate(joint, matrix) * (small / total), 1)
+        joint = prior * emission + floor
+        total = layout.fold(jnp.add, joint)
+        return (joint, total), (joint * (1 / total), total)
+
+    start = jnp.ones_like(scaled.emission[0])
+    frames = scaled.emission, following(scaled.linked) if reverse else scaled.linked
+    return lax.scan(step, (start, layout.fold(jnp.add, start)), frames, reverse=reverse)[1]
+
+
+def _smooth_in_loop(
+    scaled: _Scaled, filtered: Array, floor: float, pooled: bool
+) -> tuple[Array, Array, Array]:
+    """The backward pass for many rows. It uses each message while that is in the cache, and
+    overwrites the filtered probabilities, since fresh memory costs as much as the arithmetic.
+    """
+    layout = scaled.layout
+
+    def step(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple, Array]:
+        later, counts, marginals = carry
+        frame, emission, linked = inputs
+        here = lax.dynamic_index_in_dim(marginals, frame, keepdims=False)
+        backward = jnp.where(linked, layout.propagate(later, scaled.transition.T), 1)
+        scale = 1 / layout.fold(jnp.add, here * backward)
+        counts += layout.pair(here[None], (later * (scale * linked))[None], pooled)
+        marginals = lax.dynamic_update_index_in_dim(marginals, here * backward * scale, frame, 0)
+        later = backward * emission + floor
+        return (later * (1 / layout.fold(jnp.add, later)), counts, marginals), scale
+
+    start = jnp.zeros_like(filtered[0]), jnp.zeros_like(scaled.transition)[None], filtered
+    inputs = jnp.arange(len(filtered), dtype=jnp.uint32), scaled.emission, following(scaled.linked)
+    (_, counts, marginals), scale = lax.scan(step, start, inputs, reverse=True)
+    return marginals, scale, counts
+
+
+def _smooth_after_loop(
+    scaled: _Scaled, filtered: Array, floor: float, pooled: bool
+) -> tuple[Array, Array, Array]:
+    """The backward pass for narrow or long batches, with all it can do outside the loop."""
+    layout = scaled.layout
+    later, linked = following(_sweep(scaled, floor, reverse=True)[0]), following(scaled.linked)
+    joint = filtered * jnp.where(linked, layout.propagate(later, scaled.transition.T), 1)
+    scale = 1 / layout.fold(jnp.add, joint)
+    return joint * scale, scale, layout.pair(filtered * (scale * linked), later, pooled)
+
+
+class ScaledPosterior(NamedTuple):
+    normalizers: Float[Array, "rows frames"]
+    filtered: Float[Array, "rows frames states"]
+    marginals: Float[Array, "rows frames states"]
+    counts: Float[Array, "#rows 1 states states"]
+    trusted: Bool[Array, ""]
+
+
+def posterior(chains: Chains, pooled: bool) -> ScaledPosterior:
+    """Forward-backward for rows that share one matrix; `pooled` sums the counts over rows."""
+    floor, tolerance = _limits(chains.log_emission.dtype)
+    scaled = _exponentiate(chains)
+    layout = scaled.layout
+    filtered, totals = _sweep(scaled, floor)
+    # A running float32 total of the counts loses digits over many thousands of steps.
+    in_loop = pooled and layout.rows >= 24 and not layout.unrolled and len(totals) <= 8192
+    smooth = _smooth_in_loop if in_loop else _smooth_after_loop
+    marginals, scale, counts = smooth(scaled, filtered, floor, pooled)
+    leak = ((2 * layout.states * floor) * scale / totals).sum()
+    # Whatever is smaller than the leak cannot be told from zero, which forbidden states must be.
+    marginals = layout.outward(marginals)
+    counts = counts * scaled.transition[None]
+    return ScaledPosterior(
+        layout.outward(jnp.log(totals) + scaled.log_scale)[..., 0],
+        layout.outward(filtered),
+        jnp.where((marginals > leak) & chains.valid[..., None], marginals, 0),
+        jnp.where(counts > leak, counts, 0)[:, None],
+        leak < tolerance,
+    )
+
+
+def forward(chains: Chains) -> tuple[Array, Array, Bool[Array, ""]]:
+    """Filtered probabilities, log normalisers, and whether to trust them.
+
+    The passes with and without the floor enclose the truth, so it is enough that they agree.
+    """
+    floor, tolerance = _limits(chains.log_emission.dtype)
+    scaled = _exponentiate(chains)
+    lower, totals = _sweep(scaled, 0.0)
+    upper, upper_totals = _sweep(scaled, floor)
+    trusted = (abs(upper - lower) < tolerance).all()
+    trusted &= (abs(upper_totals / totals - 1) < tolerance).all()
+    outward = scaled.layout.outward
+    return outward(lower), outward(jnp.log(totals) + scaled.log_scale)[..., 0], trusted

@@ -1,0 +1,53 @@
+"""Slow references that share no code with the package."""
+
+import itertools
+
+import numpy as np
+from scipy.special import logsumexp
+
+
+def log(values):
+    with np.errstate(divide="ignore"):
+        return np.log(values)
+
+
+def enumerate_paths(log_initial, log_transition, log_emission):
+    """Every path and its log weight."""
+    frames, states = log_emission.shape
+    steps = np.broadcast_to(log_transition, (frames, states, states))
+    paths = np.array(list(itertools.product(range(states), repeat=frames)))
+    time = np.arange(frames)
+    weights = log_initial[paths[:, 0]] + log_emission[time, paths].sum(1)
+    return paths, weights + steps[time[1:], paths[:, :-1], paths[:, 1:]].sum(1)
+
+
+def enumerate_posterior(log_initial, log_transition, log_emission):
+    """Log-likelihood, marginals and transition counts."""
+    paths, weights = enumerate_paths(log_initial, log_transition, log_emission)
+    total = logsumexp(weights)
+    mass, visits = np.exp(weights - total), np.eye(log_emission.shape[1])[paths]
+    counts = np.einsum("p,pti,ptj->ij", mass, visits[:, :-1], visits[:, 1:])
+    return total, np.einsum("p,ptk->tk", mass, visits), counts
+
+
+def forward_backward(log_initial, log_transition, log_emission):
+    """The same three results for sequences too long to enumerate."""
+    forward, backward = [log_initial + log_emission[0]], [np.zeros_like(log_initial)]
+    for early, late in zip(log_emission[1:], log_emission[:0:-1], strict=True):
+        forward.append(np.logaddexp.reduce(forward[-1][:, None] + log_transition, 0) + early)
+        backward.append(np.logaddexp.reduce(log_transition + late + backward[-1], 1))
+    forward, backward = np.array(forward), np.array(backward[::-1])
+    total = logsumexp(forward[-1])
+    pairs = forward[:-1, :, None] + log_transition + (log_emission + backward)[1:, None]
+    return total, np.exp(forward + backward - total), np.exp(pairs - total).sum(0)
+
+
+def base_data():
+    """Three well-separated states in blocks of 25 frames, and their labels."""
+    labels = np.arange(300) // 25 % 3
+    return BASE_MEANS[labels] + np.random.default_rng(0).normal(size=(300, 2)), labels
+
+
+BASE_MEANS = np.array([[-4.0, 0], [0, 4], [4, 0]])
+BASE_TRANSITION = 0.02 + 0.94 * np.eye(3)
+LEFT_TO_RIGHT = np.array([[0.9, 0.1, 0], [0, 0.9, 0.1], [0, 0, 1]])
