@@ -1,0 +1,36 @@
+"""Bayesian sequence models for speech and other time series."""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sonorant.data import Dataset, SonorantWarning, load
+    from sonorant.inference import Fit, fit
+
+__all__ = ["Dataset", "Fit", "SonorantWarning", "fit", "load", "load_fit"]
+
+# Names are imported on first use, so that the command line starts without JAX.
+_HOMES = {"data": ("Dataset", "SonorantWarning", "load"), "inference": ("Fit", "fit")}
+_SUBPACKAGES = ("data", "distributions", "inference", "kernels", "models", "plots")
+
+
+def load_fit(path: str | Path) -> "Fit":
+    """Open a fit that `Fit.save` or `sonorant fit` wrote."""
+    importlib.import_module("sonorant.models")  # A saved model is rebuilt from its class.
+    from sonorant.inference.storage import read_fit
+
+    return read_fit(Path(path))
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"sonorant.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"sonorant.{home}"), name)
+    raise AttributeError(f"module 'sonorant' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

@@ -1,0 +1,64 @@
+"""Reading audio in any format that libsndfile knows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+AUDIO_SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffix in (
+        *("wav", "wave", "w64", "rf64", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff"),
+        *("aifc", "au", "snd", "caf", "sph", "nist", "voc", "avr", "paf", "pvf", "svx", "sf"),
+    )
+)
+MAX_SAMPLES = 2**31
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    import soundfile
+
+    try:
+        with soundfile.SoundFile(path) as file:
+            yield file
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"{path}: cannot be read as audio: {error.error_string}") from None
+
+
+def sample_rate(path: Path) -> int:
+    with _open(path) as file:
+        return file.samplerate
+
+
+def read_audio(
+    path: str | Path, rate: int | None = None
+) -> tuple[Float[np.ndarray, "samples channels"], int]:
+    """Samples on a scale of ±1 and their rate, resampled to `rate` if that is given."""
+    with _open(Path(path)) as file:
+        if file.frames * file.channels > MAX_SAMPLES:
+            raise ValueError(f"{path}: has over {MAX_SAMPLES:,} samples; cut it into parts")
+        samples, own_rate = file.read(dtype="float32", always_2d=True), file.samplerate
+    if not len(samples):
+        raise ValueError(f"{path}: holds no audio samples")
+    if not np.isfinite(samples).all():
+        raise ValueError(f"{path}: holds samples that are NaN or infinite")
+    if rate is None or rate == own_rate:
+        return samples, own_rate
+    import soxr
+
+    return soxr.resample(samples, own_rate, rate), rate
+
+
+def to_mono(samples: Float[np.ndarray, "samples channels"]) -> Float[np.ndarray, " samples"]:
+    """The mean of the channels, after flipping any that is wired in opposite phase."""
+    if samples.shape[1] == 1:
+        return samples[:, 0]
+    products = samples.T @ samples
+    power = products.diagonal()
+    loudest = power.argmax()
+    opposed = products[loudest] < -0.5 * np.sqrt(power * power[loudest])
+    return samples @ np.where(opposed, -1, 1).astype(samples.dtype) / samples.shape[1]

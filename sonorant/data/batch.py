@@ -1,0 +1,125 @@
+"""Sequences of any lengths as one rectangular array."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import DTypeLike
+
+type AnyArray = Array | np.ndarray
+
+
+class Gaps(NamedTuple):
+    """Where frames lack some features but not all.
+
+    Each row lists such frames, and each frame its missing columns; unused slots hold -1.
+    """
+
+    frames: Int[AnyArray, "rows slots"]
+    columns: Int[AnyArray, "rows slots most_missing"]
+
+
+class Batch(NamedTuple):
+    """Rows of frames. A row may hold several sequences end to end, which `starts` marks.
+
+    `gaps` is None when no value at all is missing. `labels` holds known states, and -1 elsewhere.
+    """
+
+    values: Float[AnyArray, "rows frames features"]
+    lengths: Int[AnyArray, " rows"]
+    starts: Bool[AnyArray, "rows frames"]
+    gaps: Gaps | None = None
+    labels: Int[AnyArray, "rows frames"] | None = None
+
+    @property
+    def valid(self) -> Bool[AnyArray, "rows frames"]:
+        return self.lengths[:, None] > np.arange(self.starts.shape[1])
+
+
+class Packing(NamedTuple):
+    """Where each sequence lies in a batch."""
+
+    shape: tuple[int, int]
+    rows: Int[np.ndarray, " sequences"]
+    offsets: Int[np.ndarray, " sequences"]
+    lengths: Int[np.ndarray, " sequences"]
+
+    def scatter(self, sequences: Sequence[np.ndarray], dtype: DTypeLike, fill: float) -> np.ndarray:
+        packed = np.full(self.shape + sequences[0].shape[1:], fill, dtype)
+        for row, offset, frames in zip(self.rows, self.offsets, sequences, strict=True):
+            packed[row, offset : offset + len(frames)] = frames
+        return packed
+
+    def gather(self, packed: AnyArray) -> list[np.ndarray]:
+        """Per-frame results as one array per sequence, in the original order."""
+        packed = np.asarray(packed)
+        places = zip(self.rows, self.offsets, self.lengths, strict=True)
+        return [packed[row, offset : offset + length].copy() for row, offset, length in places]
+
+    def batch(
+        self,
+        sequences: Sequence[np.ndarray],
+        dtype: DTypeLike,
+        labels: Sequence[np.ndarray] | None = None,
+    ) -> Batch:
+        values = self.scatter(sequences, dtype, 0)
+        starts = np.zeros(self.shape, bool)
+        starts[self.rows, self.offsets] = True
+        lengths = np.bincount(self.rows, self.lengths, self.shape[0]).astype(np.int32)
+        known = None if labels is None else self.scatter(labels, np.int32, -1)
+        return Batch(values, lengths, starts, find_gaps(values), known)
+
+
+def one_per_row(lengths: Int[np.ndarray, " sequences"]) -> Packing:
+    rows = np.arange(len(lengths))
+    return Packing((len(rows), int(lengths.max())), rows, np.zeros_like(rows), lengths)
+
+
+def pack(lengths: Int[np.ndarray, " sequences"]) -> Packing:
+    """Lay sequences end to end, so that ragged data costs little more than its frames.
+
+    Sizes are rounded up so that similar data sets share compiled programs: coarsely for small
+    data, where compiling is most of the cost.
+    """
+    total, longest = int(lengths.sum()), int(lengths.max())
+    digits = 3 if total < 20_000 else 5
+    options = []
+    for capacity in (longest, 2 * longest, 4 * longest):
+        num_rows = _round_up(min(len(lengths), -(-total // capacity)), digits)
+        rows, offsets = _balance(lengths, num_rows)
+        shape = num_rows, _round_up(int((offsets + lengths).max()), digits)
+        options.append(Packing(shape, rows, offsets, lengths))
+        # More rows vectorise better, so longer ones are tried only to avoid waste.
+        if np.prod(shape) < 1.15 * total:
+            break
+    return min(options, key=lambda packing: np.prod(packing.shape))
+
+
+def _balance(lengths: np.ndarray, num_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Put each sequence, longest first, in the emptiest row."""
+    loads = [(0, row) for row in range(num_rows)]
+    rows, offsets = np.empty_like(lengths), np.empty_like(lengths)
+    for index in np.argsort(-lengths, kind="stable"):
+        offsets[index], rows[index] = load, row = loads[0]
+        heapq.heapreplace(loads, (load + int(lengths[index]), row))
+    return rows, offsets
+
+
+def _round_up(size: int, binary_digits: int) -> int:
+    step = 1 << max(0, size.bit_length() - binary_digits)
+    return -(-size // step) * step
+
+
+def find_gaps(values: Float[np.ndarray, "rows frames features"]) -> Gaps | None:
+    missing = np.isnan(values)
+    if not missing.any():
+        return None
+    counts = np.where(missing.all(-1), 0, missing.sum(-1))
+    frames = np.argsort(counts == 0, axis=1, kind="stable")[:, : (counts > 0).sum(1).max()]
+    counts = np.take_along_axis(counts, frames, 1)
+    present = ~np.take_along_axis(missing, frames[..., None], 1)
+    columns = np.argsort(present, axis=2, kind="stable")[..., : counts.max(initial=0)]
+    columns = np.where(np.arange(columns.shape[2]) < counts[..., None], columns, -1)
+    return Gaps(np.where(counts > 0, frames, -1).astype(np.int32), columns.astype(np.int32))

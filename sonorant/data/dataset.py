@@ -1,0 +1,152 @@
+"""Sequences of frames in memory, with their names and where they came from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from sonorant.data.features import AudioFeatures
+from sonorant.data.notices import listing
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    """What it takes to read more files in the same way."""
+
+    audio: AudioFeatures | None = None
+    columns: tuple[str, ...] | None = None
+    sequence_column: str | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Arrays of frames by features, in which NaN is missing. It iterates and indexes as a list.
+
+    `columns` names the features, if they have names. `times` holds each frame's time, if known.
+    """
+
+    sequences: tuple[Float[np.ndarray, "_frames features"], ...]
+    names: tuple[str, ...]
+    columns: tuple[str, ...] | None = None
+    times: tuple[Float[np.ndarray, " _frames"] | None, ...] | None = None
+    settings: LoadSettings = LoadSettings()
+
+    def __post_init__(self) -> None:
+        if not self.sequences:
+            raise ValueError("there are no sequences")
+        for name, frames in zip(self.names, self.sequences, strict=True):
+            if not frames.size:
+                raise ValueError(f"{name}: is empty (its shape is {frames.shape})")
+            if frames.shape[1] != self.num_features:
+                raise ValueError(
+                    f"{name}: has {frames.shape[1]} features, "
+                    f"but {self.names[0]} has {self.num_features}"
+                )
+            if np.isinf(frames).any():
+                frame, column = np.argwhere(np.isinf(frames))[0]
+                raise ValueError(
+                    f"{name}: frame {frame} of {self.feature_names[column]} is infinite; "
+                    "write NaN for a missing value"
+                )
+
+    @property
+    def num_features(self) -> int:
+        return self.sequences[0].shape[1]
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        return self.columns or tuple(f"feature {index}" for index in range(self.num_features))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([len(frames) for frames in self.sequences])
+
+    @property
+    def num_frames(self) -> int:
+        return int(self.lengths.sum())
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(self.sequences)
+
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> Any:
+        """One sequence, or the Dataset of a slice or list of them."""
+        if isinstance(index, int | np.integer):
+            return self.sequences[index]
+        chosen = np.arange(len(self))[index]
+        return replace(
+            self,
+            sequences=tuple(self.sequences[i] for i in chosen),
+            names=tuple(self.names[i] for i in chosen),
+            times=self.times and tuple(self.times[i] for i in chosen),
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Dataset({len(self)} sequences, {self.num_frames} frames, "
+            f"{self.num_features} features)"
+        )
+
+    def with_columns(self, columns: Sequence[str] | None, owner: str) -> "Dataset":
+        """The features in the order of `columns`, which are those of `owner`, if both are named."""
+        if columns is None or self.columns is None or tuple(columns) == self.columns:
+            return self
+        own, wanted = ([column_key(name) for name in names] for names in (self.columns, columns))
+        if sorted(own) != sorted(wanted):
+            raise ValueError(
+                f"{self.names[0]}: has the columns {listing(self.columns)}, "
+                f"but {owner} has {listing(columns)}"
+            )
+        order = [own.index(key) for key in wanted]
+        return replace(self, sequences=tuple(s[:, order] for s in self), columns=tuple(columns))
+
+
+def column_key(name: str) -> str:
+    """A column's name without the differences that people do not mean."""
+    return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
+
+
+def as_frames(values: Any, name: str) -> Float[np.ndarray, "frames features"]:
+    """One sequence as a float matrix. A vector is one feature, and masked entries are missing."""
+    try:
+        frames = np.asarray(values)
+        if frames.dtype.kind in "cmM":
+            raise TypeError(f"its type is {frames.dtype}")
+        if frames.dtype not in (np.float32, np.float64):
+            frames = frames.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name}: is not an array of real numbers: {error}") from None
+    if frames.ndim not in (1, 2):
+        raise ValueError(f"{name}: must be frames by features, but its shape is {frames.shape}")
+    if np.ma.is_masked(values):
+        frames = np.where(values.mask, np.nan, frames)
+    return frames[:, None] if frames.ndim == 1 else frames
+
+
+def from_arrays(data: Any) -> Dataset:
+    """A Dataset from a list of sequences, a 3-D array of them, or one sequence."""
+    single = data.ndim < 3 if hasattr(data, "ndim") else len(data) > 0 and np.isscalar(data[0])
+    parts = []
+    for index, values in enumerate([data] if single else data):
+        name, columns = f"sequence {index}", getattr(values, "columns", None)
+        columns = None if columns is None else tuple(map(str, columns))
+        parts.append(Dataset((as_frames(values, name),), (name,), columns))
+    return concatenate(parts, LoadSettings())
+
+
+def concatenate(parts: Sequence[Dataset], settings: LoadSettings) -> Dataset:
+    """One Dataset of all the parts, whose columns are matched by name."""
+    named = next((part for part in parts if part.columns), None)
+    if named:
+        parts = [part.with_columns(named.columns, named.names[0]) for part in parts]
+    return Dataset(
+        tuple(frames for part in parts for frames in part),
+        tuple(name for part in parts for name in part.names),
+        named.columns if named else None,
+        tuple(times for part in parts for times in part.times or [None] * len(part)),
+        settings,
+    )

@@ -1,0 +1,107 @@
+"""Mel cepstra and log-mel spectra, by Kaldi's conventions with a Hamming window."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+_PRE_EMPHASIS = 0.97
+_LIFTER = 22
+_BLOCK_FRAMES = 2048
+
+
+@dataclass(frozen=True)
+class AudioFeatures:
+    """How audio becomes frames.
+
+    `kind` is "mfcc" (log energy and 12 cepstra) or "log-mel". `deltas` is the number of orders of
+    differences to append: by default two for cepstra, which makes 39 features, and none for
+    log-mel. `rate` defaults to the lowest among the recordings, and at most 16 kHz. `center`
+    subtracts each recording's mean, which removes a fixed channel.
+    """
+
+    kind: str = "mfcc"
+    rate: int | None = None
+    window_seconds: float = 0.025
+    hop_seconds: float = 0.010
+    num_bands: int = 26
+    num_cepstra: int = 13
+    deltas: int | None = None
+    center: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("mfcc", "log-mel"):
+            raise ValueError(f"features must be 'mfcc' or 'log-mel', not {self.kind!r}")
+        if self.kind == "mfcc" and not 1 <= self.num_cepstra <= self.num_bands:
+            raise ValueError("num_cepstra must be from 1 to num_bands")
+        if min(self.window_seconds, self.hop_seconds) <= 0:
+            raise ValueError("window_seconds and hop_seconds must be positive")
+
+    @property
+    def _orders(self) -> int:
+        return (2 if self.kind == "mfcc" else 0) if self.deltas is None else self.deltas
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        if self.kind == "mfcc":
+            static = ["energy", *(f"c{index}" for index in range(1, self.num_cepstra))]
+        else:
+            static = [f"mel{index}" for index in range(self.num_bands)]
+        return tuple("d_" * order + name for order in range(self._orders + 1) for name in static)
+
+    def _sizes(self, rate: int) -> tuple[int, int]:
+        return round(self.window_seconds * rate), round(self.hop_seconds * rate)
+
+    def times(self, num_frames: int, rate: int) -> Float[np.ndarray, " frames"]:
+        """The centre of each frame, in seconds."""
+        window, hop = self._sizes(rate)
+        return (window / 2 + hop * np.arange(num_frames)) / rate
+
+    def __call__(
+        self, signal: Float[np.ndarray, " samples"], rate: int
+    ) -> Float[np.ndarray, "frames features"]:
+        """The features of a mono signal. One shorter than a window is padded to one frame."""
+        window, hop = self._sizes(rate)
+        signal = np.pad(signal, (0, max(0, window - len(signal))))
+        frames = np.lib.stride_tricks.sliding_window_view(signal, window)[::hop]
+        blocks = np.split(frames, range(_BLOCK_FRAMES, len(frames), _BLOCK_FRAMES))
+        power = np.concatenate([_band_power(block, rate, self.num_bands) for block in blocks])
+        # The floor lies under 16-bit noise, and follows a recording that is quieter still.
+        logs = np.log(np.maximum(power, 1e-11 * min(1.0, power.max() or 1.0)))
+        static = logs[:, 1:]
+        if self.kind == "mfcc":
+            static = static @ _liftered_dct(self.num_bands, self.num_cepstra)
+            static[:, 0] = logs[:, 0]
+        orders = [static - static.mean(0) if self.center else static]
+        for _ in range(self._orders):
+            orders.append(differences(orders[-1]))
+        return np.hstack(orders).astype(np.float32)
+
+
+def differences(frames: Float[np.ndarray, "frames features"]) -> np.ndarray:
+    """The slope of a line through five frames, with the end frames repeated."""
+    padded = np.pad(frames, ((2, 2), (0, 0)), mode="edge")
+    return (padded[3:-1] - padded[1:-3] + 2 * (padded[4:] - padded[:-4])) / 10
+
+
+def mel_filters(rate: int, fft_size: int, num_bands: int) -> Float[np.ndarray, "bins bands"]:
+    """Triangles evenly spaced in mel from 20 Hz to half the rate."""
+    mels = np.log1p(np.fft.rfftfreq(fft_size, 1 / rate) / 700)
+    edges, step = np.linspace(np.log1p(20 / 700), mels[-1], num_bands + 2, retstep=True)
+    return np.maximum(0, 1 - abs(mels[:, None] - edges[1:-1]) / step)
+
+
+def _band_power(frames: np.ndarray, rate: int, num_bands: int) -> np.ndarray:
+    """Each frame's energy, followed by its power in the mel bands."""
+    frames = frames - frames.mean(1, keepdims=True, dtype=np.float64)
+    emphasised = frames - _PRE_EMPHASIS * np.hstack([frames[:, :1], frames[:, :-1]])
+    fft_size = 1 << (frames.shape[1] - 1).bit_length()
+    spectrum = np.fft.rfft(emphasised * np.hamming(frames.shape[1]), fft_size)
+    bands = (spectrum.real**2 + spectrum.imag**2) @ mel_filters(rate, fft_size, num_bands)
+    return np.column_stack([np.einsum("ft,ft->f", frames, frames), bands])
+
+
+def _liftered_dct(num_bands: int, num_cepstra: int) -> Float[np.ndarray, "bands cepstra"]:
+    order = np.arange(num_cepstra)
+    basis = np.cos(np.pi * np.outer(np.arange(num_bands) + 0.5, order) / num_bands)
+    return np.sqrt(2 / num_bands) * basis * (1 + _LIFTER / 2 * np.sin(np.pi * order / _LIFTER))

@@ -1,0 +1,164 @@
+"""From files and folders to a Dataset."""
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sonorant.data.audio import AUDIO_SUFFIXES, read_audio, sample_rate, to_mono
+from sonorant.data.dataset import Dataset, LoadSettings, as_frames, concatenate, from_arrays
+from sonorant.data.features import AudioFeatures
+from sonorant.data.notices import listing, notify
+
+TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".npy"})
+
+
+def load(
+    source: Any,
+    *,
+    features: AudioFeatures | str | None = None,
+    columns: Sequence[str] | None = None,
+    sequence_column: str | None = None,
+) -> Dataset:
+    """Read sequences from files and folders, or wrap arrays of frames by features.
+
+    Audio becomes `features`: "mfcc" (the default), "log-mel" or an `AudioFeatures`. A .npy, .csv
+    or .tsv file is one sequence, unless `sequence_column` splits it. `columns` picks features by
+    name, or by position from 0 where there is no header.
+    """
+    if isinstance(features, str):
+        features = AudioFeatures(features)
+    if isinstance(columns, str):
+        columns = [columns]
+    chosen = tuple(map(str, columns)) if columns else None
+    return as_dataset(source, LoadSettings(features, chosen, sequence_column))
+
+
+def as_dataset(source: Any, settings: LoadSettings | None = None) -> Dataset:
+    """`source` as a Dataset, reading any files by `settings`."""
+    if isinstance(source, Dataset):
+        return source
+    if isinstance(source, str | os.PathLike):
+        source = [source]
+    elif not hasattr(source, "ndim"):
+        source = list(source)
+    if hasattr(source, "ndim") or not source or not isinstance(source[0], str | os.PathLike):
+        return from_arrays(source)
+    settings = settings or LoadSettings()
+    files = find_files(source, AUDIO_SUFFIXES | TABLE_SUFFIXES)
+    tables = [path for path in files.values() if _is_table(path)]
+    if not tables:
+        return _load_audio(files, settings)
+    if len(tables) < len(files):
+        audio = next(path for path in files.values() if not _is_table(path))
+        raise ValueError(f"{tables[0]} is a table, but {audio} is audio; give only one kind")
+    parts = [_load_table(path, name, settings) for name, path in files.items()]
+    return concatenate(parts, replace(settings, audio=None))
+
+
+def find_files(inputs: Iterable[str | os.PathLike], suffixes: Collection[str]) -> dict[str, Path]:
+    """The files named, and those with one of `suffixes` under the folders named, by unique name.
+
+    A name is the path below the folder that all inputs share, without its suffix.
+    """
+    files, roots, skipped = [], [], []
+    for path in map(Path, inputs):
+        if not path.exists():
+            raise FileNotFoundError(f"{path}: no such file or folder")
+        roots.append(path if path.is_dir() else path.parent)
+        if not path.is_dir():
+            files.append(path)
+            continue
+        inside = _walk(path)
+        wanted = [file for file in inside if file.suffix.lower() in suffixes]
+        if not wanted:
+            raise ValueError(f"{path}: holds no files of a kind that can be read")
+        files += wanted
+        skipped += [file for file in inside if file.suffix.lower() not in suffixes]
+    if skipped:
+        notify(f"Passed over {len(skipped)} files of other kinds: {listing(skipped, 3)}.")
+    unique = {Path(os.path.abspath(file)): file for file in files}  # noqa: PTH100 (keeps links)
+    if len(unique) < len(files):
+        notify(f"{len(files) - len(unique)} files were given twice, and are read once.")
+    root = os.path.commonpath([os.path.abspath(folder) for folder in roots])  # noqa: PTH100
+    relative = [file.relative_to(root) for file in unique]
+    names = [file.with_suffix("").as_posix() for file in relative]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [file.as_posix() for file in relative]
+    return dict(zip(names, unique.values(), strict=True))
+
+
+def _walk(folder: Path) -> list[Path]:
+    """The files under a folder, following links but entering no folder twice."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    files, seen = [], set()
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        seen.add(Path(parent).resolve())
+        visible = (name for name in sorted(folders) if not name.startswith("."))
+        folders[:] = [name for name in visible if Path(parent, name).resolve() not in seen]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES | {".txt"}
+
+
+def _load_audio(files: dict[str, Path], settings: LoadSettings) -> Dataset:
+    if settings.sequence_column:
+        raise ValueError(f"{next(iter(files.values()))}: audio has no sequence column")
+    rates = {path: sample_rate(path) for path in files.values()}
+    features = settings.audio or AudioFeatures()
+    rate = features.rate or min(16000, *rates.values())
+    narrow = [path for path, own in rates.items() if own < rate]
+    if narrow:
+        notify(
+            f"Sampled below the features' {rate} Hz, so upper bands are empty: {listing(narrow)}."
+        )
+    elif features.rate is None and rate < min(16000, max(rates.values())):
+        notify(
+            f"All audio is analysed at {rate} Hz, the rate of {min(rates, key=rates.__getitem__)}."
+        )
+
+    def extract(name: str) -> Dataset:
+        frames = features(to_mono(read_audio(files[name], rate)[0]), rate)
+        whole = Dataset((frames,), (name,), features.columns, (features.times(len(frames), rate),))
+        return _pick(whole, features.columns, settings.columns, files[name])
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        parts = list(pool.map(extract, files))
+    return concatenate(parts, replace(settings, audio=replace(features, rate=rate)))
+
+
+def _pick(data: Dataset, names: Sequence[str], wanted: Sequence[str] | None, path: Path) -> Dataset:
+    if wanted is None:
+        return data
+    for column in wanted:
+        if column not in names:
+            raise ValueError(f"{path}: has no column {column!r}; its columns are {listing(names)}")
+    frames = data[0][:, [names.index(column) for column in wanted]]
+    return replace(data, sequences=(frames,), columns=data.columns and tuple(wanted))
+
+
+def _load_table(path: Path, name: str, settings: LoadSettings) -> Dataset:
+    if path.suffix.lower() != ".npy":
+        # pandas takes longer to import than a small fit takes to run.
+        from sonorant.data.series import table_sequences
+        from sonorant.data.tables import read_table
+
+        return table_sequences(read_table(path), name, settings.columns, settings.sequence_column)
+    if settings.sequence_column:
+        raise ValueError(f"{path}: a .npy file has no sequence column")
+    try:
+        values = np.array(np.lib.format.open_memmap(path, mode="r"))
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path}: is not a NumPy array of numbers: {error}") from None
+    data = replace(Dataset((as_frames(values, str(path)),), (str(path),)), names=(name,))
+    return _pick(data, list(map(str, range(data.num_features))), settings.columns, path)

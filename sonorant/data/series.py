@@ -1,0 +1,117 @@
+"""From a table to sequences: which columns are features, and which rows belong together."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from sonorant.data.dataset import Dataset, column_key
+from sonorant.data.notices import listing, notify
+from sonorant.data.tables import Table
+
+_TIME_NAME = re.compile(r"(t|time|times|timestamp|seconds|secs?)(_?[(\[]?(s|sec|seconds)[)\]]?)?")
+_INDEX_NAME = re.compile(
+    r"|(time|timestamp|date|datetime|frame|index|idx|row|sample|step|tstep|timestep|unnamed:)"
+    r"(_?[(\[]?(id|index|number|no|ms|us|0)[)\]]?)?"
+)
+_GROUP_NAME = re.compile(r"(seq|sequence|trial|subject|speaker|utterance|session)(_?id)?|id")
+
+
+def table_sequences(
+    table: Table, name: str, columns: Sequence[str] | None, sequence_column: str | None
+) -> Dataset:
+    """The table as one sequence, or as one per value of `sequence_column`."""
+    group = table.find(sequence_column) if sequence_column else None
+    candidates = [column for column in table.cells if column != group]
+    time = next((c for c in candidates if _TIME_NAME.fullmatch(column_key(c))), None)
+    counters = [c for c in candidates if c == time or _INDEX_NAME.fullmatch(column_key(c))]
+    table = _without_spacer_rows(table, identified=bool(group or counters))
+    rows = _rows_by_sequence(table, name, group)
+    chosen = [table.find(column) for column in columns or ()]
+    _check_one_order(table, rows, [c for c in counters if c not in chosen])
+    if not chosen:
+        if group is None:
+            _check_ungrouped(table)
+        chosen = [column for column in candidates if column not in counters]
+        chosen = [c for c in chosen if len(chosen) == 1 or not _counts_rows(table, c, rows)]
+        left_out = [column or "(unnamed)" for column in candidates if column not in chosen]
+        if not chosen:
+            raise ValueError(f"{table.path}: has only time or index columns; name the features")
+        if left_out:
+            notify(
+                f"Not modelled, as time or index columns: {listing(left_out)}. "
+                "Name the columns to choose otherwise."
+            )
+    values = table.numbers(chosen)
+    times = _numbers_or_none(table, time) if time else None
+    return Dataset(
+        tuple(values[index] for index in rows.values()),
+        tuple(rows),
+        tuple(chosen) if table.has_header else None,
+        tuple(None if times is None else times[index] for index in rows.values()),
+    )
+
+
+def _numbers_or_none(table: Table, column: str) -> np.ndarray | None:
+    try:
+        return table.numbers([column])[:, 0]
+    except ValueError:
+        return None
+
+
+def _without_spacer_rows(table: Table, identified: bool) -> Table:
+    """Where frames carry a time or a name, a row of empty cells is no frame. Otherwise it is."""
+    empty = (table.cells == "").all(axis=1)
+    if identified:
+        return replace(table, cells=table.cells[~empty])
+    if empty.any():
+        notify(
+            f"{table.path}: rows of empty cells are read as missing frames "
+            f"(lines {listing(list(table.cells.index[empty]))}). Delete them if they are spacing."
+        )
+    return table
+
+
+def _rows_by_sequence(table: Table, name: str, group: str | None) -> dict[str, np.ndarray]:
+    if group is None:
+        return {name: np.arange(len(table.cells))}
+    keys = table.cells[group]
+    if (keys == "").any():
+        raise ValueError(f"{table.path}: line {(keys == '').idxmax()} has no value for {group}")
+    return {f"{name}/{key}": rows for key, rows in keys.groupby(keys, sort=False).indices.items()}
+
+
+def _check_one_order(table: Table, rows: dict[str, np.ndarray], counters: list[str]) -> None:
+    """Time that runs backwards means unsorted rows, or several sequences taken for one."""
+    for column in counters[:1]:
+        values = _numbers_or_none(table, column)
+        for index in rows.values() if values is not None else ():
+            backwards = np.flatnonzero(np.diff(np.asarray(values)[index]) < 0)
+            if len(backwards):
+                raise ValueError(
+                    f"{table.path}: {column or 'the index'} goes backwards at line "
+                    f"{table.cells.index[index[backwards[0] + 1]]}; sort the rows, or name the "
+                    "column that tells sequences apart (--sequence-column)"
+                )
+
+
+def _check_ungrouped(table: Table) -> None:
+    for column in table.cells:
+        if _GROUP_NAME.fullmatch(column_key(column)) and not table.cells[column].is_unique:
+            raise ValueError(
+                f"{table.path}: {column} looks like the name of a sequence; split by it "
+                "(--sequence-column) or name the features (--columns)"
+            )
+
+
+def _counts_rows(table: Table, column: str, rows: dict[str, np.ndarray]) -> bool:
+    """Whether a column rises in even steps, as a clock or a row number does."""
+    longest = max(rows.values(), key=len)
+    steps = np.diff(
+        pd.to_numeric(
+            table.cells[column].iloc[longest[:1000]].str.replace(",", "."), errors="coerce"
+        )
+    )
+    return len(steps) >= 4 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0)

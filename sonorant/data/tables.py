@@ -1,0 +1,188 @@
+"""Delimited text as people and spreadsheets write it."""
+
+import csv
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from sonorant.data.dataset import column_key
+from sonorant.data.notices import listing
+
+MAX_BYTES = 2**31
+_MISSING = ["", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "."]
+_NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+|inf(inity)?)(e[-+]?\d+)?", re.IGNORECASE)
+_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
+
+
+def read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path}: is over {MAX_BYTES >> 30} GiB; split it or save it as .npy")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ValueError(f"{path}: is not UTF-8 text; save it again as UTF-8")
+    return text
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as text, indexed by line number. Without a header, columns are named 0, 1, 2..."""
+
+    path: Path
+    cells: pd.DataFrame
+    has_header: bool
+
+    def find(self, name: str) -> str:
+        """The column that `name` means, whatever its case or spacing."""
+        matches = [column for column in self.cells if column_key(column) == column_key(name)]
+        if not matches:
+            columns = listing(list(self.cells), 20)
+            raise ValueError(f"{self.path}: has no column {name!r}; its columns are {columns}")
+        return name if name in matches else matches[0]
+
+    def numbers(self, columns: list[str]) -> Float[np.ndarray, "rows columns"]:
+        """The columns as numbers, with either decimal mark and NaN for a missing value."""
+        cells = self.cells[columns].to_numpy(object)
+        try:
+            return np.where(cells == "", "nan", cells).astype(float)
+        except ValueError:
+            text = pd.Series(cells.ravel(), dtype=str).str.replace("\u2212", "-")
+        text = text.mask(text.str.lower().isin(_MISSING), "nan")
+        commas = text.str.contains(",", regex=False)
+        if commas.any():
+            points = text.str.contains(".", regex=False)
+            if points.any() or text[commas].str.fullmatch(_THOUSANDS).all():
+                raise self._bad_cell(
+                    columns,
+                    commas.argmax(),
+                    "is ambiguous; use one decimal mark and no thousands separator",
+                )
+            text = text.str.replace(",", ".")
+        bad = pd.to_numeric(text, errors="coerce").isna() & (text != "nan")
+        if bad.any():
+            raise self._bad_cell(
+                columns, bad.argmax(), "is not a number; correct it, or pick other columns"
+            )
+        return text.to_numpy(object).astype(float).reshape(cells.shape)
+
+    def _bad_cell(self, columns: list[str], position: int, problem: str) -> ValueError:
+        row, column = divmod(position, len(columns))
+        return ValueError(
+            f"{self.path}: line {self.cells.index[row]}, column {columns[column]}: "
+            f"{self.cells[columns[column]].iloc[row]!r} {problem}"
+        )
+
+
+def read_table(path: Path) -> Table:
+    """Read a table, finding its delimiter and header and passing over titles and comments."""
+    text = read_text(path)
+    delimiter = _delimiter(text)
+    if delimiter == " ":
+        text = re.sub(r"(?m)^ +| +$", "", text)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader if row}
+    except csv.Error as error:
+        raise ValueError(f"{path}: line {reader.line_num}: {error}") from None
+    rows = _body(path, rows)
+    first_line, first = next(iter(rows.items()))
+    has_header = _is_header(first, list(rows.values())[1:50])
+    width = len(first)
+    if has_header:
+        del rows[first_line]
+        while not first[width - 1]:
+            width -= 1
+    for line, row in rows.items():
+        if any(row[width:]) or (len(row) < width and any(row)):
+            raise ValueError(
+                f"{path}: line {line} has {len(row)} cells, but line {first_line} has {width}"
+            )
+    if not rows:
+        raise ValueError(f"{path}: has a header but no rows")
+    names = first[:width] if has_header else list(map(str, range(width)))
+    cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
+    cells = cells.reindex(columns=range(width)).fillna("").set_axis(names, axis=1)
+    # Spreadsheets pad a table with blank columns; a named one is a feature that is all missing.
+    blank = (cells == "").all().to_numpy() & [not has_header or not name for name in names]
+    cells = cells.loc[:, ~blank]
+    repeated = [key for key, count in Counter(map(column_key, cells)).items() if count > 1]
+    if repeated:
+        raise ValueError(f"{path}: more than one column is named {repeated[0]!r}")
+    return Table(path, cells, has_header)
+
+
+def _is_comment(start: str) -> bool:
+    return start.startswith(("#", "sep=")) and not start.startswith("#N/A")
+
+
+def _is_word(cell: str) -> bool:
+    return cell.lower() not in _MISSING and not _NUMBER.fullmatch(cell)
+
+
+def _delimiter(text: str) -> str:
+    """The first candidate that splits most lines. Commas come late, as they may be decimal."""
+    lines = [line.strip(" ") for line in text.split("\n", 200)[:200]]
+    lines = [re.sub(r'"[^"]*"', "", line) for line in lines if line and not _is_comment(line)]
+    for candidate in "\t;|, ":
+        if 2 * sum(candidate in line for line in lines) > len(lines):
+            return candidate
+    return "\t"
+
+
+def _body(path: Path, rows: dict[int, list[str]]) -> dict[int, list[str]]:
+    """The rows from the header on, without comments, titles or blank rows at either end."""
+    lines = [line for line, row in rows.items() if any(row) and not _is_comment(row[0])]
+    if not lines:
+        raise ValueError(f"{path}: is empty")
+    filled = [sum(map(bool, rows[line])) for line in lines[:200]]
+    start = 0
+    while start + 1 < len(filled) and _is_title(rows[lines[start]], rows[lines[start + 1]], filled):
+        start += 1
+    first = rows[lines[start]]
+    above = rows.get(lines[start] - 1, [])
+    if start and len(above) == 1 and len(first) == 2 and re.fullmatch(r"-?\d+", "".join(first)):
+        raise ValueError(
+            f"{path}: line {lines[start]} may be two columns or one number with a decimal comma; "
+            "name every column in the header, or use decimal points"
+        )
+    body = {
+        line: row
+        for line, row in rows.items()
+        if lines[start] <= line <= lines[-1] and not _is_comment(row[0])
+    }
+    if max(filled) > 1:
+        body = {line: row for line, row in body.items() if row != [""]}
+    if len(above) == len(first) and above[0].startswith("#") and not any(map(_is_word, first)):
+        # numpy.savetxt writes the header as a comment.
+        return {lines[start] - 1: [above[0].lstrip("# "), *above[1:]]} | body
+    return body
+
+
+def _is_title(row: list[str], below: list[str], filled: list[int]) -> bool:
+    """Words above the table: a lone cell, or a line that is shorter than the header under it."""
+    cells = [cell for cell in row if cell]
+    above_words = any(map(_is_word, below))
+    if max(filled) == 1:
+        return _is_word(cells[0]) and above_words
+    narrow = len(cells) < sorted(filled)[len(filled) // 2]
+    lone = len(cells) == 1 and bool(row[0])
+    return _is_word(cells[0]) and (lone or (narrow and bool(row[0]) and above_words))
+
+
+def _is_header(first: list[str], others: list[list[str]]) -> bool:
+    """A header has a word above a number or only words, or is pandas' 0, 1, 2..."""
+    numbered = [cell for cell in first if cell]
+    if len(first) > 1 and numbered == list(map(str, range(len(numbered)))):
+        return not first[0] or any("." in cell for row in others for cell in row)
+    below = others[0] if others else []
+    return all(map(_is_word, numbered)) or any(
+        _is_word(cell) and not _is_word(under) for cell, under in zip(first, below, strict=False)
+    )

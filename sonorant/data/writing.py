@@ -1,0 +1,82 @@
+"""Writing results so that nothing is half-written or overwritten by accident."""
+
+import csv
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+
+def check_free(path: Path, overwrite: bool) -> None:
+    """Raise if something, other than an empty folder, is at `path` and may not be replaced."""
+    if not overwrite and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path}: already exists; choose another name or ask to overwrite")
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """A scratch path for a file or folder, which takes the place of `path` once it is complete.
+
+    Whatever else a replaced folder held is carried over.
+    """
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
+    draft, previous = scratch / "new", scratch / "previous"
+    try:
+        yield draft
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        # A folder cannot be renamed onto one that holds files.
+        if draft.is_dir() and path.is_dir():
+            path.rename(previous)
+        draft.replace(path)
+        for entry in previous.iterdir() if previous.exists() else ():
+            if not (path / entry.name).exists():
+                entry.rename(path / entry.name)
+    except BaseException:
+        if previous.exists() and not path.exists():
+            previous.rename(path)
+        if not previous.exists():
+            shutil.rmtree(scratch)
+        raise
+    shutil.rmtree(scratch)
+
+
+def as_text(cell: str) -> str:
+    """Guard text that a spreadsheet would run as a formula."""
+    risky = re.match(r"\s*[=+\-@]|[\t\r]", cell) and not re.fullmatch(r"[-+]?[\d.]+", cell)
+    return f"'{cell}" if risky else cell
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write rows as they are; pass the user's own text through `as_text` first."""
+    with atomically(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(as_text, header))
+        writer.writerows(rows)
+
+
+def runs(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first frame of each run of equal labels, and the frame after its last."""
+    edges = np.flatnonzero(np.diff(labels)) + 1
+    return np.r_[0, edges], np.r_[edges, len(labels)]
+
+
+def write_textgrid(path: Path, tiers: dict[str, list[tuple[float, float, str]]]) -> None:
+    """Write interval tiers of (start, end, label), in seconds."""
+    from praatio import textgrid
+
+    grid = textgrid.Textgrid()
+    start = min(0.0, *(intervals[0][0] for intervals in tiers.values() if intervals))
+    end = max(intervals[-1][1] for intervals in tiers.values() if intervals)
+    for name, intervals in tiers.items():
+        grid.addTier(textgrid.IntervalTier(name, intervals, start, end))
+    with atomically(path) as draft:
+        grid.save(str(draft), format="long_textgrid", includeBlankSpaces=True)

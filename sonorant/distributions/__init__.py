@@ -1,0 +1,8 @@
+"""NumPyro distributions over the kernels, and the conjugate priors of the models."""
+
+from sonorant.distributions.hdp import HDPRows
+from sonorant.distributions.hidden_markov import HiddenMarkov
+from sonorant.distributions.regression import Regression
+from sonorant.distributions.sticks import Dirichlet, Sticks
+
+__all__ = ["Dirichlet", "HDPRows", "HiddenMarkov", "Regression", "Sticks"]

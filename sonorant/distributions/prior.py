@@ -1,0 +1,162 @@
+"""What the drivers need of a prior over one block of parameters.
+
+A *point* is a value of the block in unconstrained coordinates. Its *features* t are the terms in
+which a chain's log potentials are affine, and *statistics* S are their coefficients: data
+multiplies the prior by exp⟨t, S⟩.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpyro
+from jaxtyping import Array, Float, PRNGKeyArray
+from numpyro.distributions import Distribution, constraints
+
+from sonorant.kernels.numerics import weighted
+
+
+def site_name(block: str) -> str:
+    """The sample site of a block. Its plain name is kept for the parameter as users know it."""
+    return f"{block}_unconstrained"
+
+
+class AbstractPosterior(eqx.Module):
+    """A belief about one block."""
+
+    @abc.abstractmethod
+    def expected_features(self) -> Array: ...
+
+    @abc.abstractmethod
+    def mean(self) -> Array:
+        """The point at the mean of the parameters as users know them."""
+
+    @abc.abstractmethod
+    def sample(self, key: PRNGKeyArray) -> Array: ...
+
+
+class AbstractPrior(eqx.Module):
+    """A prior that statistics can update."""
+
+    @property
+    @abc.abstractmethod
+    def point_shape(self) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def features(self, point: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def sample(self, key: PRNGKeyArray) -> Array: ...
+
+    @abc.abstractmethod
+    def log_prob(self, point: Array) -> Float[Array, ""]: ...
+
+    @abc.abstractmethod
+    def update(self, statistics: Array) -> AbstractPosterior: ...
+
+    @abc.abstractmethod
+    def log_evidence(self, statistics: Array) -> Float[Array, " *independent"]:
+        """log ∫ prior · exp⟨t, S⟩, for each of the block's independent parts."""
+
+    def mode(self, statistics: Array) -> tuple[Array, Float[Array, ""]]:
+        """The point that maximises ⟨t, S⟩ plus a log prior, and that log prior."""
+        raise NotImplementedError(f"{type(self).__name__} has no mode")
+
+    def resample(self, key: PRNGKeyArray, statistics: Array, point: Array) -> Array:
+        """A Gibbs step from `point`."""
+        return self.update(statistics).sample(key)
+
+    def mean_field(self, statistics: Array) -> tuple[Array, Float[Array, ""]]:
+        """The posterior's expected features, and its KL divergence from the prior."""
+        features = self.update(statistics).expected_features()
+        fit = weighted(jnp.where(jnp.isneginf(features), 0, statistics), features).sum()
+        return features, fit - self.log_evidence(statistics).sum()
+
+    def site(self, name: str) -> Array:
+        """Sample the block in a NumPyro program, and return its features."""
+        empty = 0 in self.point_shape
+        point = (
+            jnp.zeros(self.point_shape) if empty else numpyro.sample(site_name(name), Site(self))
+        )
+        return self.features(jnp.asarray(point))
+
+
+class AbstractConjugate(AbstractPrior, AbstractPosterior):
+    """A prior whose posterior is of its own family."""
+
+    @abc.abstractmethod
+    def update(self, statistics: Array) -> Self: ...
+
+    @abc.abstractmethod
+    def log_normalizer(self) -> Float[Array, " *independent"]: ...
+
+    def log_evidence(self, statistics: Array) -> Float[Array, " *independent"]:
+        return self.update(statistics).log_normalizer() - self.log_normalizer()
+
+
+class Fixed(AbstractPrior, AbstractPosterior):
+    """A frozen block: all its mass is at the given features."""
+
+    value: Array
+
+    @property
+    def point_shape(self) -> tuple[int, ...]:
+        return (0,)
+
+    def features(self, point: Array) -> Array:
+        return self.value
+
+    def expected_features(self) -> Array:
+        return self.value
+
+    def mean(self) -> Array:
+        return jnp.zeros(0)
+
+    def sample(self, key: PRNGKeyArray) -> Array:
+        return self.mean()
+
+    def log_prob(self, point: Array) -> Array:
+        return jnp.zeros(())
+
+    def update(self, statistics: Array) -> Self:
+        return self
+
+    def log_evidence(self, statistics: Array) -> Array:
+        return weighted(statistics, self.value)
+
+    def mode(self, statistics: Array) -> tuple[Array, Array]:
+        return self.mean(), jnp.zeros(())
+
+    def mean_field(self, statistics: Array) -> tuple[Array, Array]:
+        return self.value, jnp.zeros(())
+
+
+class Site(Distribution):
+    """A prior as a NumPyro distribution over its points."""
+
+    pytree_data_fields = ("prior",)
+
+    def __init__(self, prior: AbstractPrior) -> None:
+        self.prior = prior
+        super().__init__(event_shape=prior.point_shape)
+
+    @constraints.dependent_property(is_discrete=False)
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # type: ignore[override]
+        keys = jax.random.split(key, sample_shape)
+        return map_leading(self.prior.sample, keys, len(sample_shape))
+
+    def log_prob(self, value: Array, intermediates: None = None) -> Array:  # type: ignore[override]
+        return map_leading(self.prior.log_prob, value, value.ndim - self.event_dim)
+
+
+def map_leading(function: Callable[[Array], Array], values: Array, count: int) -> Array:
+    """Map over the first `count` axes."""
+    for _ in range(count):
+        function = jax.vmap(function)
+    return function(values)

@@ -1,0 +1,142 @@
+"""Gaussian log densities of many frames under many states, as matrix products."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from sonorant.data.batch import Gaps
+from sonorant.distributions.regression import LOG_2PI
+from sonorant.kernels.numerics import cholesky, diagonal, einsum, invert_lower, matmul
+
+_BLOCK_ELEMENTS = 2**18
+
+
+def map_blocks(function: Callable[..., Array], size: int, *arrays: Array) -> Array:
+    """Apply `function` to blocks of about `size` items, keeping nothing between the passes.
+
+    Work stays in the cache, and gradients are added up block by block in the parameters' own
+    precision, so float32 frames still give accurate statistics.
+    """
+    total = len(arrays[0])
+    if total <= 2 * size:
+        return function(*arrays)
+    size = next((even for even in range(size, size // 2, -1) if total % even == 0), size)
+    blocks = [
+        jnp.pad(array, [(0, -total % size)] + [(0, 0)] * (array.ndim - 1), mode="edge").reshape(
+            -1, size, *array.shape[1:]
+        )
+        for array in arrays
+    ]
+    results = jax.lax.map(jax.checkpoint(lambda block: function(*block), prevent_cse=False), blocks)
+    return results.reshape(-1, *results.shape[2:])[:total]
+
+
+def linear_scores(
+    basis: Callable[[Array], Float[Array, "block terms"]],
+    frames: Float[Array, "*frames features"],
+    coefficients: Float[Array, "states terms"],
+) -> Float[Array, "*frames states"]:
+    """`basis(frames) @ coefficients.T`, without holding the basis of every frame."""
+    scores = map_blocks(
+        lambda block: matmul(basis(block), coefficients.astype(block.dtype).T),
+        int(np.clip(_BLOCK_ELEMENTS // coefficients.shape[1], 256, 4096)),
+        frames.reshape(-1, frames.shape[-1]),
+    )
+    return scores.reshape(*frames.shape[:-1], -1)
+
+
+def quadratic_scores(
+    vectors: Float[Array, "*frames size"], matrices: Float[Array, "states size size"]
+) -> Float[Array, "*frames states"]:
+    """z'tz for every vector z and matrix t, using each distinct product of z once."""
+    first, second = np.triu_indices(vectors.shape[-1])
+    folded = (matrices + matrices.mT)[:, first, second] * np.where(first == second, 0.5, 1)[None]
+    return linear_scores(lambda block: (block.T[first] * block.T[second]).T, vectors, folded)
+
+
+def with_ones(*parts: Float[Array, "*frames _size"]) -> Float[Array, "*frames size"]:
+    """The vectors (1, parts...), with zero for what is missing."""
+    joined = jnp.concatenate([jnp.ones_like(parts[-1][..., :1]), *parts], -1)
+    return jnp.where(jnp.isnan(joined), 0, joined)
+
+
+def _missing_block(matrix: Array, indices: Array, used: Array) -> tuple[Array, Array]:
+    """The rows of `matrix` for the missing entries, and the inverse root of their precision."""
+    rows = jnp.where(used[:, None], matrix[indices], 0)
+    precision = jnp.where(
+        used[:, None] & used[None], -2 * rows[:, indices], jnp.eye(len(used), dtype=matrix.dtype)
+    )
+    return rows, invert_lower(cholesky(precision))
+
+
+def at_gaps(values: Float[Array, "rows frames *rest"], gaps: Gaps) -> Array:
+    """The entries of `values` at every slot of `gaps`, along one axis."""
+    picked = jnp.asarray(values)[np.arange(len(values))[:, None], gaps.frames]
+    return picked.reshape(-1, *values.shape[2:])
+
+
+def add_at_gaps(values: Array, gaps: Gaps, change: Array) -> Array:
+    """The counterpart of `at_gaps`. Unused slots must hold zero."""
+    change = change.reshape(*gaps.frames.shape, *change.shape[1:])
+    return values.at[np.arange(len(values))[:, None], gaps.frames].add(change)
+
+
+def marginal_corrections(
+    matrices: Float[Array, "states size size"],
+    bases: Float[Array, "slots size free"],
+    columns: Int[Array, "slots most_missing"],
+    first_output: int,
+) -> Float[Array, "slots states free free"]:
+    """What the quadratic form in v gains when z = basis v has its missing outputs integrated out.
+
+    The result is not affine in `matrices`, but it is a log normaliser of something that is, so
+    its gradient is still the expected statistics. The first entry of v is 1.
+    """
+
+    def correct(matrix: Array, basis: Array, missing: Array) -> Array:
+        used = missing >= 0
+        rows, inverse_root = _missing_block(
+            matrix.astype(basis.dtype), missing + first_output, used
+        )
+        pull = matmul(inverse_root, 2 * matmul(rows, basis))
+        constant = jnp.log(diagonal(inverse_root)).sum() + used.sum() * LOG_2PI / 2
+        return (matmul(pull.T, pull) / 2).at[0, 0].add(constant.astype(pull.dtype))
+
+    def block(bases: Array, columns: Array) -> Array:
+        return jax.vmap(jax.vmap(correct, (0, None, None)), (None, 0, 0))(matrices, bases, columns)
+
+    size = _BLOCK_ELEMENTS // (len(matrices) * columns.shape[1] * matrices.shape[1])
+    return map_blocks(block, max(8, size), bases, columns)
+
+
+def condition_draws(
+    precisions: Float[Array, "states outputs outputs"],
+    states: Int[Array, "rows frames"],
+    draws: Float[Array, "rows frames outputs"],
+    values: Float[Array, "rows frames outputs"],
+    gaps: Gaps | None,
+) -> Float[Array, "rows frames outputs"]:
+    """Fill in `values` from unconditional `draws`, shifted to agree with what was observed."""
+    filled = jnp.where(jnp.isnan(values), draws, values)
+    if gaps is None or not gaps.frames.size:
+        return filled
+    shifts = map_blocks(
+        jax.vmap(lambda state, *rest: conditional_shift(precisions[state], *rest)),
+        1024,
+        at_gaps(states, gaps),
+        at_gaps(filled - draws, gaps),
+        jnp.reshape(gaps.columns, (-1, gaps.columns.shape[-1])),
+    )
+    return add_at_gaps(filled, gaps, shifts)
+
+
+def conditional_shift(precision: Array, surprise: Array, missing: Array) -> Array:
+    """How far the missing entries of a Gaussian move when the others move by `surprise`."""
+    rows, inverse_root = _missing_block(
+        -precision.astype(surprise.dtype) / 2, missing, missing >= 0
+    )
+    shift = einsum("ki,kj,j->i", inverse_root, inverse_root, 2 * matmul(rows, surprise))
+    return jnp.zeros_like(surprise).at[missing].add(shift)

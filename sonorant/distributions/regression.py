@@ -1,0 +1,198 @@
+"""The conjugate prior of a Gaussian regression, o ~ N(B u, Σ), whose first input is 1.
+
+With z = (u, o), the log density is z'tz for one symmetric matrix t, the features. The statistics
+are Σ zz', whose first entry is the count. A plain Gaussian is the case u = (1), and a diagonal
+covariance is a batch of regressions with one output each.
+"""
+
+import math
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import digamma, gammaln
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from sonorant.distributions.gamma import log_gamma_draw
+from sonorant.distributions.prior import AbstractConjugate
+from sonorant.kernels.numerics import cholesky, diagonal, invert_lower, matmul
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def _quadratic(whitener: Array, log_root_determinant: Array, num_outputs: int) -> Array:
+    corner = np.zeros(whitener.shape[-1:] * 2, bool)
+    corner[0, 0] = True
+    constant = (log_root_determinant - num_outputs * LOG_2PI / 2)[..., None, None]
+    return jnp.where(corner, constant, 0) - matmul(whitener.mT, whitener) / 2
+
+
+def _whitener(weights: Array, root: Array) -> Array:
+    """The map from z to the standardised residual, for a precision of root' root."""
+    return jnp.concatenate([-matmul(root, weights), root], -1)
+
+
+def regression_features(
+    weights: Float[Array, "*batch outputs inputs"],
+    covariance: Float[Array, "*batch outputs outputs"],
+) -> Float[Array, "*batch size size"]:
+    root = invert_lower(cholesky(covariance))
+    return _quadratic(_whitener(weights, root), jnp.log(diagonal(root)).sum(-1), root.shape[-1])
+
+
+def regression_moments(
+    features: Float[Array, "*batch size size"], num_outputs: int
+) -> tuple[Float[Array, "*batch outputs inputs"], Float[Array, "*batch outputs outputs"]]:
+    """The weights and covariance that have these features."""
+    inverse_root = invert_lower(cholesky(-2 * features[..., -num_outputs:, -num_outputs:]))
+    covariance = matmul(inverse_root.mT, inverse_root)
+    return matmul(covariance, 2 * features[..., -num_outputs:, :-num_outputs]), covariance
+
+
+class Regression(AbstractConjugate):
+    """The matrix-normal inverse-Wishart, as a scatter matrix of pseudo-observations of z.
+
+    A point lists B, then the logarithms of the diagonal of a lower triangle R with Σ⁻¹ = R'R, then
+    R's other entries, each divided by the diagonal of its row.
+    """
+
+    scatter: Float[Array, "*batch size size"]
+    degrees: Float[Array, " *batch"]
+    num_outputs: int = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls,
+        mean: Float[Array, "*batch outputs inputs"],
+        input_precision: Float[Array, "*#batch inputs"],
+        noise: Float[Array, "*#batch outputs"],
+    ) -> Self:
+        """The weakest prior with E[Σ] = diag(`noise`). Column j of B has covariance Σ divided by
+        `input_precision[j]`.
+        """
+        *batch, outputs, inputs = mean.shape
+        basis = jnp.concatenate(
+            [
+                jnp.broadcast_to(
+                    jnp.eye(inputs + outputs)[:inputs], (*batch, inputs, inputs + outputs)
+                ),
+                jnp.concatenate(
+                    [mean, jnp.broadcast_to(jnp.eye(outputs), (*batch, outputs, outputs))], -1
+                ),
+            ],
+            -2,
+        )
+        weights = jnp.concatenate(
+            [
+                jnp.broadcast_to(input_precision, (*batch, inputs)),
+                jnp.broadcast_to(noise, (*batch, outputs)),
+            ],
+            -1,
+        )
+        return cls(
+            matmul(basis * weights[..., None, :], basis.mT), jnp.full(batch, outputs + 2.0), outputs
+        )
+
+    @property
+    def _num_inputs(self) -> int:
+        return self.scatter.shape[-1] - self.num_outputs
+
+    @property
+    def point_shape(self) -> tuple[int, ...]:
+        outputs = self.num_outputs
+        return *self.degrees.shape, outputs * self._num_inputs + outputs * (outputs + 1) // 2
+
+    def _per_output(self, values: Array) -> Array:
+        """Degrees of freedom of the χ² variables in Bartlett's decomposition."""
+        offsets = np.arange(1 - self.num_outputs, 1).reshape((1,) * values.ndim + (-1,))
+        return values[..., None] + offsets
+
+    def _unpack(self, point: Array) -> tuple[Array, Array]:
+        outputs, inputs = self.num_outputs, self._num_inputs
+        weights, log_diagonal, lower = jnp.split(
+            point, [outputs * inputs, outputs * (inputs + 1)], -1
+        )
+        unit = jnp.broadcast_to(
+            jnp.eye(outputs, dtype=point.dtype), (*point.shape[:-1], outputs, outputs)
+        )
+        root = (
+            unit.at[..., *np.tril_indices(outputs, -1)].set(lower)
+            * jnp.exp(log_diagonal)[..., None]
+        )
+        return _whitener(weights.reshape(*point.shape[:-1], outputs, inputs), root), log_diagonal
+
+    def _pack(self, whitener: Array) -> Array:
+        shifted, root = jnp.split(whitener, [self._num_inputs], -1)
+        weights = -matmul(invert_lower(root), shifted).reshape(*root.shape[:-2], -1)
+        lower = (root / diagonal(root)[..., None])[..., *np.tril_indices(self.num_outputs, -1)]
+        return jnp.concatenate([weights, jnp.log(diagonal(root)), lower], -1)
+
+    def _inverse_root(self) -> Array:
+        return invert_lower(cholesky(self.scatter))
+
+    def _point(self, divisor: Array) -> Array:
+        """The mean of B, with Σ equal to the residual scatter over `divisor`."""
+        residual = self._inverse_root()[..., self._num_inputs :, :]
+        return self._pack(jnp.sqrt(divisor)[..., None, None] * residual)
+
+    def _log_kernel(self, point: Array) -> Array:
+        """The unnormalised log density of B and Σ⁻¹."""
+        whitener, log_diagonal = self._unpack(point)
+        power = self.degrees - self.num_outputs - 1 + self._num_inputs
+        spread = (matmul(whitener, self.scatter) * whitener).sum()
+        return (power * log_diagonal.sum(-1)).sum() - spread / 2
+
+    def features(self, point: Array) -> Array:
+        whitener, log_diagonal = self._unpack(point)
+        return _quadratic(whitener, log_diagonal.sum(-1), self.num_outputs)
+
+    def expected_features(self) -> Array:
+        outputs, inputs = self.num_outputs, self._num_inputs
+        by_input, by_output = jnp.split(self._inverse_root(), [inputs], -2)
+        log_root = jnp.log(diagonal(by_output[..., inputs:])).sum(-1)
+        log_root += (digamma(self._per_output(self.degrees) / 2) + math.log(2)).sum(-1) / 2
+        scaled = [outputs**0.5 * by_input, jnp.sqrt(self.degrees)[..., None, None] * by_output]
+        return _quadratic(jnp.concatenate(scaled, -2), log_root, outputs)
+
+    def update(self, statistics: Array) -> Self:
+        scatter = self.scatter + (statistics + statistics.mT) / 2
+        return type(self)(scatter, self.degrees + statistics[..., 0, 0], self.num_outputs)
+
+    def log_normalizer(self) -> Array:
+        """Less (degrees · outputs / 2) log 2π, the constant that the features carry."""
+        outputs, inputs = self.num_outputs, self._num_inputs
+        logs = jnp.log(diagonal(cholesky(self.scatter)))
+        return (
+            gammaln(self._per_output(self.degrees) / 2).sum(-1)
+            + outputs * ((outputs - 1) / 4 - self.degrees / 2) * math.log(math.pi)
+            + outputs * (inputs * LOG_2PI / 2 - logs[..., :inputs].sum(-1))
+            - self.degrees * logs[..., inputs:].sum(-1)
+        )
+
+    def log_prob(self, point: Array) -> Array:
+        outputs = self.num_outputs
+        log_diagonal = self._unpack(point)[1].reshape(-1, outputs)
+        jacobian = (2 * np.arange(1, outputs + 1)[None] * log_diagonal + math.log(2)).sum()
+        normalizer = (self.log_normalizer() + self.degrees * outputs * LOG_2PI / 2).sum()
+        return self._log_kernel(point) + jacobian - normalizer
+
+    def sample(self, key: PRNGKeyArray) -> Array:
+        outputs, inputs = self.num_outputs, self._num_inputs
+        normal_key, chi_key = jax.random.split(key)
+        chi = jnp.exp(
+            (log_gamma_draw(chi_key, self._per_output(self.degrees) / 2) + math.log(2)) / 2
+        )
+        noise = jax.random.normal(normal_key, (*chi.shape, inputs + outputs), chi.dtype)
+        on_diagonal = np.eye(outputs, inputs + outputs, inputs, bool)
+        bartlett = jnp.where(on_diagonal, chi[..., None], jnp.tril(noise, inputs))
+        return self._pack(matmul(bartlett, self._inverse_root()))
+
+    def mean(self) -> Array:
+        return self._point(self.degrees - self.num_outputs - 1)
+
+    def mode(self, statistics: Array) -> tuple[Array, Array]:
+        posterior = self.update(statistics)
+        point = posterior._point(posterior.degrees - self.num_outputs - 1 + self._num_inputs)
+        return point, self._log_kernel(point)

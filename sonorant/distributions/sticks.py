@@ -1,0 +1,115 @@
+"""Priors over probability vectors, as independent Beta fractions of a stick.
+
+Points are the fractions' logits and features are log probabilities, so that tiny weights never
+underflow. The fractions are independent in the posterior too, which suits NUTS and autoguides.
+"""
+
+import abc
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import digamma, gammaln
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from sonorant.distributions.gamma import log_gamma_draw
+from sonorant.distributions.prior import AbstractConjugate
+
+# The usual mode lies on the boundary, or is undefined, when a concentration is 1 or less. EM
+# therefore keeps this many pseudo-counts, so that what was never seen stays possible.
+_LEAST_PSEUDO_COUNT = 0.01
+
+
+def _tails(counts: Float[Array, "*batch size"]) -> Float[Array, "*batch size-1"]:
+    return jax.lax.cumsum(counts[..., 1:], counts.ndim - 1, reverse=True)
+
+
+def _pseudo_counts(concentration: Array) -> Array:
+    return jnp.where(concentration > 0, jnp.maximum(concentration - 1, _LEAST_PSEUDO_COUNT), 0)
+
+
+class AbstractSticks(AbstractConjugate):
+    """Item k takes a Beta(a_k, b_k) share of what is left: none if a_k is 0, and all if b_k is."""
+
+    @abc.abstractmethod
+    def betas(self) -> tuple[Float[Array, "*batch size-1"], Float[Array, "*batch size-1"]]: ...
+
+    def _free_betas(self) -> tuple[Array, Array]:
+        """Fractions that structure settles are left uniform, and have no effect."""
+        a, b = self.betas()
+        free = (a > 0) & (b > 0)
+        return jnp.where(free, a, 1), jnp.where(free, b, 1)
+
+    def _log_weights(self, log_taken: Array, log_left: Array) -> Array:
+        a, b = self.betas()
+        log_taken = jnp.where(a > 0, jnp.where(b > 0, log_taken, 0), -jnp.inf)
+        log_left = jnp.where(a > 0, jnp.where(b > 0, log_left, -jnp.inf), 0)
+        zero = jnp.zeros((*a.shape[:-1], 1), log_taken.dtype)
+        before = jnp.concatenate([zero, jnp.cumsum(log_left, -1)], -1)
+        return before + jnp.concatenate([log_taken, zero], -1)
+
+    @property
+    def point_shape(self) -> tuple[int, ...]:
+        return self.betas()[0].shape
+
+    def features(self, point: Array) -> Array:
+        return self._log_weights(jax.nn.log_sigmoid(point), jax.nn.log_sigmoid(-point))
+
+    def expected_features(self) -> Array:
+        a, b = self._free_betas()
+        taken, left, both = digamma(jnp.stack([a, b, a + b]))
+        return self._log_weights(taken - both, left - both)
+
+    def log_normalizer(self) -> Array:
+        a, b = self._free_betas()
+        taken, left, both = gammaln(jnp.stack([a, b, a + b]))
+        return (taken + left - both).sum(-1)
+
+    def log_prob(self, point: Array) -> Array:
+        a, b = self._free_betas()
+        terms = a * jax.nn.log_sigmoid(point) + b * jax.nn.log_sigmoid(-point)
+        return terms.sum() - self.log_normalizer().sum()
+
+    def sample(self, key: PRNGKeyArray) -> Array:
+        taken, left = log_gamma_draw(key, jnp.stack(self._free_betas()))
+        return taken - left
+
+    def mean(self) -> Array:
+        a, b = self._free_betas()
+        return jnp.log(a / b)
+
+    def mode(self, statistics: Array) -> tuple[Array, Array]:
+        pseudo = jax.tree.map(_pseudo_counts, self)
+        point = pseudo.update(statistics).mean()
+        return point, pseudo.log_prob(point) + pseudo.log_normalizer().sum()
+
+
+class Dirichlet(AbstractSticks):
+    """A Dirichlet over the last axis. A concentration of zero forbids its item exactly."""
+
+    concentration: Float[Array, "*batch size"]
+
+    def betas(self) -> tuple[Array, Array]:
+        return self.concentration[..., :-1], _tails(self.concentration)
+
+    def update(self, statistics: Array) -> Self:
+        return type(self)(jnp.where(self.concentration > 0, self.concentration + statistics, 0))
+
+
+class Sticks(AbstractSticks):
+    """The truncated stick-breaking prior, and its posteriors."""
+
+    taken: Float[Array, "*batch size-1"]
+    left: Float[Array, "*batch size-1"]
+
+    @classmethod
+    def of(cls, concentration: float | Array, shape: tuple[int, ...]) -> Self:
+        """Beta(1, `concentration`) fractions, for probabilities of the given shape."""
+        ones = jnp.ones((*shape[:-1], shape[-1] - 1))
+        return cls(ones, concentration * ones)
+
+    def betas(self) -> tuple[Array, Array]:
+        return self.taken, self.left
+
+    def update(self, statistics: Array) -> Self:
+        return type(self)(self.taken + statistics[..., :-1], self.left + _tails(statistics))

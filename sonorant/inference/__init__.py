@@ -1,0 +1,23 @@
+"""The drivers and their result. They know no particular model."""
+
+from sonorant.inference.fitting import fit
+from sonorant.inference.guide import Guide
+from sonorant.inference.mcmc import NUTS, Gibbs
+from sonorant.inference.model import AbstractModel
+from sonorant.inference.optimizers import EM, VI
+from sonorant.inference.problem import NonFiniteError
+from sonorant.inference.result import Fit
+from sonorant.inference.stochastic import SVI
+
+__all__ = [
+    "EM",
+    "NUTS",
+    "SVI",
+    "VI",
+    "AbstractModel",
+    "Fit",
+    "Gibbs",
+    "Guide",
+    "NonFiniteError",
+    "fit",
+]

@@ -1,0 +1,142 @@
+"""Coordinate ascent on the statistics: the loop under `em` and `vi`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from tqdm.auto import tqdm
+
+from sonorant.distributions.prior import AbstractPrior
+from sonorant.distributions.process import Memory
+from sonorant.inference.model import Features, Statistics
+from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem, statistics_of
+
+# A block's features given its statistics, and what its prior then adds to the objective.
+type Estimator = Callable[[AbstractPrior, Array], tuple[Array, Array]]
+
+_MOST_STEPS_PER_CALL = 50
+_FRAMES_PER_CALL = 500_000
+# The rounding error, in nats per frame, past which float32 gives way to float64.
+_MOST_ROUNDING = 2e-3
+
+
+def at_mode(prior: AbstractPrior, statistics: Array) -> tuple[Array, Array]:
+    point, log_prior = prior.mode(statistics)
+    return prior.features(point), log_prior
+
+
+def mean_field(prior: AbstractPrior, statistics: Array) -> tuple[Array, Array]:
+    features, divergence = prior.mean_field(statistics)
+    return features, -divergence
+
+
+def estimate(
+    estimator: Estimator, priors: dict[str, AbstractPrior], statistics: Statistics
+) -> tuple[Features, Array]:
+    parts = {name: estimator(prior, statistics[name]) for name, prior in priors.items()}
+    penalty = sum((part[1] for part in parts.values()), jnp.zeros(()))
+    return {name: part[0] for name, part in parts.items()}, penalty
+
+
+class Position(NamedTuple):
+    """`objective` is that of the last sweep, which gave `statistics` and rose by `gain`."""
+
+    statistics: Statistics
+    memory: Memory
+    objective: Float[np.ndarray, ""] = np.array(-np.inf)
+    gain: Float[np.ndarray, ""] = np.array(np.inf)
+
+
+def first_position(problem: Problem, rng: np.random.Generator) -> Position:
+    guess = problem.model.initialize(rng, jax.device_get(problem.batch))
+    statistics = problem.model.loosen(jax.device_get(statistics_of(problem, guess)))
+    if problem.start or problem.frozen:
+        return Position(*_sweep_from_given(problem, statistics))
+    return Position(statistics, guess.memory)
+
+
+@eqx.filter_jit
+def _sweep_from_given(problem: Problem, statistics: Statistics) -> tuple[Statistics, Memory]:
+    features = problem.posterior_mean(statistics) | problem.start | problem.frozen
+    memory = problem.model.process(features).decode(problem.batch).memory
+    return problem.expected_statistics(features, memory)[1:]
+
+
+@eqx.filter_jit
+def _advance(
+    problem: Problem, estimator: Estimator, position: Position, limits: Array
+) -> tuple[Position, Array, Array, Features]:
+    """Sweep until a limit is met. Returns the objectives, their number, and the last features."""
+    steps, least_gain, target, horizon = limits
+    priors = problem.priors()
+
+    def unfinished(state: tuple) -> Array:
+        position, _, count, _ = state
+        moving = jnp.isfinite(position.objective) & (abs(position.gain) >= least_gain)
+        hopeful = position.objective + position.gain * (horizon - count) >= target
+        return (count == 0) | ((count < steps) & moving & (hopeful | jnp.isneginf(target)))
+
+    def sweep(state: tuple) -> tuple:
+        position, trace, count, _ = state
+        features, penalty = estimate(estimator, priors, position.statistics)
+        value, statistics, memory = problem.expected_statistics(features, position.memory)
+        objective = value + penalty
+        position = Position(statistics, memory, objective, objective - position.objective)  # type: ignore[arg-type]
+        return position, trace.at[count].set(objective), count + 1, features
+
+    start = position, jnp.zeros(_MOST_STEPS_PER_CALL), jnp.int32(0), position.statistics
+    return jax.lax.while_loop(unfinished, sweep, start)
+
+
+class Climb(NamedTuple):
+    position: Position
+    trace: list[float]
+    converged: bool
+    features: Features
+
+
+def climb(
+    problem: Problem,
+    estimator: Estimator,
+    position: Position,
+    bar: tqdm,
+    iterations: int,
+    tolerance: float,
+    target: float = -np.inf,
+) -> Climb:
+    """Sweep until the gain per frame falls under `tolerance`, or `target` is out of reach."""
+    least_gain, trace = tolerance * problem.num_frames, []
+    per_call = int(np.clip(_FRAMES_PER_CALL // problem.num_frames, 1, _MOST_STEPS_PER_CALL))
+    while True:
+        left = iterations - len(trace)
+        limits = np.array([min(per_call, left), least_gain, target, left])
+        position, objectives, count, features = _advance(problem, estimator, position, limits)
+        trace += np.asarray(objectives)[: int(count)].tolist()
+        if not np.isfinite(trace[-1]):
+            raise NonFiniteError(
+                f"the objective became {trace[-1]} at iteration {len(trace)}", features
+            )
+        bar.set_postfix(objective=f"{trace[-1]:.1f}", refresh=False)
+        bar.update(int(count))
+        gain = float(position.gain)
+        hopeless = trace[-1] + max(gain, 0) * max(iterations - len(trace), 1) < target
+        if abs(gain) < least_gain or hopeless or len(trace) >= iterations:
+            return Climb(position, trace, abs(gain) < least_gain, features)
+
+
+def check_rounding(problem: Problem, result: Climb) -> None:
+    """The objective is a sum of features times statistics, whose size before cancelling sets its
+    rounding error.
+    """
+    if problem.batch.values.dtype == np.float32:
+        features, statistics = jax.device_get((result.features, result.position.statistics))
+        size = sum(
+            abs(np.nan_to_num(features[name], neginf=0) * statistics[name]).sum()
+            for name in features
+        )
+        if size * np.finfo(np.float32).eps > _MOST_ROUNDING * problem.num_frames:
+            raise PrecisionError("the states are too narrow for float32")

@@ -1,0 +1,118 @@
+"""Posterior draws: where they start, what is recorded of each, and how their labels are aligned."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from sonorant.distributions.prior import site_name
+from sonorant.distributions.process import Assignment, Memory
+from sonorant.inference.driver import keys_like
+from sonorant.inference.model import Features, Statistics, outline, reorder_states
+from sonorant.inference.problem import NonFiniteError, Problem
+
+
+class Point(NamedTuple):
+    """A value for every block, and for the sites that the process does not sum out."""
+
+    blocks: dict[str, Array]
+    memory: Memory
+
+    def features(self, problem: Problem) -> Features:
+        return {name: prior.features(self.blocks[name]) for name, prior in problem.priors().items()}
+
+    def sites(self) -> dict[str, Array]:
+        """The point as the values of the program's sample sites."""
+        named = {site_name(name): value for name, value in self.blocks.items() if value.size}
+        return named | (self.memory or {})
+
+    def with_sites(self, sites: dict[str, Array]) -> "Point":
+        blocks = {name: sites.get(site_name(name), value) for name, value in self.blocks.items()}
+        return Point(blocks, self.memory and {name: sites[name] for name in self.memory})
+
+
+def draw_blocks(problem: Problem, statistics: Statistics, key: PRNGKeyArray) -> dict[str, Array]:
+    keys = keys_like(key, statistics)
+    priors = problem.priors()
+    return {
+        name: prior.update(statistics[name]).sample(keys[name]) for name, prior in priors.items()
+    }
+
+
+@eqx.filter_jit
+def draw_point(
+    problem: Problem, statistics: Statistics, memory: Memory, key: PRNGKeyArray
+) -> tuple[Point, Int[Array, "rows frames"]]:
+    """A draw from a variational posterior, and a path to go with it."""
+    block_key, path_key = jax.random.split(key)
+    point = Point(draw_blocks(problem, statistics, block_key), None)
+    process = problem.model.process(point.features(problem))
+    assignment, _ = process.draw(path_key, problem.batch, memory)
+    return point._replace(memory=assignment.memory), assignment.states
+
+
+def observe(
+    problem: Problem, point: Point, reference: Array, key: PRNGKeyArray
+) -> tuple[Assignment, dict[str, Any]]:
+    """Draw the latent variables at `point`, and record how its states overlap the `reference`."""
+    features = point.features(problem)
+    assignment, value = problem.model.process(features).draw(key, problem.batch, point.memory)
+    record = {"features": features, "log_likelihood": value}
+    occupancy = problem.model.occupancy(features)
+    if occupancy is not None:
+        overlap = jnp.zeros(occupancy.shape * 2, jnp.int32)
+        record["overlap"] = overlap.at[reference, assignment.states].add(problem.batch.valid)
+    return assignment, record
+
+
+def check_finite(records: dict[str, Any], where: str, first_step: int = 0) -> None:
+    bad = np.flatnonzero(~np.isfinite(records["log_likelihood"]))
+    if len(bad):
+        features = {name: values[bad[0]] for name, values in records["features"].items()}
+        raise NonFiniteError(
+            f"the likelihood was not finite at step {first_step + bad[0] + 1} of {where}", features
+        )
+
+
+def align(
+    problem: Problem, records: dict[str, Any]
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The features and other records of (chains, draws), with each draw's states renumbered to
+    agree with the reference path on as many frames as possible.
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    records = dict(records)
+    features, overlap = records.pop("features"), records.pop("overlap", None)
+    if overlap is None:
+        return features, records
+    occupancy = records["occupancy"] = overlap.sum(-2).astype(float)
+    if not problem.pinned:
+        blocks = outline(problem.model, problem.encoding)
+        # Ties leave a state where it is.
+        preference = overlap + np.eye(overlap.shape[-1]) / overlap.shape[-1]
+        for draw in np.ndindex(overlap.shape[:2]):
+            order = linear_sum_assignment(preference[draw], maximize=True)[1]
+            occupancy[draw] = occupancy[draw][order]
+            moved = reorder_states(blocks, {name: v[draw] for name, v in features.items()}, order)
+            for name, values in moved.items():
+                features[name][draw] = values
+    return features, records
+
+
+def in_use(occupancy: np.ndarray) -> np.ndarray:
+    """Which states hold over 1% of the frames, or over 20 frames."""
+    return occupancy > np.minimum(0.01 * occupancy.sum(-1, keepdims=True), 20)
+
+
+def spread(features: dict[str, np.ndarray], most: int) -> list[Features]:
+    """Up to `most` of the (chains, draws), evenly spaced."""
+    shape = next(iter(features.values())).shape[:2]
+    picks = np.linspace(0, np.prod(shape) - 1, min(most, np.prod(shape))).round().astype(int)
+    return [
+        {name: values[np.unravel_index(pick, shape)] for name, values in features.items()}
+        for pick in picks
+    ]

@@ -1,0 +1,38 @@
+"""What the drivers have in common."""
+
+import abc
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from tqdm.auto import tqdm
+
+from sonorant.inference.problem import Outcome, Problem
+
+
+class AbstractDriver(eqx.Module):
+    """The settings of an inference method."""
+
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome: ...
+
+
+def new_key(rng: np.random.Generator) -> PRNGKeyArray:
+    return jax.random.wrap_key_data(
+        rng.integers(2**32, size=2, dtype=np.uint32), impl="threefry2x32"
+    )
+
+
+def keys_like[T](key: PRNGKeyArray, items: dict[str, T]) -> dict[str, PRNGKeyArray]:
+    return dict(zip(sorted(items), jax.random.split(key, len(items)), strict=True))
+
+
+def begin_stage(bar: tqdm, title: str, total: int | None = None) -> None:
+    bar.set_description(title, refresh=False)
+    bar.set_postfix(refresh=False)
+    bar.total = total
+    bar.reset()

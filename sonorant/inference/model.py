@@ -1,0 +1,156 @@
+"""What a model must provide to get every driver."""
+
+import abc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jaxtyping import Array, PRNGKeyArray
+
+from sonorant.data.batch import Batch, one_per_row
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding, identity, standardize
+from sonorant.data.loading import as_dataset
+from sonorant.distributions.prior import AbstractPrior
+from sonorant.distributions.process import AbstractProcess, Assignment
+from sonorant.distributions.sequences import Observations
+from sonorant.inference.parts import Part
+
+if TYPE_CHECKING:
+    from sonorant.inference.search import Incumbent
+
+type Features = dict[str, Array]
+type Statistics = dict[str, Any]
+type Move = Callable[[Incumbent], Iterator[Statistics]]
+
+STATE_AXES = ("state", "next_state")
+
+
+class AbstractBlock(eqx.Module):
+    """Parameters that share a prior, and their names and units as users know them.
+
+    `axes` names the leading axes of the block's features and statistics.
+    """
+
+    prior: eqx.AbstractVar[AbstractPrior]
+    axes: eqx.AbstractVar[tuple[str, ...]]
+
+    @property
+    @abc.abstractmethod
+    def dims(self) -> dict[str, tuple[str, ...]]:
+        """The names of the parameters, and of each one's axes."""
+
+    @abc.abstractmethod
+    def describe(self, features: Array) -> dict[str, Array]: ...
+
+    @abc.abstractmethod
+    def encode(self, parameters: Mapping[str, np.ndarray]) -> Array:
+        """The inverse of `describe`. It raises on invalid values."""
+
+
+class AbstractModel(Part):
+    """A generative story: `blocks` of parameters, then a `process` that emits the sequences.
+
+    Calling a model runs that story as a NumPyro program.
+    """
+
+    # The model's name on the command line and in summaries.
+    name: ClassVar[str] = "custom"
+    default_method: ClassVar[str] = "vi"
+    # Whether a large fit may hold its frames in float32, as long as rounding stays negligible.
+    single_precision: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]: ...
+
+    @abc.abstractmethod
+    def process(self, features: Features) -> AbstractProcess:
+        """The likelihood. Its log potentials must be affine in each block's features."""
+
+    @abc.abstractmethod
+    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+        """A guess at the latent variables, from which a fit starts."""
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        """The model with any size that depends on the data settled, and the data's encoding."""
+        return self, standardize(data)
+
+    def check(self, data: Dataset, encoding: Encoding) -> None:
+        """Raise if the model cannot take these sequences."""
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return "em", "vi", "svi", "gibbs", "nuts", "guide"
+
+    @property
+    def truncated(self) -> bool:
+        """Whether the number of states is only a limit on a nonparametric prior."""
+        return False
+
+    def moves(self) -> Sequence[Move]:
+        """Ways out of a local optimum, which `vi` keeps if they raise the bound."""
+        return ()
+
+    def loosen(self, statistics: Statistics) -> Statistics:
+        """Soften the statistics of a first guess, so that it rules nothing out."""
+        return statistics
+
+    def relabel(
+        self, key: PRNGKeyArray, priors: dict[str, AbstractPrior], statistics: Statistics
+    ) -> Array | None:
+        """A new order of the states for a Gibbs sweep, if the prior depends on their order."""
+        return None
+
+    def occupancy(self, statistics: Statistics) -> np.ndarray | None:
+        """Expected frames in each discrete state, if there are any."""
+        return None
+
+    def __call__(self, data: Any, *, observe: bool = True) -> None:
+        """The NumPyro program. Its site "observations" is the data, padded with NaN.
+
+        With `observe=False` the data gives only the shape and scale, as `Predictive` needs.
+        """
+        data = as_dataset(data)
+        model, encoding = self.adapt(data)
+        model.check(data, encoding)
+        packing = one_per_row(data.lengths)
+        batch = packing.batch([encoding.apply(frames) for frames in data], np.float64)
+        batch = batch._replace(values=jnp.asarray(batch.values))
+        blocks = model.blocks(encoding)
+        features = {name: block.prior.site(name) for name, block in blocks.items()}
+        for name, values in describe(blocks, features).items():
+            numpyro.deterministic(name, values)
+        process = model.process(features).sample_sites(batch)
+        if encoding.codebook is None:
+            values = packing.scatter(data.sequences, np.float64, np.nan)
+        else:
+            values, encoding = np.asarray(batch.values), identity(1)
+        with numpyro.plate("sequences", len(data)):
+            observations = Observations(process, batch, encoding)
+            numpyro.sample("observations", observations, obs=values if observe else None)
+
+
+def describe(blocks: dict[str, AbstractBlock], features: Features) -> dict[str, Array]:
+    """Every parameter by name, in the data's units."""
+    described = (block.describe(features[name]) for name, block in blocks.items())
+    return {name: values for parameters in described for name, values in parameters.items()}
+
+
+def outline(model: AbstractModel, encoding: Encoding) -> dict[str, AbstractBlock]:
+    """The blocks with their names and axes, but without the cost of building their priors."""
+    return eqx.filter_eval_shape(model.blocks, encoding)
+
+
+def reorder_states[T: (np.ndarray, Array)](
+    blocks: dict[str, AbstractBlock], arrays: dict[str, T], order: T
+) -> dict[str, T]:
+    """Features or statistics in which state i is the former state `order[i]`."""
+    arrays = dict(arrays)
+    for name, block in blocks.items():
+        for axis, label in enumerate(block.axes):
+            if label in STATE_AXES:
+                arrays[name] = arrays[name].take(order, axis)
+    return arrays

@@ -1,0 +1,54 @@
+"""Immutable pieces of a model that can be written as JSON and built again."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import equinox as eqx
+
+_REGISTRY: dict[str, type["Part"]] = {}
+
+
+class Part(eqx.Module):
+    """A model or a piece of one. Its fields are plain values and are its constructor's keywords."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _REGISTRY[cls._type_name()] = cls
+
+    @classmethod
+    def _type_name(cls) -> str:
+        """Built-in parts are named without their module, so that they can move."""
+        built_in = cls.__module__.startswith("sonorant.")
+        return cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def to_spec(value: Any) -> Any:
+    if not isinstance(value, Part):
+        return value
+    fields = {
+        field.name: to_spec(getattr(value, field.name)) for field in dataclasses.fields(value)
+    }
+    return {"type": value._type_name(), **fields}
+
+
+def from_spec(spec: Any) -> Any:
+    """Build a part. Nothing is imported: its class must already be defined."""
+    if not isinstance(spec, dict):
+        return spec
+    if spec["type"] not in _REGISTRY:
+        raise ValueError(f"the model needs {spec['type']}; import or define it first")
+    fields = {name: from_spec(value) for name, value in spec.items() if name != "type"}
+    return _REGISTRY[spec["type"]](**fields)
+
+
+def check_count(name: str, value: Any, least: int = 1, most: float = float("inf")) -> None:
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if value > most:
+        raise ValueError(f"{name} can be at most {most}, not {value}")
+
+
+def check_positive(name: str, value: Any, or_zero: bool = False) -> None:
+    if not (isinstance(value, numbers.Real) and 0 <= value < float("inf") and (or_zero or value)):
+        raise ValueError(f"{name} must be {'zero or ' * or_zero}positive, not {value!r}")

@@ -1,0 +1,83 @@
+"""Filled-in values and forecasts, by drawing from the posterior predictive distribution."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from sonorant.data.batch import Batch
+from sonorant.data.dataset import Dataset
+from sonorant.inference.draws import spread
+from sonorant.inference.driver import new_key
+from sonorant.inference.model import AbstractModel, Features
+from sonorant.inference.parts import check_count
+
+if TYPE_CHECKING:
+    from sonorant.inference.result import Fit
+
+_MOST_PARAMETER_DRAWS = 40
+
+
+class Prediction(NamedTuple):
+    """A predictive mean and a central interval, in the data's units."""
+
+    mean: Float[np.ndarray, "frames features"]
+    low: Float[np.ndarray, "frames features"]
+    high: Float[np.ndarray, "frames features"]
+
+
+def fill(fit: "Fit", data: Dataset, level: float, draws: int, seed: int) -> list[Prediction]:
+    return _predict(fit, data, [np.isnan(frames).any(1) for frames in data], level, draws, seed)
+
+
+def forecast(
+    fit: "Fit", data: Dataset, steps: int, level: float, draws: int, seed: int
+) -> list[Prediction]:
+    check_count("steps", steps)
+    future = np.full((steps, data.num_features), np.nan)
+    longer = replace(
+        data, sequences=tuple(np.vstack([frames, future]) for frames in data), times=None
+    )
+    wanted = [np.arange(length + steps) >= length for length in data.lengths]
+    whole = _predict(fit, longer, wanted, level, draws, seed)
+    return [Prediction(*(part[-steps:] for part in prediction)) for prediction in whole]
+
+
+@eqx.filter_jit
+def _complete(
+    model: AbstractModel,
+    features: Features,
+    batch: Batch,
+    places: tuple,
+    key: PRNGKeyArray,
+    count: int,
+) -> Array:
+    return model.process(features).completions(key, batch, count, lambda values: values[places])
+
+
+def _predict(
+    fit: "Fit", data: Dataset, wanted: list[np.ndarray], level: float, draws: int, seed: int
+) -> list[Prediction]:
+    """The sequences, with what is missing from the `wanted` frames summarised over draws."""
+    check_count("draws", draws, least=2)
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, not {level}")
+    packing, batch = fit.pack(data)
+    places = np.nonzero(packing.scatter(wanted, bool, False))
+    known = packing.scatter(data.sequences, float, 0)
+    summaries = np.stack([known] * 3)
+    if len(places[0]):
+        rng, most = np.random.default_rng(seed), min(draws, _MOST_PARAMETER_DRAWS)
+        parameters = spread(fit.feature_draws(most, seed), most)
+        each = -(-draws // len(parameters))
+        with jax.enable_x64(True):
+            drawn = [
+                _complete(fit.model, one, batch, places, new_key(rng), each) for one in parameters
+            ]
+            values = fit.encoding.invert(np.concatenate(drawn))
+        estimates = [values.mean(0), *np.quantile(values, [(1 - level) / 2, (1 + level) / 2], 0)]
+        summaries[:, *places] = np.where(np.isnan(known[places]), estimates, known[places])
+    return [Prediction(*parts) for parts in zip(*map(packing.gather, summaries), strict=True)]

@@ -1,0 +1,263 @@
+"""The result of a fit, and what can be asked of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from sonorant.data.batch import Batch, Packing, pack
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding
+from sonorant.data.loading import as_dataset
+from sonorant.inference import prediction
+from sonorant.inference.draws import Point, draw_blocks, in_use, spread
+from sonorant.inference.driver import new_key
+from sonorant.inference.model import AbstractModel, Features, describe
+from sonorant.inference.problem import Outcome, Problem, decode, log_predictive
+
+if TYPE_CHECKING:
+    import xarray
+
+_DRAWS_FOR_AVERAGES = 100
+
+
+class Segmentation(NamedTuple):
+    """A sequence's states, and the posterior probability of each where it stands."""
+
+    states: Int[np.ndarray, " frames"]
+    probability: Float[np.ndarray, " frames"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A fitted model. Methods take anything that `sonorant.load` does, and read files as the
+    training `data` was read. With no argument they use that data.
+    """
+
+    model: AbstractModel
+    method: str
+    settings: dict[str, Any]
+    encoding: Encoding
+    data: Dataset
+    frozen: Features
+    outcome: Outcome
+
+    @property
+    def converged(self) -> bool:
+        return bool(self.outcome.converged)
+
+    @property
+    def objective(self) -> float:
+        """The log posterior (em), the ELBO (vi, svi, guide) or the mean log-likelihood (MCMC)."""
+        return self.outcome.objective
+
+    @property
+    def trace(self) -> Float[np.ndarray, "chains steps"]:
+        """The objective at each step."""
+        return self.outcome.trace
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        return self.outcome.diagnostics
+
+    @property
+    def _occupancies(self) -> Float[np.ndarray, "chains draws states"]:
+        return self.outcome.per_draw.get("occupancy", np.full((1, 1, 1), self.data.num_frames))
+
+    @property
+    def occupancy(self) -> Float[np.ndarray, " states"]:
+        """The expected number of training frames in each state."""
+        return self._occupancies.mean((0, 1))
+
+    @property
+    def states_used_posterior(self) -> dict[int, float]:
+        """The share of draws with each number of states that hold over 1% or 20 frames."""
+        numbers, counts = np.unique(in_use(self._occupancies).sum(-1), return_counts=True)
+        return dict(zip(numbers.tolist(), (counts / counts.sum()).tolist(), strict=True))
+
+    @property
+    def states_used(self) -> int:
+        posterior = self.states_used_posterior
+        return max(posterior, key=posterior.__getitem__)
+
+    @cached_property
+    def parameters(self) -> dict[str, np.ndarray]:
+        """The posterior mean (the mode, for em) of each parameter, in the data's units."""
+        described = self._describe(self.outcome.features)
+        return {name: values.mean((0, 1)) for name, values in described.items()}
+
+    def draws(self, count: int = 1000, seed: int = 0) -> dict[str, np.ndarray]:
+        """Each parameter as (chains, draws, ...). Only vi and svi draw anew, `count` times."""
+        return self._describe(self.feature_draws(count, seed))
+
+    def states(self, data: Any = None) -> list[Int[np.ndarray, " frames"]]:
+        """The most probable path; over many draws, each frame's most probable state."""
+        return [segmentation.states for segmentation in self.segment(data)]
+
+    def marginals(self, data: Any = None) -> list[Float[np.ndarray, "frames states"]]:
+        """The posterior probability of each state at each frame."""
+        return self._decode(data)[1]
+
+    def segment(self, data: Any = None) -> list[Segmentation]:
+        return [
+            Segmentation(states, marginals[np.arange(len(states)), states])
+            for states, marginals in zip(*self._decode(data), strict=True)
+        ]
+
+    def score(self, data: Any = None) -> Float[np.ndarray, " sequences"]:
+        """The log predictive density of each sequence, in the data's units."""
+        return np.array([frames.sum() for frames in self.log_predictive(data)])
+
+    def log_predictive(self, data: Any = None) -> list[Float[np.ndarray, " frames"]]:
+        """log p(frame | earlier frames of its sequence), averaged over the posterior's draws."""
+        draws = list(self.log_likelihoods(data, self._thinned()))
+        if len(draws) == 1:
+            return draws[0]
+        totals = (np.logaddexp.reduce(np.cumsum(frames, 1)) for frames in zip(*draws, strict=True))
+        return [_increments(total - np.log(len(draws))) for total in totals]
+
+    def fill(
+        self, data: Any = None, *, level: float = 0.9, draws: int = 400, seed: int = 0
+    ) -> list[prediction.Prediction]:
+        """Each sequence with its missing values estimated, and intervals of probability `level`."""
+        return prediction.fill(self, self.load(data), level, draws, seed)
+
+    def forecast(
+        self,
+        data: Any = None,
+        steps: int = 1,
+        *,
+        level: float = 0.9,
+        draws: int = 400,
+        seed: int = 0,
+    ) -> list[prediction.Prediction]:
+        """The `steps` frames that follow each sequence, with intervals of probability `level`."""
+        return prediction.forecast(self, self.load(data), steps, level, draws, seed)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "model": self.model.name,
+            "method": self.method,
+            "converged": self.converged,
+            "objective": self.objective,
+            "states_used": self.states_used,
+            "states_used_posterior": self.states_used_posterior,
+            "sequences": len(self.data),
+            "frames": self.data.num_frames,
+            "features": self.data.num_features,
+            **self.diagnostics,
+        }
+
+    def to_arviz(self, draws: int = 1000, seed: int = 0) -> "xarray.DataTree":
+        """The posterior, sampler statistics and per-sequence log-likelihoods, for ArviZ."""
+        from sonorant.inference.export import to_arviz
+
+        return to_arviz(self, draws, seed)
+
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write the fit to a new folder, or over an earlier fit if `overwrite` is set."""
+        from sonorant.inference.storage import save_fit
+
+        save_fit(self, Path(path), overwrite)
+
+    def __repr__(self) -> str:
+        return (
+            f"Fit({type(self.model).__name__} by {self.method}, "
+            f"{'converged' if self.converged else 'NOT converged'}, "
+            f"objective {self.objective:.1f}, {self.states_used} of {len(self.occupancy)} states "
+            f"used, {len(self.data)} sequences of {self.data.num_frames} frames in all)"
+        )
+
+    def load(self, data: Any = None) -> Dataset:
+        """`data` with the features that the model was fitted to."""
+        if data is None:
+            return self.data
+        data = as_dataset(data, self.data.settings)
+        own, other = self.data.settings.audio, data.settings.audio
+        if own and other and own != other:
+            raise ValueError(
+                f"{data.names[0]}: was loaded as {other}, but the fit needs {own}; "
+                "pass the paths themselves, or use fit.load"
+            )
+        if data.num_features != self.data.num_features:
+            raise ValueError(
+                f"{data.names[0]}: has {data.num_features} features, "
+                f"but the fit has {self.data.num_features}"
+            )
+        data = data.with_columns(self.data.columns, "the fit")
+        self.model.check(data, self.encoding)
+        return data
+
+    def pack(self, data: Dataset) -> tuple[Packing, Batch]:
+        packing = pack(data.lengths)
+        return packing, packing.batch([self.encoding.apply(frames) for frames in data], np.float64)
+
+    def feature_draws(self, count: int, seed: int) -> dict[str, np.ndarray]:
+        """Draws of each block's features, as (chains, draws, ...)."""
+        if self.outcome.statistics is None:
+            return self.outcome.features
+        with jax.enable_x64(True):
+            problem = Problem(self.model, self.encoding, None, self.frozen, {})  # type: ignore[arg-type]
+            keys = jax.random.split(new_key(np.random.default_rng(seed)), count)
+            drawn = _draw_features(problem, self.outcome.statistics, keys)
+            return {name: np.asarray(values)[None] for name, values in drawn.items()}
+
+    def log_likelihoods(self, data: Any, draws: list[Features]) -> Iterator[list[np.ndarray]]:
+        """For each draw, every sequence's one-step-ahead log densities in the data's units."""
+        data = self.load(data)
+        packing, batch = self.pack(data)
+        units = packing.scatter([self.encoding.log_jacobian(frames) for frames in data], float, 0)
+        for features in draws:
+            with jax.enable_x64(True):
+                scores = np.asarray(log_predictive(self.model, features, batch))
+            yield packing.gather(scores + units)
+
+    def _thinned(self) -> list[Features]:
+        return spread(self.outcome.features, _DRAWS_FOR_AVERAGES)
+
+    def _describe(self, features: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with jax.enable_x64(True):
+            return jax.device_get(_describe_draws(self.model, self.encoding, features))
+
+    def _decode(self, data: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        data = self.load(data)
+        packing, batch = self.pack(data)
+        draws, total = self._thinned(), 0
+        with jax.enable_x64(True):
+            for features in draws:
+                path, marginals, _ = jax.device_get(decode(self.model, features, batch))
+                total = total + marginals
+        mean = np.asarray(total) / len(draws)
+        if (path < 0)[batch.valid].any():
+            name = data.names[np.argmax([np.isneginf(score) for score in self.score(data)])]
+            raise ValueError(f"{name}: is impossible under the fit's frozen parameters")
+        paths = packing.gather(path if len(draws) == 1 else mean.argmax(-1))
+        return [states.astype(int) for states in paths], packing.gather(mean)
+
+
+def _increments(totals: np.ndarray) -> np.ndarray:
+    earlier = np.r_[0, totals[:-1]]
+    return totals - np.where(np.isneginf(earlier), 0, earlier)
+
+
+@eqx.filter_jit
+def _describe_draws(
+    model: AbstractModel, encoding: Encoding, features: Features
+) -> dict[str, Array]:
+    blocks = model.blocks(encoding)
+    return jax.lax.map(
+        lambda chain: jax.lax.map(lambda one: describe(blocks, one), chain), features
+    )
+
+
+@eqx.filter_jit
+def _draw_features(problem: Problem, statistics: dict, keys: Array) -> Features:
+    return jax.lax.map(
+        lambda key: Point(draw_blocks(problem, statistics, key), None).features(problem), keys
+    )

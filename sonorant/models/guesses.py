@@ -1,0 +1,85 @@
+"""First guesses at which frames share a state."""
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sonorant.data.batch import Batch
+from sonorant.data.clustering import cluster
+
+
+def guess_states(
+    rng: np.random.Generator,
+    batch: Batch,
+    landmarks: Float[np.ndarray, "rows frames size"],
+    num_states: int,
+    in_sequence: bool = False,
+) -> Int[np.ndarray, "rows frames"]:
+    """Cluster the frames by their landmarks, in agreement with any known labels.
+
+    If `in_sequence`, states follow each other in order, so every sequence is cut into parts.
+    """
+    valid = np.asarray(batch.valid)
+    points = landmarks[valid]
+    if in_sequence:
+        # The clock outweighs the landmarks by a random margin, so that restarts differ.
+        progress = _progress(np.asarray(batch.starts)[valid])
+        clock = progress * num_states * rng.uniform(0.5, 4) * np.sqrt(points.shape[1])
+        found = cluster(rng, np.column_stack([points, clock]), num_states)
+        sizes = np.bincount(found, minlength=num_states)
+        rank = np.where(
+            sizes > 0, np.bincount(found, progress, num_states) / np.maximum(sizes, 1), 2
+        )
+    else:
+        found = cluster(rng, points, num_states)
+        rank = -np.bincount(found, minlength=num_states)
+    found = np.argsort(np.argsort(rank, kind="stable"))[found]
+    if batch.labels is not None:
+        found = _agree(found, np.asarray(batch.labels)[valid], num_states)
+    states = np.zeros(valid.shape, np.int32)
+    states[valid] = found
+    return states
+
+
+def _progress(starts: np.ndarray) -> np.ndarray:
+    """How far each frame is through its sequence, from 0 to 1."""
+    sequence = np.cumsum(starts) - 1
+    return (np.arange(len(starts)) - np.flatnonzero(starts)[sequence]) / np.bincount(sequence)[
+        sequence
+    ]
+
+
+def _agree(found: np.ndarray, known: np.ndarray, num_states: int) -> np.ndarray:
+    from scipy.optimize import linear_sum_assignment
+
+    overlap = np.zeros((num_states, num_states))
+    np.add.at(overlap, (found[known >= 0], known[known >= 0]), 1)
+    return np.where(known >= 0, known, linear_sum_assignment(overlap, maximize=True)[1][found])
+
+
+def local_mean(values: np.ndarray, width: int) -> np.ndarray:
+    """The mean over a window of frames, along the second axis."""
+    from scipy.ndimage import uniform_filter1d
+
+    return uniform_filter1d(np.nan_to_num(values), int(width), axis=1)
+
+
+def motion_landmarks(rng: np.random.Generator, values: np.ndarray) -> np.ndarray:
+    """Where a window of frames lies, how fast it moves and which way it turns."""
+    width = int(rng.choice([5, 11, 21]))
+    steps = np.nan_to_num(np.diff(values, axis=1, prepend=values[:, :1]))
+    level = local_mean(values, width)
+    few = np.nan_to_num(values)[..., :6]
+    turning = local_mean(
+        (steps[..., :6, None] * few[..., None, :]).reshape(*few.shape[:2], -1), width
+    )
+    turning /= local_mean((few**2).sum(-1, keepdims=True), width) + 1e-6
+    speed = np.log(np.maximum(local_mean(steps**2, width), 0) + 1e-2 * steps.var() + 1e-12)
+    groups = [group - group.mean((0, 1)) for group in (level, speed, turning)]
+    weights = rng.dirichlet(np.ones(len(groups)))
+    return np.concatenate(
+        [
+            g * np.sqrt(w / ((g**2).sum(-1).mean() + 1e-12))
+            for g, w in zip(groups, weights, strict=True)
+        ],
+        -1,
+    )
