@@ -10,6 +10,9 @@ from numpy.typing import DTypeLike
 
 type AnyArray = Array | np.ndarray
 
+# Past this, one step of a scan no longer fits a CPU's cache.
+_MOST_ROWS = 256
+
 
 class Gaps(NamedTuple):
     """Where frames lack some features but not all.
@@ -86,7 +89,8 @@ def pack(lengths: Int[np.ndarray, " sequences"]) -> Packing:
     total, longest = int(lengths.sum()), int(lengths.max())
     digits = 3 if total < 20_000 else 5
     options = []
-    for capacity in (longest, 2 * longest, 4 * longest):
+    least = max(longest, total // _MOST_ROWS)
+    for capacity in (least, 2 * least, 4 * least):
         num_rows = _round_up(min(len(lengths), -(-total // capacity)), digits)
         rows, offsets = _balance(lengths, num_rows)
         shape = num_rows, _round_up(int((offsets + lengths).max()), digits)

@@ -15,7 +15,16 @@ import numpy as np
 def check_free(path: Path, overwrite: bool) -> None:
     """Raise if something, other than an empty folder, is at `path` and may not be replaced."""
     if not overwrite and path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(f"{path}: already exists; choose another name or ask to overwrite")
+        raise FileExistsError(
+            f"{path}: already exists; choose another name, or overwrite it (--overwrite)"
+        )
+
+
+def check_files_free(paths: Iterable[Path], overwrite: bool) -> None:
+    for path in paths:
+        if path.is_dir():
+            raise IsADirectoryError(f"{path}: is a folder, but a file is to be written there")
+        check_free(path, overwrite)
 
 
 @contextmanager

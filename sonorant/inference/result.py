@@ -1,7 +1,7 @@
 """The result of a fit, and what can be asked of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -174,13 +174,19 @@ class Fit:
             f"used, {len(self.data)} sequences of {self.data.num_frames} frames in all)"
         )
 
-    def load(self, data: Any = None) -> Dataset:
-        """`data` with the features that the model was fitted to."""
+    def load(self, data: Any = None, **settings: Any) -> Dataset:
+        """`data` with the features that the model was fitted to.
+
+        `columns` and `sequence_column` replace those with which the training data was read.
+        """
         if data is None:
             return self.data
-        data = as_dataset(data, self.data.settings)
+        changes = {name: value for name, value in settings.items() if value is not None}
+        data = as_dataset(data, replace(self.data.settings, **changes))
         own, other = self.data.settings.audio, data.settings.audio
-        if own and other and own != other:
+        if other and not own:
+            raise ValueError(f"{data.names[0]}: is audio, but the fit was not made from audio")
+        if other and own != other:
             raise ValueError(
                 f"{data.names[0]}: was loaded as {other}, but the fit needs {own}; "
                 "pass the paths themselves, or use fit.load"

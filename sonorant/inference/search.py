@@ -73,7 +73,7 @@ class Search:
         return incumbent.best
 
     def report(self) -> dict[str, Any]:
-        return {"moves_accepted": dict(self.accepted), "moves_exhausted": self.budget > 0}
+        return {"moves_accepted": dict(self.accepted), "search_finished": self.budget > 0}
 
     def _climb(self, position: Position, target: float) -> Climb:
         result = climb(

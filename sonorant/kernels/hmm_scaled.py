@@ -42,7 +42,7 @@ class _Layout(NamedTuple):
     @property
     def unrolled(self) -> bool:
         """Whether sums over states are written out, so that they fuse into one loop."""
-        return self.states <= (8 if self.wide else 4)
+        return self.states <= (12 if self.wide else 4)
 
     def inward(self, values: Float[Array, "rows frames states"]) -> Array:
         return values.transpose(1, 2, 0) if self.wide else values.swapaxes(0, 1)
@@ -119,7 +119,11 @@ def _exponentiate(chains: Chains) -> _Scaled:
     scores = jnp.where(valid, scores, 0)
     peak = finite_or_zero(layout.fold(jnp.maximum, scores))
     transition = jnp.exp(log_transition - finite_or_zero(entry)[None])
-    return _Scaled(layout, transition, jnp.exp(scores - peak), linked, peak)
+    shifted = scores - peak
+    if shifted.shape[-1] % 16:
+        # Fused with a short inner loop, the exponential is not vectorised.
+        shifted = lax.optimization_barrier(shifted.ravel())
+    return _Scaled(layout, transition, jnp.exp(shifted).reshape(scores.shape), linked, peak)
 
 
 def _sweep(scaled: _Scaled, floor: float, reverse: bool = False) -> tuple[Array, Array]:

@@ -1,0 +1,33 @@
+"""The command line. Commands import the library when they run, so that help appears at once."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+from sonorant.cli.commands import app
+
+
+def main() -> None:
+    """Run a command. Bad input ends in one message, and notices are single lines."""
+    _cache_compilation()
+    warnings.formatwarning = _one_line
+    try:
+        app()
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+        named = isinstance(error, OSError) and error.filename
+        message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[attr-defined]
+        sys.exit(f"error: {message or 'out of memory'}")
+
+
+def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
+    return f"note: {message}\n"
+
+
+def _cache_compilation() -> None:
+    """Keep compiled programs between runs, unless the user has set JAX's cache otherwise."""
+    import platformdirs
+
+    folder = platformdirs.user_cache_path("sonorant") / "jax"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -1,0 +1,159 @@
+"""The commands `demo`, `fit`, `segment` and `score`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+import sonorant
+
+if TYPE_CHECKING:
+    from sonorant import Dataset, Fit
+
+app = typer.Typer(
+    help="Bayesian sequence models for speech and other time series.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Run = Annotated[Path, Argument(help="A folder that `sonorant fit` wrote.")]
+Inputs = Annotated[
+    list[Path], Argument(metavar="INPUT...", help="Audio, .npy, .csv or .tsv files, or folders.")
+]
+Columns = Annotated[
+    list[str] | None,
+    Option(help="Features to use, separated by commas: names, or positions from 0."),
+]
+SequenceColumn = Annotated[str | None, Option(help="The column that splits a long table.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(help="Folder for the pictures.")] = Path("sonorant-demo"),
+) -> None:
+    """Find the number of states in generated data, and draw the result."""
+    from sonorant.plots.demo import run_demo
+
+    typer.echo("Fitting 50 sequences from a machine with 5 states, allowing up to 20...", err=True)
+    for name, states, score in run_demo(out):
+        typer.echo(f"{name}: {states} states in use, {score:.3f} nats per held-out frame")
+    typer.echo(
+        f"\nPictures: {out / 'hinton.png'} and {out / 'states.png'}\n\n"
+        "For your own recordings:\n"
+        "  sonorant fit stick-breaking-hmm recordings/ --out run\n"
+        "  sonorant segment run recordings/ --out states.csv"
+    )
+
+
+@app.command()
+def fit(
+    model: Annotated[str, Argument(help="hmm, stick-breaking-hmm, sticky-hdp-hmm, lds or slds.")],
+    inputs: Inputs,
+    out: Annotated[Path, Option(help="A new folder for the fit.")],
+    method: Annotated[str | None, Option(help="em, vi, svi, gibbs, nuts or guide.")] = None,
+    states: Annotated[int | None, Option(help="The number of states, or its limit.")] = None,
+    state_dim: Annotated[int | None, Option(help="The size of the continuous state.")] = None,
+    emission: Annotated[
+        str | None,
+        Option(help="diagonal, full, mixture, stick-breaking-mixture, categorical or ar."),
+    ] = None,
+    transitions: Annotated[
+        str | None, Option(help="dirichlet, sticky, left-to-right, stick-breaking or hdp.")
+    ] = None,
+    features: Annotated[str | None, Option(help="For audio: mfcc or log-mel.")] = None,
+    columns: Columns = None,
+    sequence_column: SequenceColumn = None,
+    seed: int = 0,
+    restarts: Annotated[int | None, Option(help="Starts from which to keep the best.")] = None,
+    max_iterations: Annotated[int | None, Option(help="For the optimisers.")] = None,
+    chains: Annotated[int | None, Option(help="For gibbs and nuts.")] = None,
+    warmup: Annotated[int | None, Option(help="For gibbs and nuts.")] = None,
+    draws: Annotated[int | None, Option(help="For gibbs, nuts and guide.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Fit a model and save it."""
+    from sonorant.inference.fitting import choose_driver
+    from sonorant.inference.storage import check_destination
+    from sonorant.models.catalog import build_model
+
+    chosen = build_model(
+        model, states=states, state_dim=state_dim, emission=emission, transitions=transitions
+    )
+    options = {
+        "restarts": restarts,
+        "max_iterations": max_iterations,
+        "chains": chains,
+        "warmup": warmup,
+        "draws": draws,
+    }
+    settings: dict = {name: value for name, value in options.items() if value is not None}
+    driver = choose_driver(chosen, method, settings)
+    check_destination(out, overwrite)
+    data = sonorant.load(
+        inputs, features=features, columns=_names(columns), sequence_column=sequence_column
+    )
+    typer.echo(f"Fitting {model} by {driver.name} to {data}", err=True)
+    result = sonorant.fit(chosen, data, method, seed, **settings)
+    result.save(out, overwrite=overwrite)
+    typer.echo(f"{result}\nSaved to {out}")
+
+
+@app.command()
+def segment(
+    run: Run,
+    inputs: Inputs,
+    out: Annotated[Path, Option(help="A CSV file, or a folder for TextGrids.")],
+    format: Literal["csv", "textgrid"] = "csv",
+    columns: Columns = None,
+    sequence_column: SequenceColumn = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each frame's most probable state."""
+    from sonorant.data import segments
+    from sonorant.data.writing import check_files_free
+
+    result, data = _open(run, inputs, columns, sequence_column)
+    if format == "csv":
+        check_files_free([out], overwrite)
+        segments.write_segment_table(out, data, result.segment(data))
+    else:
+        check_files_free(segments.textgrid_paths(out, data), overwrite)
+        segments.write_segment_textgrids(out, data, result.states(data))
+    typer.echo(f"Wrote the states of {len(data)} sequences to {out}")
+
+
+@app.command()
+def score(
+    run: Run,
+    inputs: Inputs,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with every sequence.")] = False,
+    columns: Columns = None,
+    sequence_column: SequenceColumn = None,
+) -> None:
+    """Print the log predictive density of sequences, in nats."""
+    result, data = _open(run, inputs, columns, sequence_column)
+    scores = result.score(data)
+    total, frames = float(scores.sum()), data.num_frames
+    each = [
+        {"sequence": name, "log_likelihood": float(value), "frames": int(length)}
+        for name, value, length in zip(data.names, scores, data.lengths, strict=True)
+    ]
+    report = {"log_likelihood": total, "frames": frames, "per_frame": total / frames}
+    line = f"log-likelihood {total:.3f} over {frames} frames ({total / frames:.4f} per frame)"
+    typer.echo(json.dumps(report | {"sequences": each}, indent=2) if as_json else line)
+
+
+def _names(columns: list[str] | None) -> tuple[str, ...] | None:
+    return tuple(name.strip() for group in columns or () for name in group.split(",")) or None
+
+
+def _open(
+    run: Path, inputs: list[Path], columns: list[str] | None, sequence_column: str | None
+) -> tuple["Fit", "Dataset"]:
+    result = sonorant.load_fit(run)
+    return result, result.load(inputs, columns=_names(columns), sequence_column=sequence_column)

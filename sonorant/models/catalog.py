@@ -1,0 +1,35 @@
+"""Models by the names that the command line uses."""
+
+import dataclasses
+from typing import Any
+
+from sonorant.inference.model import AbstractModel
+from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
+
+MODELS: dict[str, Any] = {
+    model.name: model for model in (GaussianHMM, StickBreakingHMM, StickyHDPHMM)
+}
+
+
+def build_model(name: str, **options: Any) -> AbstractModel:
+    """The model called `name`. Options that are None keep its defaults.
+
+    `states` is the number of states, or the limit on it if the model has one.
+    """
+    if name not in MODELS:
+        raise ValueError(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
+    fields = {field.name: field for field in dataclasses.fields(MODELS[name])}
+    keywords = {option: option for option in fields}
+    keywords |= {"states": field for field in ("num_states", "max_states") if field in fields}
+    given = {option: value for option, value in options.items() if value is not None}
+    for option in given.keys() - keywords:
+        raise ValueError(f"{name} does not take {_flag(option)}")
+    arguments = {keywords[option]: value for option, value in given.items()}
+    for keyword, field in fields.items():
+        if field.default is dataclasses.MISSING and keyword not in arguments:
+            raise ValueError(f"{name} needs {_flag(keyword.removeprefix('num_'))}")
+    return MODELS[name](**arguments)
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -1,0 +1,49 @@
+"""The five-state experiment: a classical and a stick-breaking HMM, both allowed 20 states."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from sonorant.data.synthetic import FIVE_STATES
+from sonorant.data.writing import atomically
+from sonorant.inference import Fit, fit
+from sonorant.models import GaussianHMM, StickBreakingHMM
+from sonorant.plots.hinton import transition_diagram
+from sonorant.plots.states import states_over_signal
+
+_ALLOWED = 20
+_SHOWN = 6
+
+
+def run_demo(folder: Path) -> list[tuple[str, int, float]]:
+    """Draw the pictures. Returns each model's name, states used, and held-out nats per frame."""
+    train, test = FIVE_STATES.sample(0)[0], FIVE_STATES.sample(1)[0]
+    fits = {
+        "Classical HMM": fit(GaussianHMM(_ALLOWED, "diagonal"), train, "em", restarts=1),
+        "Stick-breaking HMM": fit(StickBreakingHMM(_ALLOWED), train, "vi"),
+    }
+    for name, figure in (("hinton", _diagrams(fits)), ("states", _segmentations(fits, test))):
+        with atomically(folder / f"{name}.png") as draft:
+            figure.savefig(draft, format="png", dpi=130)
+    frames = sum(map(len, test))
+    return [(name, one.states_used, one.score(test).sum() / frames) for name, one in fits.items()]
+
+
+def _diagrams(fits: dict[str, Fit]) -> Figure:
+    figure = Figure(figsize=(9, 4.8), layout="constrained")
+    figure.suptitle("Transitions learnt from a machine with five states")
+    for axes, (name, one) in zip(figure.subplots(1, len(fits)), fits.items(), strict=True):
+        transition_diagram(axes, one)
+        axes.set_title(f"{name}: {one.states_used} states")
+    return figure
+
+
+def _segmentations(fits: dict[str, Fit], test: list[np.ndarray]) -> Figure:
+    figure = Figure(figsize=(9, 4.8), layout="constrained")
+    figure.suptitle("States found in new sequences")
+    for axes, (name, one) in zip(figure.subplots(len(fits)), fits.items(), strict=True):
+        states = np.concatenate(one.states(test)[:_SHOWN])
+        states_over_signal(axes, np.concatenate(test[:_SHOWN]), states)
+        axes.set_title(name)
+    return figure
