@@ -3,7 +3,9 @@
 import itertools
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
 
 
 def log(values):
@@ -51,3 +53,33 @@ def base_data():
 BASE_MEANS = np.array([[-4.0, 0], [0, 4], [4, 0]])
 BASE_TRANSITION = 0.02 + 0.94 * np.eye(3)
 LEFT_TO_RIGHT = np.array([[0.9, 0.1, 0], [0, 0.9, 0.1], [0, 0, 1]])
+
+
+def dense_kalman(system, observations):
+    """Log-likelihood, and the mean and covariance of all states, from the joint Gaussian."""
+    frames, observed = observations.shape
+    size = len(system.initial_mean)
+
+    def each(part, *shape):
+        return np.broadcast_to(0.0 if part is None else np.asarray(part, float), (frames, *shape))
+
+    dynamics, steps = each(system.dynamics, size, size), np.eye(frames * size)
+    for t in range(1, frames):
+        steps[t * size : (t + 1) * size, (t - 1) * size : t * size] = -dynamics[t]
+    spread = np.linalg.inv(steps)
+    noise = block_diag(system.initial_cov, *each(system.dynamics_cov, size, size)[1:])
+    mean = spread @ np.r_[system.initial_mean, each(system.dynamics_bias, size)[1:].ravel()]
+    covariance = spread @ noise @ spread.T
+    seen = ~np.isnan(observations).ravel()
+    if not seen.any():
+        return 0.0, mean.reshape(frames, size), covariance.reshape(frames, size, frames, size)
+    emission = block_diag(*each(system.emission, observed, size))[seen]
+    error = (observations - each(system.emission_bias, observed)).ravel()[seen] - emission @ mean
+    sensor = block_diag(*each(system.emission_cov, observed, observed))[np.ix_(seen, seen)]
+    marginal = emission @ covariance @ emission.T + sensor
+    gain = np.linalg.solve(marginal, emission @ covariance).T
+    return (
+        multivariate_normal.logpdf(error, cov=marginal),
+        (mean + gain @ error).reshape(frames, size),
+        (covariance - gain @ emission @ covariance).reshape(frames, size, frames, size),
+    )

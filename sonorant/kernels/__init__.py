@@ -9,13 +9,27 @@ from sonorant.kernels.hmm import (
     hmm_sample,
     hmm_viterbi,
 )
+from sonorant.kernels.kalman import (
+    kalman_filter,
+    kalman_log_likelihood,
+    kalman_sample,
+    kalman_smoother,
+)
+from sonorant.kernels.linear_gaussian import KalmanFiltered, KalmanSmoothed, LinearGaussian
 
 __all__ = [
     "HMMFiltered",
     "HMMPosterior",
+    "KalmanFiltered",
+    "KalmanSmoothed",
+    "LinearGaussian",
     "hmm_filter",
     "hmm_log_likelihood",
     "hmm_posterior",
     "hmm_sample",
     "hmm_viterbi",
+    "kalman_filter",
+    "kalman_log_likelihood",
+    "kalman_sample",
+    "kalman_smoother",
 ]
