@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 from scipy.linalg import block_diag
+from scipy.optimize import linear_sum_assignment
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
@@ -83,3 +84,23 @@ def dense_kalman(system, observations):
         (mean + gain @ error).reshape(frames, size),
         (covariance - gain @ emission @ covariance).reshape(frames, size, frames, size),
     )
+
+
+def rotations(seed):
+    """400 frames of a state that turns at one of two speeds, read by four channels."""
+    rng, regimes = np.random.default_rng(seed), np.arange(400) // 50 % 2
+    noise, states = 0.2 * rng.normal(size=(400, 2)), [np.array([1.0, 0])]
+    for regime, kick in zip(regimes[1:], noise[1:], strict=True):
+        cosine, sine = np.cos([0.15, -0.6][regime]), np.sin([0.15, -0.6][regime])
+        states.append(0.97 * np.array([[cosine, -sine], [sine, cosine]]) @ states[-1] + kick)
+    return states @ np.array([[1, 0, 1, 1], [0, 1, 1, -1]]) + 0.1 * rng.normal(
+        size=(400, 4)
+    ), regimes
+
+
+def accuracy(found, truth):
+    """The share of frames labelled correctly under the best one-to-one matching."""
+    found, truth = np.hstack(found), np.hstack(truth)
+    overlap = np.zeros((found.max() + 1, truth.max() + 1))
+    np.add.at(overlap, (found, truth), 1)
+    return overlap[linear_sum_assignment(overlap, maximize=True)].sum() / len(truth)

@@ -52,7 +52,9 @@ def demo(
 
 @app.command()
 def fit(
-    model: Annotated[str, Argument(help="hmm, stick-breaking-hmm, sticky-hdp-hmm, lds or slds.")],
+    model: Annotated[
+        str, Argument(help="hmm, stick-breaking-hmm, sticky-hdp-hmm, factor-analyzer, lds or slds.")
+    ],
     inputs: Inputs,
     out: Annotated[Path, Option(help="A new folder for the fit.")],
     method: Annotated[str | None, Option(help="em, vi, svi, gibbs, nuts or guide.")] = None,

@@ -17,11 +17,16 @@ type Memory = Any
 
 
 class Assignment(NamedTuple):
-    """Values for the latent variables of a batch. `filled` is the batch with its gaps drawn."""
+    """Values for the latent variables of a batch.
+
+    `filled` is the batch with its gaps drawn. A continuous state is a `belief` if the next sweep
+    starts afresh, and a `memory` if it carries on from it.
+    """
 
     states: Int[Array, "rows frames"]
     components: Int[Array, "rows frames"] | None = None
     filled: Batch | None = None
+    belief: Any = None
     memory: Memory = None
 
 
@@ -77,11 +82,19 @@ class AbstractProcess(eqx.Module):
 
     def simulate(self, key: PRNGKeyArray, batch: Batch) -> Float[Array, "rows frames features"]:
         """New values in the shape of the batch."""
-        rows = len(batch.lengths)
-        none = Gaps(np.zeros((rows, 0), np.int32), np.zeros((rows, 0, 0), np.int32))
-        blank = batch._replace(values=jnp.full_like(batch.values, jnp.nan), gaps=none)
-        return self.complete(key, blank)
+        return self.complete(key, blank(batch))
+
+    def latent(self, batch: Batch) -> dict[str, Array]:
+        """The posterior mean ("latent") and "covariances" of a continuous state."""
+        raise ValueError("this model has no continuous state")
 
     def sample_sites(self, batch: Batch) -> "AbstractProcess":
         """Sample, in a NumPyro program, what `log_prob` cannot sum out, and condition on it."""
         return self
+
+
+def blank(batch: Batch) -> Batch:
+    """The batch with every value missing."""
+    rows = len(batch.lengths)
+    none = Gaps(np.zeros((rows, 0), np.int32), np.zeros((rows, 0, 0), np.int32))
+    return batch._replace(values=jnp.full_like(batch.values, jnp.nan), gaps=none)

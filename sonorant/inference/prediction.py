@@ -29,6 +29,24 @@ class Prediction(NamedTuple):
     high: Float[np.ndarray, "frames features"]
 
 
+class Trajectory(NamedTuple):
+    means: Float[np.ndarray, "frames state"]
+    covariances: Float[np.ndarray, "frames state state"]
+
+
+def trajectories(fit: "Fit", data: Dataset, features: Features) -> list[Trajectory]:
+    packing, batch = fit.pack(data)
+    with jax.enable_x64(True):
+        belief = _latent(fit.model, features, batch)
+    parts = (packing.gather(belief[name]) for name in ("latent", "covariances"))
+    return [Trajectory(*moments) for moments in zip(*parts, strict=True)]
+
+
+@eqx.filter_jit
+def _latent(model: AbstractModel, features: Features, batch: Batch) -> dict[str, Array]:
+    return model.process(features).latent(batch)
+
+
 def fill(fit: "Fit", data: Dataset, level: float, draws: int, seed: int) -> list[Prediction]:
     return _predict(fit, data, [np.isnan(frames).any(1) for frames in data], level, draws, seed)
 

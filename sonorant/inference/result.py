@@ -110,6 +110,10 @@ class Fit:
             for states, marginals in zip(*self._decode(data), strict=True)
         ]
 
+    def trajectories(self, data: Any = None) -> list[prediction.Trajectory]:
+        """The posterior of the continuous state, in the coordinates of the estimate or last draw."""
+        return prediction.trajectories(self, self.load(data), self._thinned()[-1])
+
     def score(self, data: Any = None) -> Float[np.ndarray, " sequences"]:
         """The log predictive density of each sequence, in the data's units."""
         return np.array([frames.sum() for frames in self.log_predictive(data)])

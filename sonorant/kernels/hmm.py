@@ -126,6 +126,11 @@ def sample_with_evidence(key: PRNGKeyArray, **potentials: Any) -> tuple[Array, F
     return _call(_sample, **potentials, parallel=False, key=key)
 
 
+def evidence_and_marginals(**potentials: Any) -> tuple[Float[Array, ""], Array]:
+    """The pooled log-likelihood, and from the same pass the marginals, as constants."""
+    return _call(_evidence, **potentials, parallel=False)
+
+
 def _call(
     kernel: Callable,
     log_initial: ArrayLike,
@@ -209,32 +214,37 @@ def _total(per_frame: Array, chains: Chains, pooled: bool) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _log_normalizer(chains: Chains, parallel: bool, pooled: bool) -> Array:
-    return _total(_smooth(chains, parallel, True)[0], chains, pooled)
+def _log_normalizer(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array]:
+    """The log-likelihood, and marginals that count as constants."""
+    normalizers, marginals, _ = _smooth(chains, parallel, True)
+    return _total(normalizers, chains, pooled), marginals
 
 
 @_log_normalizer.defjvp
-def _log_normalizer_jvp(
-    parallel: bool, pooled: bool, primals: tuple, tangents: tuple
-) -> tuple[Array, Array]:
+def _log_normalizer_jvp(parallel: bool, pooled: bool, primals: tuple, tangents: tuple) -> tuple:
     (chains,), (change,) = primals, tangents
     summed = pooled and len(chains.log_transition) == 1
     normalizers, marginals, counts = _smooth(chains, parallel, summed)
     value = _total(normalizers, chains, pooled)
     scores = change._replace(valid=chains.valid, linked=chains.linked).scores()
     emission = weighted(marginals, scores).sum((1, 2))
-    transition = weighted(counts, jnp.broadcast_to(change.log_transition, counts.shape))
-    if pooled:
-        return value, (emission.sum() + transition.sum()).astype(value.dtype)
-    return value, emission + transition.sum((1, 2, 3))
+    transition = weighted(counts, jnp.broadcast_to(change.log_transition, counts.shape)).sum(
+        (1, 2, 3)
+    )
+    tangent = emission.sum() + transition.sum() if pooled else emission + transition
+    return (value, marginals), (tangent.astype(value.dtype), jnp.zeros_like(marginals))
 
 
-def _pooled_log_likelihood(chains: Chains, parallel: bool, _: Callable) -> Array:
+def _evidence(chains: Chains, parallel: bool, _: Callable) -> tuple[Array, Array]:
     return _log_normalizer(chains, parallel, True)
 
 
+def _pooled_log_likelihood(chains: Chains, parallel: bool, _: Callable) -> Array:
+    return _log_normalizer(chains, parallel, True)[0]
+
+
 def _row_log_likelihood(chains: Chains, parallel: bool, unbatch: Callable) -> Array:
-    return unbatch(_log_normalizer(chains, parallel, False))
+    return unbatch(_log_normalizer(chains, parallel, False)[0])
 
 
 def _posterior(chains: Chains, parallel: bool, unbatch: Callable) -> HMMPosterior:

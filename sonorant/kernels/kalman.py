@@ -10,7 +10,7 @@ singular or the problem is too ill-conditioned for the dtype.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,13 @@ from sonorant.kernels.linear_gaussian import (
 from sonorant.kernels.numerics import redo_unless, with_derivative_of
 from sonorant.kernels.ragged import check_lengths, frame_mask
 
-# What is known of a Pattern before tracing; None where it must be found from the data.
-type Known = tuple[bool | None, bool | None]
+
+class Known(NamedTuple):
+    """What is known of a `Pattern` before tracing; `complete` if nothing is missing or padding."""
+
+    shared: bool | None = None
+    whole: bool | None = None
+    complete: bool = False
 
 
 def kalman_smoother(
@@ -90,7 +95,7 @@ def _call(
     )
     check_system(system, np.shape(observations))
     lengths = check_lengths(np.shape(observations)[:-1], lengths)
-    known: Known = None, None
+    known = Known()
     on_host = jax.default_backend() == "cpu" or not isinstance(observations, jax.Array)
     if on_host and not any(isinstance(v, jax.core.Tracer) for v in (observations, lengths)):
         observations = observations if hasattr(observations, "shape") else np.asarray(observations)
@@ -102,13 +107,13 @@ def _known_pattern(observations: np.ndarray, lengths: Any) -> Known:
     """Looking at concrete data spares compiling the branches that it does not take."""
     frames = observations.shape[-2]
     if lengths is None and np.isfinite(observations).all():
-        return True, True
+        return Known(True, True, True)
     valid = np.arange(frames) < np.asarray(frames if lengths is None else lengths)[..., None]
     if (np.isinf(observations) & valid[..., None]).any():
         raise ValueError("an observation is infinite; write NaN for a missing value")
     seen = (~np.isnan(observations) & valid[..., None]).reshape(-1, *observations.shape[-2:])
     shared, whole = _find_pattern(seen, valid.reshape(-1, frames))
-    return bool(shared), bool(whole)
+    return Known(bool(shared), bool(whole))
 
 
 def _find_pattern(seen: Any, valid: Any) -> Pattern:
@@ -119,10 +124,10 @@ def _find_pattern(seen: Any, valid: Any) -> Pattern:
 
 def _pattern(data: Observed, known: Known) -> Pattern:
     found = _find_pattern(data.seen, data.valid)
-    shared, whole = (f if k is None else k for f, k in zip(found, known, strict=True))
+    shared, whole = (f if k is None else k for f, k in zip(found, known[:2], strict=True))
     system = data.system
     own_matrices = any(len(part) > 1 for part in (system.initial_cov, *system[2:6]))
-    return Pattern(False if own_matrices and known[0] is None else shared, whole)
+    return Pattern(False if own_matrices and known.shared is None else shared, whole)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -135,7 +140,9 @@ def _run(
     lengths: Array | None,
     *extra: Array,
 ) -> Any:
-    data = arrange(system, observations, frame_mask(observations.shape[:-1], lengths).valid)
+    data = arrange(
+        system, observations, frame_mask(observations.shape[:-1], lengths).valid, known.complete
+    )
     result = kernel(data, known, parallel, *extra)
     return result if observations.ndim == 3 else jax.tree.map(lambda rows: rows[0], result)
 

@@ -6,19 +6,21 @@ number of the scaled precision. Callers fall back on the square-root form when t
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from sonorant.kernels import small, tridiagonal
-from sonorant.kernels.linear_gaussian import KalmanSmoothed, Observed
+from sonorant.kernels.linear_gaussian import KalmanSmoothed, LinearGaussian, Observed
 from sonorant.kernels.numerics import cholesky, diagonal, einsum, invert_lower, matmul
 from sonorant.kernels.ragged import following, preceding
-from sonorant.kernels.small import apply, product, rows_first, rows_last, transpose
-from sonorant.kernels.tridiagonal import Moments, Tridiagonal
+from sonorant.kernels.small import product, rows_first, rows_last, transpose
+from sonorant.kernels.tridiagonal import Tridiagonal
 
 _LOG_2PI = math.log(2 * math.pi)
 
@@ -75,7 +77,7 @@ def _evidence(data: Observed, separable: bool | Array, states: Array | None) -> 
             precision = weights[..., :1, None] * matmul(loading.mT, loading)
         else:
             precision = einsum("...p,...pi,...pj->...ij", weights, loading, loading)
-        return _Evidence(value, _times(loading.mT, white), precision)
+        return _Evidence(value, _times(matmul(loading.mT, root), residual), precision)
 
     return choose(separable, whiten, lambda: _masked_evidence(data, residual))
 
@@ -103,77 +105,91 @@ def _masked_evidence(data: Observed, residual: Array) -> _Evidence:
     return _Evidence(*(part.swapaxes(0, 1) for part in by_frame))
 
 
-class _Steps(NamedTuple):
-    """The prior as x_t ~ N(dynamics x_{t-1} + bias, precision⁻¹), with rows last."""
+class _Prior(NamedTuple):
+    """The precisions of the first state and of each step, and their log determinants."""
 
-    dynamics: Array
-    bias: Array
-    precision: Array
-    log_determinant: Array
+    first: Float[Array, "#rows 1 state state"]
+    first_log: Float[Array, "#rows 1"]
+    later: Float[Array, "#rows #frames state state"]
+    later_log: Float[Array, "#rows #frames"]
 
-
-def _steps(data: Observed) -> _Steps:
-    """Padding is standard normal, and so integrates to one."""
-    system = jax.tree.map(rows_last, data.system)
-    valid = data.valid.T[:, None, None]
-    linked = valid & (jnp.arange(len(valid)) > 0)[:, None, None, None]
-    later, later_log = small.invert(system.dynamics_cov)
-    first, first_log = small.invert(system.initial_cov)
-    unit = small.identity(first.shape[1]).astype(first.dtype)
-    return _Steps(
-        jnp.where(linked, system.dynamics, 0),
-        jnp.where(
-            linked[:, 0], system.dynamics_bias, jnp.where(valid[:, 0], system.initial_mean, 0)
-        ),
-        jnp.where(linked, later, jnp.where(valid, first, unit)),
-        jnp.where(linked[:, 0, 0], later_log, jnp.where(valid[:, 0, 0], first_log, 0)),
-    )
+    @classmethod
+    def of(cls, system: LinearGaussian) -> "_Prior":
+        inverses = (small.invert(rows_last(c)) for c in (system.initial_cov, system.dynamics_cov))
+        return cls(*(rows_first(part) for inverse in inverses for part in inverse))
 
 
-def _chain(data: Observed, steps: _Steps, separable: bool | Array) -> Tridiagonal:
-    evidence = _evidence(data, separable, None)
-    pull, drift = product(steps.precision, steps.dynamics), apply(steps.precision, steps.bias)
-    return Tridiagonal(
-        rows_last(evidence.precision)
-        + steps.precision
-        + following(product(transpose(steps.dynamics), pull)),
-        -pull,
-        rows_last(evidence.gradient) + drift - following(apply(transpose(pull), steps.bias)),
-    )
+def _linked(data: Observed) -> Bool[Array, "#rows frames"]:
+    return data.valid & (jnp.arange(data.valid.shape[1]) > 0)[None]
 
 
-def _log_joint(data: Observed, steps: _Steps, separable: bool | Array, states: Array) -> Array:
+def _blocks(data: Observed, prior: _Prior, curvature: Array, frame: Array) -> tuple[Array, Array]:
+    """One frame's blocks of J, with rows last. Padding is standard normal: it integrates to one."""
+
+    def at(array: Array, frame: Array) -> Array:
+        return rows_last(array[:, frame if array.shape[1] > 1 else 0])
+
+    valid, continues = at(data.valid, frame), at(following(data.valid, 1), frame)
+    dynamics = jnp.where(continues, at(data.system.dynamics, frame + 1), 0)
+    pull = product(at(prior.later, frame + 1), dynamics)
+    own = jnp.where(frame == 0, at(prior.first, frame), at(prior.later, frame))
+    own = jnp.where(valid, own + at(curvature, frame), small.identity(len(own)))
+    return own + product(transpose(dynamics), pull), -pull
+
+
+def _all_blocks(data: Observed, prior: _Prior, curvature: Array) -> tuple[Array, Array]:
+    return jax.vmap(partial(_blocks, data, prior, curvature))(jnp.arange(data.valid.shape[1]))
+
+
+def _linear(data: Observed, prior: _Prior, gradient: Array) -> Float[Array, "frames state rows"]:
+    system = data.system
+    opening = jnp.where(data.valid[:, :1, None], _times(prior.first, system.initial_mean), 0)
+    drift = jnp.where(_linked(data)[..., None], _times(prior.later, system.dynamics_bias), 0)
+    total = gradient + drift - following(_times(system.dynamics.mT, drift), 1)
+    return rows_last(total + jnp.pad(opening, ((0, 0), (0, total.shape[1] - 1), (0, 0))))
+
+
+def _log_joint(data: Observed, prior: _Prior, separable: bool | Array, states: Array) -> Array:
     """Without the states' 2π. It is taken from residuals, so nothing large cancels."""
-    jumps = states - apply(steps.dynamics, preceding(states)) - steps.bias
-    prior = (jumps * apply(steps.precision, jumps)).sum(1) + steps.log_determinant
-    return _evidence(data, separable, rows_first(states)).value.sum(1) - prior.sum(0) / 2
+    system = data.system
+    jumps = states - _times(system.dynamics, preceding(states, 1)) - system.dynamics_bias
+    opening = states[:, :1] - system.initial_mean
+    later = (jumps * _times(prior.later, jumps)).sum(-1) + prior.later_log
+    first = (opening * _times(prior.first, opening)).sum(-1) + prior.first_log
+    costs = jnp.where(_linked(data), later, jnp.where(data.valid, first, 0))
+    return (_evidence(data, separable, states).value - costs / 2).sum(1)
 
 
 def smooth(
     data: Observed, pattern: Pattern, parallel: bool, noise: Array | None = None
 ) -> tuple[KalmanSmoothed, Array | None, Bool[Array, ""]]:
     """The posterior, the draw that `noise` maps to, and whether to trust them."""
-    rows, separable = len(data.values), pattern.whole
+    rows, separable, prior = len(data.values), pattern.whole, _Prior.of(data.system)
+    noise = None if noise is None else rows_last(noise)
     if separable is not True:
-        covariance = data.system.emission_cov
-        separable |= (covariance == 0).sum() == covariance.size - covariance[..., 0].size
-        separable &= (diagonal(covariance) > 0).all()
+        sensor = data.system.emission_cov
+        separable |= (jnp.where(np.eye(sensor.shape[-1], dtype=bool), 0, sensor) == 0).all()
 
     def solve(data: Observed) -> tuple[KalmanSmoothed, Array | None, Array]:
-        steps = _steps(data)
-        chain = _chain(data, steps, separable)
-        moments = tridiagonal.solve(chain, None if noise is None else rows_last(noise), parallel)
-        value = _log_joint(data, steps, separable, moments.means) - moments.log_determinant / 2
-        inflation = (small.diagonal(chain.diagonal) * small.diagonal(moments.covariances)).max()
+        _, gradient, curvature = _evidence(data, separable, None)
+        linear = _linear(data, prior, gradient)
+        if parallel:
+            chain = Tridiagonal(*_all_blocks(data, prior, curvature), linear)
+            moments = tridiagonal.solve_in_parallel(chain, noise)
+        else:
+            moments = tridiagonal.eliminate(partial(_blocks, data, prior, curvature), linear, noise)
+        means = rows_first(moments.means)
+        value = _log_joint(data, prior, separable, means) - moments.log_determinant / 2
+        covariances = jnp.where(data.valid[..., None, None], rows_first(moments.covariances), 0)
+        spreads = covariances, rows_first(moments.cross)[:, :-1]
+        result = KalmanSmoothed(
+            value, means, *(jnp.broadcast_to(a, (rows, *a.shape[1:])) for a in spreads)
+        )
         limit = 1e6 if value.dtype == jnp.float64 else 300
-        covariances = jnp.where(data.valid.T[:, None, None], moments.covariances, 0)
-        symmetric = (covariances + transpose(covariances)) / 2
-        arrays = map(rows_first, (moments.means, symmetric, moments.cross[1:]))
-        result = KalmanSmoothed(value, *(jnp.broadcast_to(a, (rows, *a.shape[1:])) for a in arrays))
         draw = None if moments.draw is None else rows_first(moments.draw)
-        return result, draw, (inflation < limit) & jnp.isfinite(value).all()
+        return result, draw, (moments.inflation < limit) & jnp.isfinite(value).all()
 
-    if rows == 1:
+    if len(data.seen) == 1:
         return solve(data)
     first = data._replace(seen=data.seen[:1], valid=data.valid[:1])
     return choose(pattern.shared, lambda: solve(first), lambda: solve(data))
@@ -181,8 +197,8 @@ def smooth(
 
 def expected_log_joint(data: Observed, whole: bool | Array, posterior: KalmanSmoothed) -> Array:
     """Up to a constant. By Fisher's identity, it has the gradient of the log-likelihood."""
-    steps, means = _steps(data), rows_last(posterior.means)
-    cross = jnp.pad(rows_last(posterior.cross_covariances), [(1, 0)] + [(0, 0)] * 3)
-    moments = Moments(means, rows_last(posterior.covariances), cross, jnp.zeros(1), None)
-    spread = tridiagonal.spread_term(_chain(data, steps, whole), moments)
-    return _log_joint(data, steps, whole, means) + spread
+    prior = _Prior.of(data.system)
+    blocks = _all_blocks(data, prior, _evidence(data, whole, None).precision)
+    cross = jnp.pad(rows_last(posterior.cross_covariances), [(0, 1)] + [(0, 0)] * 3)
+    spread = tridiagonal.spread_term(*blocks, rows_last(posterior.covariances), cross)
+    return _log_joint(data, prior, whole, posterior.means) + spread

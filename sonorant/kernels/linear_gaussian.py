@@ -113,7 +113,7 @@ def _check_covariance(name: str, matrix: np.ndarray) -> None:
         raise ValueError(f"{name} must be symmetric and positive semidefinite")
 
 
-def arrange(system: LinearGaussian, observations: Array, valid: Array) -> Observed:
+def arrange(system: LinearGaussian, observations: Array, valid: Array, complete: bool) -> Observed:
     """Give every array its full axes and one dtype, and neutralise what is never used."""
     dtype = jnp.promote_types(
         jnp.result_type(observations, *jax.tree.leaves(system), float), jnp.float32
@@ -134,5 +134,7 @@ def arrange(system: LinearGaussian, observations: Array, valid: Array) -> Observ
             neutral = jnp.eye(last[0], dtype=dtype) if name.endswith("cov") else 0
             part = jnp.where(used.reshape(used.shape + (1,) * len(last)), part, neutral)
         parts.append(part)
+    if complete:
+        return Observed(LinearGaussian(*parts), values, jnp.ones_like(values[:1], bool), valid[:1])
     seen = ~jnp.isnan(values) & valid[..., None]
     return Observed(LinearGaussian(*parts), jnp.where(seen, values, 0), seen, valid)

@@ -11,10 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from sonorant.kernels.numerics import einsum
+from sonorant.kernels.numerics import einsum, invert_lower, matmul
 
 # Past this size, libraries win.
 _LARGEST_UNROLLED = 32
+# Past this size, matrix products beat rank-one updates.
+_LARGEST_SWEPT = 8
 
 
 def transpose(matrix: Array) -> Array:
@@ -37,8 +39,11 @@ def product(left: Array, right: Array) -> Array:
     inner = left.shape[-2]
     if inner > _LARGEST_UNROLLED:
         return einsum("...ikb,...kjb->...ijb", left, right)
+    # Left to itself, XLA fuses the operands' own work into every term, and stops vectorising.
+    if left.size > 16:
+        left, right = lax.optimization_barrier((left, right))
     terms = (outer(left[..., :, k, :], right[..., k, :, :]) for k in range(inner))
-    return functools.reduce(jnp.add, terms)
+    return lax.optimization_barrier(functools.reduce(jnp.add, terms))
 
 
 def apply(matrix: Array, vector: Array) -> Array:
@@ -56,19 +61,33 @@ def invert(matrix: Array) -> tuple[Array, Array]:
     """
     size = matrix.shape[-2]
     if size > _LARGEST_UNROLLED:
-        root = cholesky(matrix)
-        inverse = jnp.moveaxis(jnp.linalg.inv(jnp.moveaxis(matrix, -1, -3)), -3, -1)
-        return inverse, 2 * jnp.log(diagonal(root)).sum(-2)
+        root = invert_lower(jnp.linalg.cholesky(jnp.moveaxis(matrix, -1, -3)))
+        inverse, root = (jnp.moveaxis(part, -3, -1) for part in (matmul(root.mT, root), root))
+        return inverse, -2 * jnp.log(diagonal(root)).sum(-2)
+    if size > _LARGEST_SWEPT:
+        return _invert_by_halves(matrix)
 
     def sweep(matrix: Array, index: Array) -> tuple[Array, Array]:
         row, pivot = _pivot(matrix, index)
         here = (jnp.arange(size, dtype=index.dtype) == index)[:, None]
         row = jnp.where(here, -1, row)
-        rest = jnp.where(here[:, None] | here[None], 0, matrix)
-        return rest - outer(row, row * (1 / pivot)), pivot[..., 0, :]
+        factors = row, row * (1 / pivot), jnp.where(here, 0, jnp.ones_like(row))
+        row, scaled, keep = lax.optimization_barrier(factors)
+        return matrix * outer(keep, keep) - outer(row, scaled), pivot[..., 0, :]
 
     negated, pivots = lax.scan(sweep, matrix, np.arange(size, dtype=np.uint32))
     return -negated, jnp.log(pivots).sum(0)
+
+
+def _invert_by_halves(matrix: Array) -> tuple[Array, Array]:
+    half = matrix.shape[-2] // 2
+    below = matrix[..., half:, :half, :]
+    first, first_log = invert(matrix[..., :half, :half, :])
+    gain = product(below, first)
+    second, second_log = invert(matrix[..., half:, half:, :] - product(gain, transpose(below)))
+    corner = -product(second, gain)
+    top = jnp.concatenate([first - product(transpose(gain), corner), transpose(corner)], -2)
+    return jnp.concatenate([top, jnp.concatenate([corner, second], -2)], -3), first_log + second_log
 
 
 def cholesky(matrix: Array) -> Array:
@@ -90,4 +109,10 @@ def rows_last(values: Array) -> Array:
 
 
 def rows_first(values: Array) -> Array:
-    return jnp.moveaxis(values, -1, 0)
+    if values.ndim < 4 or values.shape[-1] == 1:
+        return jnp.moveaxis(values, -1, 0)
+    # Two passes that each stay in the cache beat one that does not.
+    within_frames = jnp.moveaxis(values, -1, 1)
+    return (
+        lax.optimization_barrier(within_frames.ravel()).reshape(within_frames.shape).swapaxes(0, 1)
+    )

@@ -5,19 +5,31 @@ size one, and the costly half of the work is done once.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from sonorant.kernels.ragged import following, preceding
-from sonorant.kernels.small import apply, cholesky, invert, outer, product, transpose
+from sonorant.kernels.small import (
+    apply,
+    cholesky,
+    diagonal,
+    identity,
+    invert,
+    outer,
+    product,
+    transpose,
+)
 
 
 class Tridiagonal(NamedTuple):
-    """`coupling[t]` is the block J[t, t-1], and is zero where a sequence begins."""
+    """`coupling[t]` is the block J[t + 1, t], and is zero where a sequence ends."""
 
     diagonal: Float[Array, "frames size size #rows"]
     coupling: Float[Array, "frames size size #rows"]
@@ -25,74 +37,94 @@ class Tridiagonal(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """`cross[t]` is Cov(x_t, x_{t-1}). `draw` is a sample if noise was given."""
+    """`cross[t]` is Cov(x_{t+1}, x_t). `draw` is a sample, if noise was given.
+
+    `inflation` is the largest J_ii Var(x_i), which tells how much rounding is magnified.
+    """
 
     means: Float[Array, "frames size rows"]
     covariances: Float[Array, "frames size size #rows"]
     cross: Float[Array, "frames size size #rows"]
     log_determinant: Float[Array, " #rows"]
+    inflation: Float[Array, ""]
     draw: Float[Array, "frames size rows"] | None
 
 
-def solve(chain: Tridiagonal, noise: Array | None = None, parallel: bool = False) -> Moments:
+def solve(chain: Tridiagonal, noise: Array | None = None) -> Moments:
     """The moments, and the draw that standard normal `noise` maps to."""
-    return (_by_cyclic_reduction if parallel else _by_elimination)(chain, noise)
+    return eliminate(lambda t: (chain.diagonal[t], chain.coupling[t]), chain.linear, noise)
 
 
-def _by_elimination(chain: Tridiagonal, noise: Array | None) -> Moments:
-    def eliminate(earlier: Array, blocks: tuple[Array, Array]) -> tuple[Array, tuple]:
-        diagonal, coupling = blocks
-        gain = product(coupling, earlier)
-        conditional, log_determinant = invert(diagonal - product(gain, transpose(coupling)))
-        return conditional, (conditional, gain, log_determinant)
+def eliminate(
+    blocks: Callable[[Array], tuple[Array, Array]], linear: Array, noise: Array | None = None
+) -> Moments:
+    """`solve`, with each frame's diagonal and coupling blocks made only when they are needed."""
+    frames = np.arange(len(linear), dtype=np.uint32)
 
-    def widen(later: Array, blocks: tuple[Array, Array]) -> tuple[Array, tuple]:
-        conditional, gain = blocks
-        cross = -product(later, gain)
-        covariance = conditional - product(transpose(gain), cross)
-        return covariance, (covariance, cross)
+    def forward(absorbed: Array, frame: Array) -> tuple[Array, tuple]:
+        own, coupling = blocks(frame)
+        conditional, log_determinant = invert(own - absorbed)
+        gain = product(coupling, conditional)
+        return product(gain, transpose(coupling)), (
+            conditional,
+            gain,
+            log_determinant,
+            diagonal(own),
+        )
 
-    def substitute(gains: Array, vectors: Array, reverse: bool) -> Array:
-        def step(neighbour: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-            gain, vector = inputs
-            return (vector - apply(transpose(gain) if reverse else gain, neighbour),) * 2
+    def backward(state: tuple[Array, ...], frame: Array) -> tuple[tuple, None]:
+        """Overwrites the forward results, since fresh memory costs as much as the arithmetic."""
+        later, conditionals, gains = state
+        cross = -product(later, gains[frame])
+        covariance = conditionals[frame] - product(transpose(gains[frame]), cross)
+        put = partial(lax.dynamic_update_index_in_dim, index=frame, axis=0)
+        return (covariance, put(conditionals, covariance), put(gains, cross)), None
 
-        return lax.scan(step, jnp.zeros_like(vectors[0]), (gains, vectors), reverse=reverse)[1]
+    def substitute(vectors: Array, reverse: bool) -> Array:
+        def step(neighbour: Array, frame: Array) -> tuple[Array, Array]:
+            if reverse:
+                return (vectors[frame] - apply(transpose(gains[frame]), neighbour),) * 2
+            reduced = vectors[frame] - neighbour
+            return apply(gains[frame], reduced), reduced
 
-    zero = jnp.zeros(jnp.broadcast_shapes(*(b.shape[1:] for b in chain[:2])), chain.linear.dtype)
-    _, (conditionals, gains, log_determinants) = lax.scan(eliminate, zero, chain[:2])
-    onward = following(gains)
-    _, (covariances, cross) = lax.scan(widen, zero, (conditionals, onward), reverse=True)
-    offsets = apply(conditionals, substitute(gains, chain.linear, False))
-    draw = None
+        return lax.scan(step, jnp.zeros_like(vectors[0]), frames, reverse=reverse)[1]
+
+    shapes = (block.shape for block in jax.eval_shape(blocks, frames[0]))
+    zero = jnp.zeros(jnp.broadcast_shapes(*shapes), linear.dtype)
+    _, (conditionals, gains, log_determinants, precisions) = lax.scan(forward, zero, frames)
+    offsets = apply(conditionals, substitute(linear, False))
+    means, draw = substitute(offsets, True), None
     if noise is not None:
-        draw = substitute(onward, offsets + apply(cholesky(conditionals), noise), True)
-    means = substitute(onward, offsets, True)
-    return Moments(means, covariances, preceding(cross), log_determinants.sum(0), draw)
+        draw = substitute(offsets + apply(cholesky(conditionals), noise), True)
+    # The means must be finished first, or the buffers would have to be copied.
+    means, conditionals, gains = lax.optimization_barrier((means, conditionals, gains))
+    (_, covariances, cross), _ = lax.scan(
+        backward, (zero, conditionals, gains), frames, reverse=True
+    )
+    inflation = (precisions * diagonal(covariances)).max()
+    return Moments(means, covariances, cross, log_determinants.sum(0), inflation, draw)
 
 
-def _by_cyclic_reduction(chain: Tridiagonal, noise: Array | None) -> Moments:
-    """Eliminate every odd frame at once, solve for the even ones, and substitute back."""
+def solve_in_parallel(chain: Tridiagonal, noise: Array | None = None) -> Moments:
+    """Cyclic reduction: eliminate every odd frame at once, solve the rest, and substitute back."""
     frames, size = chain.linear.shape[:2]
     if frames == 1:
-        return _by_elimination(chain, noise)
+        return solve(chain, noise)
+    precisions = diagonal(chain.diagonal)
     if frames % 2:
-        extra = jnp.broadcast_to(jnp.eye(size)[..., None], chain.diagonal.shape[1:])
         chain, noise = jax.tree.map(lambda v: jnp.concatenate([v, 0 * v[:1]]), (chain, noise))
-        chain = chain._replace(
-            diagonal=chain.diagonal.at[-1].set(extra.astype(chain.diagonal.dtype))
-        )
+        chain = chain._replace(diagonal=chain.diagonal.at[-1].add(identity(size)))
     even, odd = (jax.tree.map(lambda v, first=first: v[first::2], chain) for first in (0, 1))
     conditional, log_determinants = invert(odd.diagonal)
-    onward = following(even.coupling)
-    left, right = product(conditional, odd.coupling), product(conditional, transpose(onward))
+    left, right = product(conditional, even.coupling), product(conditional, transpose(odd.coupling))
     offset = apply(conditional, odd.linear)
+    back = transpose(even.coupling)
     reduced = Tridiagonal(
-        even.diagonal - product(transpose(odd.coupling), left) - preceding(product(onward, right)),
-        -preceding(product(onward, left)),
-        even.linear - apply(transpose(odd.coupling), offset) - preceding(apply(onward, offset)),
+        even.diagonal - product(back, left) - preceding(product(odd.coupling, right)),
+        -product(odd.coupling, left),
+        even.linear - apply(back, offset) - preceding(apply(odd.coupling, offset)),
     )
-    coarse = _by_cyclic_reduction(reduced, None if noise is None else noise[::2])
+    coarse = solve_in_parallel(reduced, None if noise is None else noise[::2])
 
     def weave(evens: Array, odds: Array) -> Array:
         return jnp.stack([evens, odds], 1).reshape(-1, *odds.shape[1:])[:frames]
@@ -100,25 +132,29 @@ def _by_cyclic_reduction(chain: Tridiagonal, noise: Array | None) -> Moments:
     def between(evens: Array, offset: Array) -> Array:
         return weave(evens, offset - apply(left, evens) - apply(right, following(evens)))
 
-    spanning = following(coarse.cross)
-    with_left = -product(left, coarse.covariances) - product(right, spanning)
-    with_right = -product(left, transpose(spanning)) - product(right, following(coarse.covariances))
+    with_left = -product(left, coarse.covariances) - product(right, coarse.cross)
+    with_right = -product(left, transpose(coarse.cross)) - product(
+        right, following(coarse.covariances)
+    )
     own = conditional - product(with_left, transpose(left)) - product(with_right, transpose(right))
-    draw = None
+    covariances, draw = weave(coarse.covariances, own), None
     if noise is not None and coarse.draw is not None:
         draw = between(coarse.draw, offset + apply(cholesky(conditional), noise[1::2]))
     return Moments(
         between(coarse.means, offset),
-        weave(coarse.covariances, own),
-        weave(preceding(transpose(with_right)), with_left),
+        covariances,
+        weave(with_left, transpose(with_right)),
         coarse.log_determinant + log_determinants.sum(0),
+        (precisions * diagonal(covariances)).max(),
         draw,
     )
 
 
-def spread_term(chain: Tridiagonal, moments: Moments) -> Float[Array, " #rows"]:
+def spread_term(
+    own: Array, coupling: Array, covariances: Array, cross: Array
+) -> Float[Array, " #rows"]:
     """What the covariances add to the expectation of -x'Jx/2."""
-    terms = chain.diagonal * moments.covariances / 2 + chain.coupling * moments.cross
+    terms = own * covariances / 2 + coupling * cross
     return -terms.sum((0, 1, 2))
 
 
@@ -141,9 +177,9 @@ def _log_normalizer_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     (chain,), (change,) = primals, tangents
     moments = solve(chain)
     means = moments.means
-    second = moments._replace(
-        covariances=moments.covariances + outer(means, means),
-        cross=moments.cross + outer(means, preceding(means)),
+    second = (
+        moments.covariances + outer(means, means),
+        moments.cross + outer(following(means), means),
     )
-    tangent = (change.linear * means).sum((0, 1)) + spread_term(change, second)
+    tangent = (change.linear * means).sum((0, 1)) + spread_term(*change[:2], *second)
     return (log_integral(chain, moments), moments), (tangent, jax.tree.map(jnp.zeros_like, moments))

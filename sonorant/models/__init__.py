@@ -2,6 +2,8 @@
 
 from sonorant.models.emissions import Autoregressive, Categorical, Gaussian, GaussianMixture
 from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
+from sonorant.models.lds import LDS, FactorAnalyzer
+from sonorant.models.slds import SwitchingLDS
 from sonorant.models.transitions import (
     DirichletTransitions,
     HDPTransitions,
@@ -9,9 +11,11 @@ from sonorant.models.transitions import (
 )
 
 __all__ = [
+    "LDS",
     "Autoregressive",
     "Categorical",
     "DirichletTransitions",
+    "FactorAnalyzer",
     "Gaussian",
     "GaussianHMM",
     "GaussianMixture",
@@ -19,4 +23,5 @@ __all__ = [
     "StickBreakingHMM",
     "StickBreakingTransitions",
     "StickyHDPHMM",
+    "SwitchingLDS",
 ]

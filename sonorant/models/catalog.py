@@ -5,9 +5,12 @@ from typing import Any
 
 from sonorant.inference.model import AbstractModel
 from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
+from sonorant.models.lds import LDS, FactorAnalyzer
+from sonorant.models.slds import SwitchingLDS
 
 MODELS: dict[str, Any] = {
-    model.name: model for model in (GaussianHMM, StickBreakingHMM, StickyHDPHMM)
+    model.name: model
+    for model in (GaussianHMM, StickBreakingHMM, StickyHDPHMM, LDS, FactorAnalyzer, SwitchingLDS)
 }
 
 

@@ -1,0 +1,68 @@
+"""The linear Gaussian state-space model as a distribution for anyone's own NumPyro program."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+from numpyro.distributions import Distribution, constraints
+
+from sonorant import kernels
+from sonorant.distributions.prior import map_leading
+from sonorant.kernels.kalman_square_root import covariance_root
+from sonorant.kernels.linear_gaussian import KalmanSmoothed, LinearGaussian, check_system
+from sonorant.kernels.ragged import check_lengths
+
+
+class LinearStateSpace(Distribution):
+    """Observations of a `LinearGaussian` system, with the states integrated out.
+
+    A value is (num_frames, observed) or, given `lengths`, (sequences, num_frames, observed), in
+    which case `log_prob` is per sequence. NaN is missing.
+    """
+
+    pytree_data_fields = ("system", "lengths")
+    support = constraints.independent(constraints.real, 2)
+
+    def __init__(
+        self, system: LinearGaussian, num_frames: int, lengths: ArrayLike | None = None
+    ) -> None:
+        event_shape = num_frames, np.shape(system.emission_cov)[-1]
+        check_system(system, np.shape(lengths) + event_shape)
+        self.system = system
+        self.lengths = check_lengths((*np.shape(lengths), num_frames), lengths)
+        super().__init__(np.shape(lengths), event_shape, validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: None = None) -> Float[Array, " *sequences"]:  # type: ignore[override]
+        def density(one: Any) -> Array:
+            return kernels.kalman_log_likelihood(self.system, one, self.lengths)
+
+        return map_leading(density, value, value.ndim - len(self.shape()))
+
+    def log_predictive(self, value: Any) -> Float[Array, "*sequences frames"]:
+        """log p(frame | earlier frames)."""
+        return kernels.kalman_filter(self.system, value, self.lengths).log_predictive
+
+    def smooth(self, value: Any) -> KalmanSmoothed:
+        return kernels.kalman_smoother(self.system, value, self.lengths)
+
+    def sample_states(
+        self, key: PRNGKeyArray, value: Any
+    ) -> Float[Array, "*sequences frames state"]:
+        """A path from the posterior given `value`."""
+        return kernels.kalman_sample(key, self.system, value, self.lengths)
+
+    def sample_with_states(self, key: PRNGKeyArray) -> tuple[Array, Array]:
+        """A value and the path that made it."""
+        path_key, noise_key = jax.random.split(key)
+        states = self.sample_states(path_key, np.full(self.shape(), np.nan, np.float32))
+        noise, system = jax.random.normal(noise_key, self.shape(), states.dtype), self.system
+        values = jnp.matvec(system.emission, states)
+        values += jnp.matvec(covariance_root(jnp.asarray(system.emission_cov)), noise)
+        return values + (0 if system.emission_bias is None else system.emission_bias), states
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # type: ignore[override]
+        keys = jax.random.split(key, sample_shape)
+        return map_leading(lambda one: self.sample_with_states(one)[0], keys, len(sample_shape))

@@ -1,0 +1,100 @@
+"""The second-order generalised pseudo-Bayes filter (GPB2) for a switching linear system."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from sonorant.kernels.numerics import finite_or_zero, logsumexp, softmax
+from sonorant.kernels.small import apply, invert, outer, product, transpose
+
+
+class Quadratic(NamedTuple):
+    """The function constant + linear · x + x' square x, for each frame and regime."""
+
+    constant: Float[Array, "rows frames #regimes"]
+    linear: Float[Array, "rows frames #regimes state"]
+    square: Float[Array, "#rows #frames #regimes state state"]
+
+
+class Regimes(NamedTuple):
+    """x_t ~ N(steps[k] · (1, x_{t-1}), step_covariances[k]) in regime k = z_t."""
+
+    log_initial: Float[Array, " regimes"]
+    log_transition: Float[Array, "regimes regimes"]
+    initial_mean: Float[Array, " state"]
+    initial_covariance: Float[Array, "state state"]
+    steps: Float[Array, "regimes state state+1"]
+    step_covariances: Float[Array, "regimes state state"]
+
+
+def switching_filter(
+    regimes: Regimes, evidence: Quadratic, linked: Bool[Array, "rows frames"]
+) -> tuple[Float[Array, "rows frames"], Float[Array, "rows frames regimes"]]:
+    """log p(y_t | y_<t) and p(z_t | y_≤t), where `evidence` is each frame's log density.
+
+    One Gaussian is kept per regime. Every one is advanced under every regime, and the results are
+    collapsed by matching moments (Bar-Shalom & Li, 1993). It is exact for one regime, identical
+    regimes or two frames, and is otherwise an approximation, not a bound.
+    """
+    count, size = regimes.steps.shape[:2]
+    rows, dtype = len(linked), evidence.linear.dtype
+
+    def pairs(values: Array) -> Array:
+        """From trailing axes (#from, #to, #rows) to one batch axis."""
+        lead = values.shape[:-3]
+        return jnp.broadcast_to(values, (*lead, count, count, rows)).reshape(*lead, -1)
+
+    def by_destination(values: Array) -> Array:
+        return pairs(jnp.moveaxis(values, 0, -1)[..., None, :, None])
+
+    bias, dynamics = by_destination(regimes.steps[..., 0]), by_destination(regimes.steps[..., 1:])
+    noise = by_destination(regimes.step_covariances)
+
+    def step(state: tuple[Array, ...], frame: Array) -> tuple[tuple, tuple]:
+        log_weights, means, covariances = state
+        constant, linear, square = (
+            pairs(
+                jnp.moveaxis(part[:, frame if part.shape[1] > 1 else 0], (0, 1), (-1, -2))[
+                    ..., None, :, :
+                ]
+            )
+            for part in evidence
+        )
+        follows = pairs(linked[None, None, :, frame])
+        mean = apply(dynamics, pairs(means[..., None, :])) + bias
+        spread = product(product(dynamics, pairs(covariances[..., None, :])), transpose(dynamics))
+        mean = jnp.where(follows, mean, regimes.initial_mean[:, None])
+        precision, before = invert(
+            jnp.where(follows, spread + noise, regimes.initial_covariance[..., None])
+        )
+        covariance, after = invert(precision - 2 * square)
+        curve = apply(square, mean)
+        slope = linear + 2 * curve
+        shift = apply(covariance, slope)
+        value = (
+            constant + ((linear + curve) * mean + slope * shift / 2).sum(0) - (before + after) / 2
+        )
+        moves = jnp.where(
+            linked[:, frame], regimes.log_transition[..., None], regimes.log_initial[None, :, None]
+        )
+        joint = log_weights[:, None] + moves + value.reshape(count, count, rows)
+        shares, arrived = softmax(joint, 0), logsumexp(joint, 0)
+        total = logsumexp(arrived, 0)
+        updated = (mean + shift).reshape(size, count, count, rows)
+        means = (shares[None] * updated).sum(1)
+        apart = (updated - means[:, None]).reshape(size, -1)
+        second = (covariance + outer(apart, apart)).reshape(size, size, count, count, rows)
+        log_weights = arrived - finite_or_zero(total)[None]
+        state = log_weights, means, (shares[None, None] * second).sum(2)
+        return state, (total, jnp.exp(log_weights))
+
+    start = (
+        jnp.full((count, rows), -jnp.log(count), dtype),
+        jnp.zeros((size, count, rows), dtype),
+        jnp.zeros((size, size, count, rows), dtype),
+    )
+    totals, filtered = lax.scan(jax.checkpoint(step), start, jnp.arange(linked.shape[1]))[1]
+    return totals.T, filtered.transpose(2, 0, 1)

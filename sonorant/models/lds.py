@@ -1,0 +1,132 @@
+"""The linear dynamical system, and the factor analyser that is its control.
+
+    x_1 ~ N(start_mean, start_covariance)
+    x_t ~ N(dynamics x_{t-1} + dynamics_bias, dynamics_covariance)
+    y_t ~ N(emission x_t + emission_bias, emission noise)
+
+Each line is a regression with a matrix-normal inverse-Wishart prior.
+"""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from sonorant.data.batch import Batch
+from sonorant.data.encoding import Encoding
+from sonorant.distributions.dynamics import LinearDynamics
+from sonorant.distributions.linear import LinearProcess
+from sonorant.distributions.process import Assignment
+from sonorant.distributions.readout import DiagonalReadout, FullReadout
+from sonorant.distributions.regression import regression_features
+from sonorant.inference.model import AbstractBlock, AbstractModel, Features
+from sonorant.inference.parts import check_count
+from sonorant.models.blocks import Names, RegressionBlock, Space
+from sonorant.models.guesses import guess_latent
+
+MAX_STATE_DIM = 512
+# The most noise that the priors expect, in units of the data's variance.
+_NOISE = 0.1
+
+
+def check_settings(state_dim: int, emission: str) -> None:
+    check_count("state_dim", state_dim, most=MAX_STATE_DIM)
+    if emission not in ("diagonal", "full"):
+        raise ValueError(f"emission must be 'diagonal' or 'full', not {emission!r}")
+
+
+def dynamics_blocks(
+    encoding: Encoding, size: int, regimes: dict[str, int]
+) -> dict[str, AbstractBlock]:
+    """Priors for a state of unit variance that moves about as smoothly as the data does."""
+    space = Space.latent(size)
+    opening = Names("start_mean", "start_covariance")
+    steps = Names("dynamics_bias", "dynamics_covariance", "dynamics")
+    noise = jnp.full(size, jnp.minimum(_NOISE, encoding.noise.mean()))
+    return {
+        "opening": RegressionBlock.of(opening, {}, space, np.ones(size), bias_strength=1.0),
+        "dynamics": RegressionBlock.of(
+            steps,
+            regimes,
+            space,
+            noise,
+            space,
+            0.9 * np.eye(size),
+            bias_strength=4.0,
+            weight_strength=4.0 * size,
+        ),
+    }
+
+
+def emission_block(
+    encoding: Encoding, size: int, emission: str, regimes: dict[str, int]
+) -> AbstractBlock:
+    diagonal = emission == "diagonal"
+    noise = "emission_variances" if diagonal else "emission_covariance"
+    return RegressionBlock.of(
+        Names("emission_bias", noise, "emission"),
+        regimes,
+        Space.observed(encoding),
+        jnp.minimum(_NOISE, encoding.noise / 2),
+        Space.latent(size),
+        diagonal=diagonal,
+        bias_strength=1.0,
+        weight_strength=float(size),
+    )
+
+
+def linear_dynamics(features: Features, emission: str) -> LinearDynamics:
+    """Blocks that regimes share get a regime axis of size one."""
+    steps, readout = features["dynamics"], features["emission"]
+    kind, own_axes = (DiagonalReadout, 3) if emission == "diagonal" else (FullReadout, 2)
+    readout = readout.reshape(-1, *readout.shape[-own_axes:])
+    return LinearDynamics(features["opening"], steps.reshape(-1, *steps.shape[-2:]), kind(readout))
+
+
+class LDS(AbstractModel):
+    """`emission` says whether the observation noise is "diagonal" or "full"."""
+
+    name: ClassVar[str] = "lds"
+    single_precision: ClassVar[bool] = False
+    state_dim: int
+    emission: str = "diagonal"
+
+    def __check_init__(self) -> None:
+        check_settings(self.state_dim, self.emission)
+
+    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
+        readout = emission_block(encoding, self.state_dim, self.emission, {})
+        return dynamics_blocks(encoding, self.state_dim, {}) | {"emission": readout}
+
+    def process(self, features: Features) -> LinearProcess:
+        return LinearProcess(linear_dynamics(features, self.emission))
+
+    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+        states = np.zeros(batch.starts.shape, np.int32)
+        return Assignment(states, belief=guess_latent(rng, batch, self.state_dim))  # type: ignore[arg-type]
+
+
+class FactorAnalyzer(AbstractModel):
+    """An LDS with no memory: x_t ~ N(0, I) at every frame."""
+
+    name: ClassVar[str] = "factor-analyzer"
+    single_precision: ClassVar[bool] = False
+    state_dim: int
+
+    def __check_init__(self) -> None:
+        check_settings(self.state_dim, "diagonal")
+
+    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
+        return {"emission": emission_block(encoding, self.state_dim, "diagonal", {})}
+
+    def process(self, features: Features) -> LinearProcess:
+        size = self.state_dim
+        opening, steps = (
+            regression_features(jnp.zeros((size, n)), jnp.eye(size)) for n in (1, size + 1)
+        )
+        standard = {"opening": opening, "dynamics": steps}
+        return LinearProcess(linear_dynamics(standard | features, "diagonal"), static=True)
+
+    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+        states = np.zeros(batch.starts.shape, np.int32)
+        return Assignment(states, belief=guess_latent(rng, batch, self.state_dim))  # type: ignore[arg-type]
