@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 
 def race(*contenders, rounds=7, budget=4.0):
@@ -47,3 +48,11 @@ def corpus(name):
     if not root or not (Path(root) / name).is_dir():
         sys.exit(f"Set SONORANT_DATA to a folder that holds the corpus {name}.")
     return Path(root) / name
+
+
+def hamming(found, truth):
+    """The share of frames labelled wrongly under the best one-to-one matching."""
+    found, truth = np.hstack(found), np.hstack(truth)
+    overlap = np.zeros((found.max() + 1, truth.max() + 1))
+    np.add.at(overlap, (found, truth), 1)
+    return 1 - overlap[linear_sum_assignment(overlap, maximize=True)].sum() / len(truth)

@@ -24,3 +24,12 @@ def corpora():
     if not root or not Path(root).is_dir():
         pytest.skip("set SONORANT_DATA to the folder of real corpora")
     return Path(root)
+
+
+@pytest.fixture(scope="module")
+def quick_compile():
+    """For tests on tiny inputs, where XLA's optimiser takes far longer than the work."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()

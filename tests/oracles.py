@@ -1,6 +1,7 @@
 """Slow references that share no code with the package."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -104,3 +105,74 @@ def accuracy(found, truth):
     overlap = np.zeros((found.max() + 1, truth.max() + 1))
     np.add.at(overlap, (found, truth), 1)
     return overlap[linear_sum_assignment(overlap, maximize=True)].sum() / len(truth)
+
+
+def _gaussian(frame, mean, covariance):
+    seen = ~np.isnan(frame)
+    if not seen.any():
+        return 0.0
+    return multivariate_normal.logpdf(frame[seen], mean[seen], covariance[np.ix_(seen, seen)])
+
+
+def _state_score(parameters, state, frames, t):
+    own = {name: values[state] for name, values in parameters.items()}
+    if "probabilities" in own:
+        return 0.0 if np.isnan(frames[t, 0]) else log(own["probabilities"][int(frames[t, 0])])
+    if "coefficients" in own:
+        mean = own["biases"] + own["coefficients"] @ frames[t - 1]
+        return _gaussian(frames[t], mean, own["covariances"])
+    size = frames.shape[1]
+    covariances = own.get("covariances", own.get("variances", np.ones(1))[..., None] * np.eye(size))
+    parts = zip(own["means"].reshape(-1, size), covariances.reshape(-1, size, size), strict=True)
+    return logsumexp([_gaussian(frames[t], *part) for part in parts], b=own.get("weights"))
+
+
+def _linear_score(parameters, path, frames):
+    def along(name, own_axes):
+        values = parameters[name]
+        return values[path] if values.ndim > own_axes else values
+
+    size = parameters["emission"].shape[-1]
+    static = {
+        "start_mean": np.zeros(size),
+        "dynamics_bias": np.zeros(size),
+        "dynamics": np.zeros((size, size)),
+    }
+    parameters = (
+        static
+        | dict.fromkeys(["start_covariance", "dynamics_covariance"], np.eye(size))
+        | parameters
+    )
+    if "emission_variances" in parameters:
+        parameters["emission_covariance"] = parameters["emission_variances"][..., None] * np.eye(
+            frames.shape[1]
+        )
+    system = SimpleNamespace(
+        initial_mean=parameters["start_mean"],
+        initial_cov=parameters["start_covariance"],
+        dynamics=along("dynamics", 2),
+        dynamics_bias=along("dynamics_bias", 1),
+        dynamics_cov=along("dynamics_covariance", 2),
+        emission=along("emission", 2),
+        emission_bias=along("emission_bias", 1),
+        emission_cov=along("emission_covariance", 2),
+    )
+    return dense_kalman(system, frames)[0]
+
+
+def model_log_likelihood(parameters, frames, opening=None):
+    """Any model's likelihood from its named parameters, summed over every path.
+
+    `opening` is the mean and variances of an autoregression's first frame.
+    """
+    initial, transition = parameters.get("initial", np.ones(1)), parameters.get("transition", 1.0)
+    scores = np.zeros((len(frames), len(initial)))
+    if "emission" not in parameters:
+        for t, state in np.ndindex(scores.shape):
+            scores[t, state] = _state_score(parameters, state, frames, t)
+        if "coefficients" in parameters:
+            scores[0] = _gaussian(frames[0], opening[0], np.diag(opening[1]))
+    paths, weights = enumerate_paths(log(initial), log(transition), scores)
+    if "emission" in parameters:
+        weights += [_linear_score(parameters, path, frames) for path in paths]
+    return logsumexp(weights)

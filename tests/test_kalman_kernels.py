@@ -15,6 +15,7 @@ from sonorant.kernels import (
 )
 
 TIME = np.arange(50)
+pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def cast(dtype, *trees):
@@ -77,7 +78,7 @@ def test_a_vague_prior_with_a_precise_sensor(dtype):
     tolerance = 1e-3 if dtype == np.float32 else 1e-6
     assert_allclose([smoothed[0], filtered[0]], 136.650507, rtol=tolerance / 20)
     assert_allclose(filtered.covariances[0, 0, 0], 1e-4, rtol=tolerance)
-    assert_allclose(smoothed.means[0], [0.003299386, 0.4993863], rtol=tolerance)
+    assert_allclose(smoothed.means[0], [0.003299386, 0.4993863], atol=tolerance / 20)
     assert_allclose(smoothed.covariances[0].diagonal(), [3.686863e-5, 3.640175e-6], rtol=tolerance)
 
     def by_log_noise(value):

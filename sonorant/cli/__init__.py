@@ -15,9 +15,9 @@ def main() -> None:
     try:
         app()
     except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-        named = isinstance(error, OSError) and error.filename
-        message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[attr-defined]
-        sys.exit(f"error: {message or 'out of memory'}")
+        if isinstance(error, OSError) and error.filename:
+            sys.exit(f"error: {error.filename}: {error.strerror}")
+        sys.exit(f"error: {str(error) or 'out of memory'}")
 
 
 def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:

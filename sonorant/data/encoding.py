@@ -92,7 +92,7 @@ def _report_degenerate(
 ) -> None:
     def report(flags: np.ndarray, what: str) -> None:
         if flags.any():
-            columns = listing([names[index] for index in np.flatnonzero(flags)])
+            columns = listing([name for name, flag in zip(names, flags, strict=True) if flag])
             notify(f"{what}: {columns}. Only the prior keeps the fit finite there.")
 
     report(~seen.any(0), "Never observed")

@@ -89,7 +89,7 @@ def read_table(path: Path) -> Table:
         text = re.sub(r"(?m)^ +| +$", "", text)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader if row}
+        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader if row}  # noqa: B035
     except csv.Error as error:
         raise ValueError(f"{path}: line {reader.line_num}: {error}") from None
     rows = _body(path, rows)

@@ -14,7 +14,7 @@ def log_gamma_draw(key: PRNGKeyArray, shape_parameter: Array) -> Array:
     shape, dtype = shape_parameter.shape, shape_parameter.dtype
     offset = shape_parameter + 2 / 3
 
-    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def attempt(state: tuple) -> tuple[Array, Array, Array]:
         count, pending, drawn = state
         first, second, third = jax.random.uniform(
             jax.random.fold_in(key, count), (3, *shape), dtype, jnp.finfo(dtype).eps / 2

@@ -98,7 +98,7 @@ def _count_tables(key: PRNGKeyArray, customers: Array, base: Array, full: Array)
     keeps it with the ratio of the true chance to that one.
     """
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: tuple) -> tuple[Array, Array, Array]:
         count, seated, tables = state
         leap, keep = 1 - jax.random.uniform(jax.random.fold_in(key, count), (2, *full.shape))
         reached = seated + jnp.floor(jnp.log(leap) / jnp.log1p(-base / (seated + full)))

@@ -60,7 +60,7 @@ class HiddenMarkov(Distribution):
         transition: ArrayLike,
         emission: Distribution,
         num_frames: int,
-        lengths: ArrayLike | None = None,
+        lengths: Any = None,
         *,
         log: bool = False,
     ) -> None:
@@ -101,7 +101,7 @@ class HiddenMarkov(Distribution):
         result = kernel(**self._potentials(value))
         return result.reshape(self.batch_shape + result.shape[1:])
 
-    def log_prob(self, value: Any, intermediates: None = None) -> Float[Array, " *sequences"]:  # type: ignore[override]
+    def log_prob(self, value: Any, intermediates: None = None) -> Float[Array, " *sequences"]:
         return map_leading(
             lambda one: self._apply(kernels.hmm_log_likelihood, one),
             value,
@@ -133,7 +133,7 @@ class HiddenMarkov(Distribution):
         candidates = self.emission.sample(value_key, shape)
         return candidates[*np.indices(shape), states], states
 
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # type: ignore[override]
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         keys = jax.random.split(key, sample_shape)
         return map_leading(lambda one: self.sample_with_states(one)[0], keys, len(sample_shape))
 

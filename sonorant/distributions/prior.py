@@ -147,11 +147,11 @@ class Site(Distribution):
     def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.real, self.event_dim)
 
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # type: ignore[override]
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         keys = jax.random.split(key, sample_shape)
         return map_leading(self.prior.sample, keys, len(sample_shape))
 
-    def log_prob(self, value: Array, intermediates: None = None) -> Array:  # type: ignore[override]
+    def log_prob(self, value: Array, intermediates: None = None) -> Array:
         return map_leading(self.prior.log_prob, value, value.ndim - self.event_dim)
 
 

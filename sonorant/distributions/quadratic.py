@@ -72,7 +72,7 @@ def _missing_block(matrix: Array, indices: Array, used: Array) -> tuple[Array, A
     return rows, invert_lower(cholesky(precision))
 
 
-def at_gaps(values: Float[Array, "rows frames *rest"], gaps: Gaps) -> Array:
+def at_gaps(values: Float[Array | np.ndarray, "rows frames *rest"], gaps: Gaps) -> Array:
     """The entries of `values` at every slot of `gaps`, along one axis."""
     picked = jnp.asarray(values)[np.arange(len(values))[:, None], gaps.frames]
     return picked.reshape(-1, *values.shape[2:])

@@ -65,35 +65,21 @@ class Regression(AbstractConjugate):
     @classmethod
     def of(
         cls,
-        mean: Float[Array, "*batch outputs inputs"],
-        input_precision: Float[Array, "*#batch inputs"],
-        noise: Float[Array, "*#batch outputs"],
+        mean: Float[Array | np.ndarray, "*batch outputs inputs"],
+        input_precision: Float[Array | np.ndarray, "*#batch inputs"],
+        noise: Float[Array | np.ndarray, "*#batch outputs"],
     ) -> Self:
         """The weakest prior with E[Σ] = diag(`noise`). Column j of B has covariance Σ divided by
         `input_precision[j]`.
         """
         *batch, outputs, inputs = mean.shape
-        basis = jnp.concatenate(
-            [
-                jnp.broadcast_to(
-                    jnp.eye(inputs + outputs)[:inputs], (*batch, inputs, inputs + outputs)
-                ),
-                jnp.concatenate(
-                    [mean, jnp.broadcast_to(jnp.eye(outputs), (*batch, outputs, outputs))], -1
-                ),
-            ],
-            -2,
-        )
-        weights = jnp.concatenate(
-            [
-                jnp.broadcast_to(input_precision, (*batch, inputs)),
-                jnp.broadcast_to(noise, (*batch, outputs)),
-            ],
-            -1,
-        )
-        return cls(
-            matmul(basis * weights[..., None, :], basis.mT), jnp.full(batch, outputs + 2.0), outputs
-        )
+        size = inputs + outputs
+        basis = jnp.broadcast_to(jnp.eye(size), (*batch, size, size))
+        basis = basis.at[..., inputs:, :inputs].set(mean)
+        parts = ((input_precision, inputs), (noise, outputs))
+        weights = jnp.concatenate([jnp.broadcast_to(part, (*batch, n)) for part, n in parts], -1)
+        scatter = matmul(basis * weights[..., None, :], basis.mT)
+        return cls(scatter, jnp.full(batch, outputs + 2.0), outputs)
 
     @property
     def _num_inputs(self) -> int:

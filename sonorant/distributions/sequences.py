@@ -44,7 +44,7 @@ class Observations(Distribution):
         self.process, self.template, self.encoding = process, template, encoding
         super().__init__(template.values.shape[:1], template.values.shape[1:], validate_args=False)
 
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # type: ignore[override]
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         def draw(key: PRNGKeyArray) -> Array:
             values = self.process.simulate(key, self.template)
             values = values * self.encoding.scale[None, None] + self.encoding.center[None, None]
@@ -52,7 +52,7 @@ class Observations(Distribution):
 
         return map_leading(draw, jax.random.split(key, sample_shape), len(sample_shape))
 
-    def log_prob(self, value: Any, intermediates: None = None) -> Array:  # type: ignore[override]
+    def log_prob(self, value: Any, intermediates: None = None) -> Array:
         def density(value: Any) -> Array:
             # A NumPy value is standardised by NumPy, in float64, before JAX rounds it.
             standard = (value - self.encoding.center[None, None]) / self.encoding.scale[None, None]

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
@@ -26,16 +25,14 @@ class LinearStateSpace(Distribution):
     pytree_data_fields = ("system", "lengths")
     support = constraints.independent(constraints.real, 2)
 
-    def __init__(
-        self, system: LinearGaussian, num_frames: int, lengths: ArrayLike | None = None
-    ) -> None:
+    def __init__(self, system: LinearGaussian, num_frames: int, lengths: Any = None) -> None:
         event_shape = num_frames, np.shape(system.emission_cov)[-1]
         check_system(system, np.shape(lengths) + event_shape)
         self.system = system
         self.lengths = check_lengths((*np.shape(lengths), num_frames), lengths)
         super().__init__(np.shape(lengths), event_shape, validate_args=False)
 
-    def log_prob(self, value: Any, intermediates: None = None) -> Float[Array, " *sequences"]:  # type: ignore[override]
+    def log_prob(self, value: Any, intermediates: None = None) -> Float[Array, " *sequences"]:
         def density(one: Any) -> Array:
             return kernels.kalman_log_likelihood(self.system, one, self.lengths)
 
@@ -63,6 +60,6 @@ class LinearStateSpace(Distribution):
         values += jnp.matvec(covariance_root(jnp.asarray(system.emission_cov)), noise)
         return values + (0 if system.emission_bias is None else system.emission_bias), states
 
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # type: ignore[override]
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         keys = jax.random.split(key, sample_shape)
         return map_leading(lambda one: self.sample_with_states(one)[0], keys, len(sample_shape))

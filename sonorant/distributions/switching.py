@@ -154,7 +154,7 @@ class SwitchingProcess(AbstractProcess):
 
 
 class LatentPath(Distribution):
-    """The continuous state of every row, with the regimes summed out. Padding is standard normal."""
+    """Every row's continuous state, with the regimes summed out. Padding is standard normal."""
 
     pytree_data_fields = ("process", "template")
     support = constraints.independent(constraints.real, 3)
@@ -165,7 +165,7 @@ class LatentPath(Distribution):
             event_shape=(*template.starts.shape, process.dynamics.size), validate_args=False
         )
 
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # type: ignore[override]
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         def draw(key: PRNGKeyArray) -> Array:
             path_key, padding_key = jax.random.split(key)
             path = self.process.sample_path(path_key, self.template)
@@ -175,7 +175,7 @@ class LatentPath(Distribution):
 
         return map_leading(draw, jax.random.split(key, sample_shape), len(sample_shape))
 
-    def log_prob(self, value: Array, intermediates: None = None) -> Array:  # type: ignore[override]
+    def log_prob(self, value: Array, intermediates: None = None) -> Array:
         def density(path: Array) -> Array:
             padding = jnp.where(self.template.valid[..., None], 0, path**2 + LOG_2PI).sum() / 2
             return self.process.path_log_prob(self.template, path).sum() - padding

@@ -68,7 +68,7 @@ def _sweep_from_given(problem: Problem, statistics: Statistics) -> tuple[Statist
 
 @eqx.filter_jit
 def _advance(
-    problem: Problem, estimator: Estimator, position: Position, limits: Array
+    problem: Problem, estimator: Estimator, position: Position, limits: np.ndarray
 ) -> tuple[Position, Array, Array, Features]:
     """Sweep until a limit is met. Returns the objectives, their number, and the last features."""
     steps, least_gain, target, horizon = limits
@@ -109,7 +109,8 @@ def climb(
     target: float = -np.inf,
 ) -> Climb:
     """Sweep until the gain per frame falls under `tolerance`, or `target` is out of reach."""
-    least_gain, trace = tolerance * problem.num_frames, []
+    least_gain = tolerance * problem.num_frames
+    trace: list[float] = []
     per_call = int(np.clip(_FRAMES_PER_CALL // problem.num_frames, 1, _MOST_STEPS_PER_CALL))
     while True:
         left = iterations - len(trace)

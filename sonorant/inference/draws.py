@@ -1,5 +1,6 @@
 """Posterior draws: where they start, what is recorded of each, and how their labels are aligned."""
 
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -111,7 +112,7 @@ def in_use(occupancy: np.ndarray) -> np.ndarray:
 def spread(features: dict[str, np.ndarray], most: int) -> list[Features]:
     """Up to `most` of the (chains, draws), evenly spaced."""
     shape = next(iter(features.values())).shape[:2]
-    picks = np.linspace(0, np.prod(shape) - 1, min(most, np.prod(shape))).round().astype(int)
+    picks = np.linspace(0, math.prod(shape) - 1, min(most, math.prod(shape))).round().astype(int)
     return [
         {name: values[np.unravel_index(pick, shape)] for name, values in features.items()}
         for pick in picks

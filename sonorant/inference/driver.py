@@ -22,9 +22,8 @@ class AbstractDriver(eqx.Module):
 
 
 def new_key(rng: np.random.Generator) -> PRNGKeyArray:
-    return jax.random.wrap_key_data(
-        rng.integers(2**32, size=2, dtype=np.uint32), impl="threefry2x32"
-    )
+    bits = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32))
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
 def keys_like[T](key: PRNGKeyArray, items: dict[str, T]) -> dict[str, PRNGKeyArray]:

@@ -141,8 +141,9 @@ def _locate(error: NonFiniteError, problem: Problem, data: Dataset, packing: Pac
     if error.features is None:
         return ""
     for name, values in error.features.items():
-        if np.isnan(values).any():
-            return f", in the parameters {name!r} at index {np.argwhere(np.isnan(values))[0, 0]}"
+        broken = np.argwhere(np.isnan(np.asarray(values)))
+        if len(broken):
+            return f", in the parameters {name!r} at index {broken[0, 0]}"
     scores = packing.gather(log_predictive(problem.model, error.features, problem.batch))
     for name, frames in zip(data.names, scores, strict=True):
         if not np.isfinite(frames).all():

@@ -47,7 +47,7 @@ class Guide(AbstractDriver):
         check_count("draws", self.draws)
 
     def start(
-        self, problem: Problem, point: Point, rate: Array, key: PRNGKeyArray
+        self, problem: Problem, point: Point, rate: Array | np.ndarray, key: PRNGKeyArray
     ) -> tuple[numpyro.infer.SVI, Any]:
         import optax
 
@@ -98,7 +98,7 @@ def _init(guide: Guide, problem: Problem, point: Point, key: PRNGKeyArray) -> An
 
 @eqx.filter_jit
 def _train(
-    guide: Guide, problem: Problem, point: Point, state: Any, rate: Array
+    guide: Guide, problem: Problem, point: Point, state: Any, rate: Array | np.ndarray
 ) -> tuple[Any, Array]:
     trainer, _ = guide.start(problem, point, rate, state.rng_key)
     return jax.lax.scan(lambda state, _: trainer.update(state), state, length=_WINDOW)

@@ -121,8 +121,8 @@ class AbstractModel(Part):
         batch = batch._replace(values=jnp.asarray(batch.values))
         blocks = model.blocks(encoding)
         features = {name: block.prior.site(name) for name, block in blocks.items()}
-        for name, values in describe(blocks, features).items():
-            numpyro.deterministic(name, values)
+        for name, parameter in describe(blocks, features).items():
+            numpyro.deterministic(name, parameter)
         process = model.process(features).sample_sites(batch)
         if encoding.codebook is None:
             values = packing.scatter(data.sequences, np.float64, np.nan)

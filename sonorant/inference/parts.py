@@ -1,10 +1,10 @@
 """Immutable pieces of a model that can be written as JSON and built again."""
 
 import dataclasses
-import numbers
 from typing import Any
 
 import equinox as eqx
+import numpy as np
 
 _REGISTRY: dict[str, type["Part"]] = {}
 
@@ -43,12 +43,16 @@ def from_spec(spec: Any) -> Any:
 
 
 def check_count(name: str, value: Any, least: int = 1, most: float = float("inf")) -> None:
-    if not isinstance(value, numbers.Integral) or value < least:
+    if not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     if value > most:
         raise ValueError(f"{name} can be at most {most}, not {value}")
 
 
 def check_positive(name: str, value: Any, or_zero: bool = False) -> None:
-    if not (isinstance(value, numbers.Real) and 0 <= value < float("inf") and (or_zero or value)):
+    if not (
+        isinstance(value, int | float | np.number)
+        and 0 <= value < float("inf")
+        and (or_zero or value)
+    ):
         raise ValueError(f"{name} must be {'zero or ' * or_zero}positive, not {value!r}")

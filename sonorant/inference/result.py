@@ -111,7 +111,7 @@ class Fit:
         ]
 
     def trajectories(self, data: Any = None) -> list[prediction.Trajectory]:
-        """The posterior of the continuous state, in the coordinates of the estimate or last draw."""
+        """The continuous state's posterior, in the coordinates of the estimate or last draw."""
         return prediction.trajectories(self, self.load(data), self._thinned()[-1])
 
     def score(self, data: Any = None) -> Float[np.ndarray, " sequences"]:
@@ -257,9 +257,7 @@ def _increments(totals: np.ndarray) -> np.ndarray:
 
 
 @eqx.filter_jit
-def _describe_draws(
-    model: AbstractModel, encoding: Encoding, features: Features
-) -> dict[str, Array]:
+def _describe_draws(model: AbstractModel, encoding: Encoding, features: dict) -> dict[str, Array]:
     blocks = model.blocks(encoding)
     return jax.lax.map(
         lambda chain: jax.lax.map(lambda one: describe(blocks, one), chain), features

@@ -30,6 +30,10 @@ class Incumbent:
         self.problem, self.blocks, self.best, self.rng = problem, blocks, best, rng
         self.statistics: Statistics = jax.device_get(best.position.statistics)
 
+    @property
+    def model(self) -> Any:
+        return self.problem.model
+
     @cached_property
     def batch(self) -> Batch:
         return jax.device_get(self.problem.batch)

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 from tqdm.auto import tqdm
 
 from sonorant.inference.ascent import Climb, Position, estimate, mean_field
@@ -91,13 +91,13 @@ def _extend(problem: Problem, statistics: dict) -> Position:
 def _epoch(
     problem: Problem,
     position: Position,
-    picks: Int[Array, "steps rows"],
-    rates: Float[Array, " steps"],
+    picks: Int[np.ndarray, "steps rows"],
+    rates: Float[np.ndarray, " steps"],
 ) -> tuple[Position, Features]:
     priors = problem.priors()
     scale = len(problem.batch.lengths) / picks.shape[1]
 
-    def step(state: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, None]:
+    def step(state: tuple, inputs: tuple) -> tuple[tuple, None]:
         (statistics, memory), (rows, rate) = state, inputs
         features, _ = estimate(mean_field, priors, statistics)
         minibatch = problem.with_batch(_take(problem.batch, rows))

@@ -34,7 +34,7 @@ def check_destination(path: Path, overwrite: bool) -> None:
 def save_fit(fit: Fit, path: Path, overwrite: bool) -> None:
     check_destination(path, overwrite)
     outcome, data = fit.outcome, fit.data
-    groups = {
+    groups: dict[str, dict] = {
         "features": outcome.features,
         "statistics": outcome.statistics or {},
         "per_draw": outcome.per_draw,

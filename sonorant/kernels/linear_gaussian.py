@@ -58,7 +58,7 @@ class Observed(NamedTuple):
     valid: Bool[Array, "#rows frames"]
 
     def frame(self, index: Array) -> LinearGaussian:
-        """For one row, the parameters at a frame. Frame 0 steps from nothing to the initial state."""
+        """One row's parameters at a frame. Frame 0 steps from nothing to the initial state."""
         now = jax.tree.map(lambda part: part[index if len(part) > 1 else 0], self.system)
         return now._replace(
             dynamics=jnp.where(index == 0, 0, now.dynamics),

@@ -1,6 +1,6 @@
 """Where sequences begin and end inside a padded batch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ def frame_mask(
     return FrameMask(valid, linked)
 
 
-def check_lengths(shape: tuple[int, ...], lengths: ArrayLike | None) -> ArrayLike | None:
+def check_lengths(shape: tuple[int, ...], lengths: Any) -> Array | np.ndarray | None:
     """Return `lengths` as an array, or raise if it does not describe a batch of `shape`."""
     if lengths is None:
         return None

@@ -75,7 +75,7 @@ def invert(matrix: Array) -> tuple[Array, Array]:
         row, scaled, keep = lax.optimization_barrier(factors)
         return matrix * outer(keep, keep) - outer(row, scaled), pivot[..., 0, :]
 
-    negated, pivots = lax.scan(sweep, matrix, np.arange(size, dtype=np.uint32))
+    negated, pivots = lax.scan(sweep, matrix, jnp.arange(size, dtype=jnp.uint32))
     return -negated, jnp.log(pivots).sum(0)
 
 
@@ -101,7 +101,7 @@ def cholesky(matrix: Array) -> Array:
         column = jnp.where(below, row * lax.rsqrt(pivot), 0)
         return matrix - outer(column, column), column
 
-    return jnp.moveaxis(lax.scan(eliminate, matrix, np.arange(size, dtype=np.uint32))[1], 0, -2)
+    return jnp.moveaxis(lax.scan(eliminate, matrix, jnp.arange(size, dtype=jnp.uint32))[1], 0, -2)
 
 
 def rows_last(values: Array) -> Array:

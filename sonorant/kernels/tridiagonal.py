@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -59,7 +58,7 @@ def eliminate(
     blocks: Callable[[Array], tuple[Array, Array]], linear: Array, noise: Array | None = None
 ) -> Moments:
     """`solve`, with each frame's diagonal and coupling blocks made only when they are needed."""
-    frames = np.arange(len(linear), dtype=np.uint32)
+    frames = jnp.arange(len(linear), dtype=jnp.uint32)
 
     def forward(absorbed: Array, frame: Array) -> tuple[Array, tuple]:
         own, coupling = blocks(frame)
@@ -72,7 +71,7 @@ def eliminate(
             diagonal(own),
         )
 
-    def backward(state: tuple[Array, ...], frame: Array) -> tuple[tuple, None]:
+    def backward(state: tuple, frame: Array) -> tuple[tuple[Array, Array, Array], None]:
         """Overwrites the forward results, since fresh memory costs as much as the arithmetic."""
         later, conditionals, gains = state
         cross = -product(later, gains[frame])
@@ -89,7 +88,7 @@ def eliminate(
 
         return lax.scan(step, jnp.zeros_like(vectors[0]), frames, reverse=reverse)[1]
 
-    shapes = (block.shape for block in jax.eval_shape(blocks, frames[0]))
+    shapes = (block.shape for block in jax.eval_shape(blocks, jnp.uint32(0)))
     zero = jnp.zeros(jnp.broadcast_shapes(*shapes), linear.dtype)
     _, (conditionals, gains, log_determinants, precisions) = lax.scan(forward, zero, frames)
     offsets = apply(conditionals, substitute(linear, False))
@@ -181,5 +180,7 @@ def _log_normalizer_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         moments.covariances + outer(means, means),
         moments.cross + outer(following(means), means),
     )
-    tangent = (change.linear * means).sum((0, 1)) + spread_term(*change[:2], *second)
+    tangent = (change.linear * means).sum((0, 1)) + spread_term(
+        change.diagonal, change.coupling, *second
+    )
     return (log_integral(chain, moments), moments), (tangent, jax.tree.map(jnp.zeros_like, moments))

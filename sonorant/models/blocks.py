@@ -18,8 +18,8 @@ from sonorant.kernels.numerics import matmul
 
 class ProbabilityBlock(AbstractBlock):
     prior: AbstractPrior
-    name: str
     axes: tuple[str, ...]
+    name: str
 
     @property
     def dims(self) -> dict[str, tuple[str, ...]]:
@@ -65,8 +65,8 @@ class RegressionBlock(AbstractBlock):
     """
 
     prior: Regression
-    names: Names
     axes: tuple[str, ...]
+    names: Names
     outputs: Space
     inputs: Space
     diagonal: bool = eqx.field(static=True)
@@ -99,7 +99,7 @@ class RegressionBlock(AbstractBlock):
         prior = Regression.of(
             np.broadcast_to(mean, (*shape.values(), *mean.shape)), precision, noise
         )
-        return cls(prior, names, tuple(shape), outputs, inputs, diagonal)
+        return cls(prior, tuple(shape), names, outputs, inputs, diagonal)
 
     @property
     def dims(self) -> dict[str, tuple[str, ...]]:

@@ -23,7 +23,8 @@ def build_model(name: str, **options: Any) -> AbstractModel:
         raise ValueError(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
     fields = {field.name: field for field in dataclasses.fields(MODELS[name])}
     keywords = {option: option for option in fields}
-    keywords |= {"states": field for field in ("num_states", "max_states") if field in fields}
+    for size in fields.keys() & {"num_states", "max_states"}:
+        keywords["states"] = size
     given = {option: value for option, value in options.items() if value is not None}
     for option in given.keys() - keywords:
         raise ValueError(f"{name} does not take {_flag(option)}")

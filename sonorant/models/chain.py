@@ -2,8 +2,8 @@
 
 import abc
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,8 +26,12 @@ MAX_STATES = 4096
 class AbstractChainModel(AbstractModel):
     """A model whose blocks include "initial" and "transition"."""
 
-    num_states: eqx.AbstractVar[int]
-    transitions: eqx.AbstractVar[AbstractTransitions]
+    if TYPE_CHECKING:
+        # Declared as fields, these would come first in every subclass's constructor.
+        @property
+        def num_states(self) -> int: ...
+        @property
+        def transitions(self) -> AbstractTransitions: ...
 
     @abc.abstractmethod
     def landmarks(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
@@ -36,8 +40,8 @@ class AbstractChainModel(AbstractModel):
     def chain_blocks(self) -> dict[str, AbstractBlock]:
         initial, rows = self.transitions.priors(self.num_states)
         return {
-            "initial": ProbabilityBlock(initial, "initial", ("state",)),
-            "transition": ProbabilityBlock(rows, "transition", ("state", "next_state")),
+            "initial": ProbabilityBlock(initial, ("state",), "initial"),
+            "transition": ProbabilityBlock(rows, ("state", "next_state"), "transition"),
         }
 
     def chain(self, features: Features) -> MarkovChain:

@@ -107,7 +107,7 @@ class GaussianMixture(AbstractEmission):
             if self.stick_breaking
             else Dirichlet(jnp.full(sizes, float(self.concentration)))
         )
-        weights = ProbabilityBlock(prior, "weights", tuple(shape))
+        weights = ProbabilityBlock(prior, tuple(shape), "weights")
         return self.component.blocks(shape, encoding) | {"weights": weights}
 
     def given(self, features: Features) -> densities.AbstractStateEmission:
@@ -168,7 +168,7 @@ class Categorical(AbstractEmission):
 
     def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
         prior = Dirichlet(jnp.full((*shape.values(), self.num_symbols), float(self.concentration)))
-        return {"emission": ProbabilityBlock(prior, "probabilities", (*shape, "symbol"))}
+        return {"emission": ProbabilityBlock(prior, (*shape, "symbol"), "probabilities")}
 
     def given(self, features: Features) -> densities.AbstractStateEmission:
         return densities.Categorical(features["emission"])
@@ -177,7 +177,7 @@ class Categorical(AbstractEmission):
         """A random vector for each symbol, averaged over a window of random width."""
         vectors = rng.normal(size=(self.num_symbols or 1, 24))
         return local_mean(
-            vectors[np.nan_to_num(batch.values[..., 0]).astype(int)], rng.choice([1, 3, 7])
+            vectors[np.nan_to_num(batch.values[..., 0]).astype(int)], int(rng.choice([1, 3, 7]))
         )
 
 

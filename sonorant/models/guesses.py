@@ -31,7 +31,7 @@ def guess_states(
         )
     else:
         found = cluster(rng, points, num_states)
-        rank = -np.bincount(found, minlength=num_states)
+        rank = -np.bincount(found, minlength=num_states).astype(float)
     found = np.argsort(np.argsort(rank, kind="stable"))[found]
     if batch.labels is not None:
         found = _agree(found, np.asarray(batch.labels)[valid], num_states)

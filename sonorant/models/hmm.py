@@ -10,7 +10,7 @@ They differ only in their parts.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
 import numpy as np
@@ -34,7 +34,10 @@ from sonorant.models.transitions import (
 
 
 class AbstractHMM(AbstractChainModel):
-    emission: eqx.AbstractVar[AbstractEmission]
+    if TYPE_CHECKING:
+
+        @property
+        def emission(self) -> AbstractEmission: ...
 
     def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
         return self.chain_blocks() | self.emission.blocks({"state": self.num_states}, encoding)
@@ -51,9 +54,9 @@ class AbstractHMM(AbstractChainModel):
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         emission, encoding = self.emission.adapt(data)
-        return replace(self, emission=emission, **self._sizes(data)), encoding
+        return replace(self, **{"emission": emission} | self._sizes(data)), encoding
 
-    def _sizes(self, data: Dataset) -> dict[str, int]:
+    def _sizes(self, data: Dataset) -> dict[str, Any]:
         return {}
 
     def check(self, data: Dataset, encoding: Encoding) -> None:
@@ -91,7 +94,7 @@ class AbstractNonparametricHMM(AbstractHMM):
         self.transitions  # noqa: B018 (building the part checks its settings)
 
     @property
-    def num_states(self) -> int:  # type: ignore[override]
+    def num_states(self) -> int:
         return 20 if self.max_states is None else self.max_states
 
     def _sizes(self, data: Dataset) -> dict[str, Any]:
@@ -108,7 +111,7 @@ class StickBreakingHMM(AbstractNonparametricHMM):
     stickiness: float = 0.0
 
     @property
-    def transitions(self) -> AbstractTransitions:  # type: ignore[override]
+    def transitions(self) -> AbstractTransitions:
         return StickBreakingTransitions(self.concentration, self.stickiness)
 
 
@@ -123,5 +126,5 @@ class StickyHDPHMM(AbstractNonparametricHMM):
     stickiness: float = 50.0
 
     @property
-    def transitions(self) -> AbstractTransitions:  # type: ignore[override]
+    def transitions(self) -> AbstractTransitions:
         return HDPTransitions(self.top_concentration, self.concentration, self.stickiness)

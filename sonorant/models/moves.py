@@ -100,12 +100,12 @@ def split_components(best: Incumbent) -> Iterator[Statistics]:
     weights = best.statistics["weights"]
     counts = (weights > _EMPTY).sum(1)
     roomy = (counts < weights.shape[1]) & (best.occupancy > 4 * _LEAST_FRAMES_TO_SPLIT)
-    for state in np.flatnonzero(roomy)[:_TRIES]:
+    for state in np.flatnonzero(roomy)[:_TRIES].tolist():
         members = best.path == state
         if members.sum() > _LEAST_FRAMES_TO_SPLIT:
             components = np.zeros_like(best.path)
             components[members] = cluster(
-                best.rng, best.batch.values[members], counts[state] + 1, 1
+                best.rng, np.asarray(best.batch.values)[members], counts[state] + 1, 1
             )
             yield _tidy(
                 best, _take_states(best, best.statistics_of(best.path, components), [state])
@@ -117,11 +117,11 @@ def _splittable(best: Incumbent) -> Iterator[tuple[int, int]]:
     empty = np.flatnonzero(best.occupancy <= _EMPTY)
     for state in np.argsort(-best.occupancy) if len(empty) else ():
         if best.occupancy[state] > _EMPTY and (best.path == state).sum() >= _LEAST_FRAMES_TO_SPLIT:
-            yield state, empty[0]
+            yield state, int(empty[0])
 
 
 def _halves(best: Incumbent, members: np.ndarray) -> np.ndarray:
-    landmarks = best.problem.model.landmarks(best.rng, best.batch, best.best.position.memory)  # type: ignore[attr-defined]
+    landmarks = best.model.landmarks(best.rng, best.batch, best.best.position.memory)
     return cluster(best.rng, landmarks[members], 2, runs=1) == 1
 
 
@@ -166,14 +166,14 @@ def _pool_components(best: Incumbent, statistics: Statistics, states: object) ->
 
 def _tidy(best: Incumbent, statistics: Statistics) -> Statistics:
     """Sort components and states by size, then let the prior adjust the order of the states."""
-    statistics, model = dict(statistics), best.problem.model
+    statistics, model = dict(statistics), best.model
     if "weights" in statistics:
         order = np.argsort(-statistics["weights"].round(1), axis=1, kind="stable")
         for name in _mixture_blocks(best):
             statistics[name] = statistics[name][np.arange(len(order))[:, None], order]
-    if best.problem.pinned or not model.transitions.ordered:  # type: ignore[attr-defined]
+    if best.problem.pinned or not model.transitions.ordered:
         return statistics
-    by_size = np.argsort(-np.round(model.occupancy(statistics), 1), kind="stable")  # type: ignore[arg-type]
+    by_size = np.argsort(-np.round(model.occupancy(statistics), 1), kind="stable")
     statistics = reorder_states(best.blocks, statistics, by_size)
     return reorder_states(
         best.blocks, statistics, np.asarray(_preferred_order(best.problem, statistics))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from sonorant.data.synthetic import FIVE_STATES
 from sonorant.data.writing import atomically
 from sonorant.inference import Fit, fit
-from sonorant.models import GaussianHMM, StickBreakingHMM
+from sonorant.models import Gaussian, GaussianHMM, StickBreakingHMM
 from sonorant.plots.hinton import transition_diagram
 from sonorant.plots.states import states_over_signal
 
@@ -20,7 +20,7 @@ def run_demo(folder: Path) -> list[tuple[str, int, float]]:
     """Draw the pictures. Returns each model's name, states used, and held-out nats per frame."""
     train, test = FIVE_STATES.sample(0)[0], FIVE_STATES.sample(1)[0]
     fits = {
-        "Classical HMM": fit(GaussianHMM(_ALLOWED, "diagonal"), train, "em", restarts=1),
+        "Classical HMM": fit(GaussianHMM(_ALLOWED, Gaussian("diagonal")), train, "em", restarts=1),
         "Stick-breaking HMM": fit(StickBreakingHMM(_ALLOWED), train, "vi"),
     }
     for name, figure in (("hinton", _diagrams(fits)), ("states", _segmentations(fits, test))):

@@ -1,0 +1,29 @@
+"""Finding the exercises in mocap6, without being told how many there are."""
+
+import time
+import warnings
+
+import numpy as np
+from common import corpus, hamming, header, row
+
+import sonorant
+from sonorant.models import StickyHDPHMM
+
+
+def load():
+    folder = corpus("mocap6")
+    data = sonorant.load(folder / "sensor_data_per_tstep.csv", sequence_column="seq_id")
+    actions = np.loadtxt(folder / "actions_per_tstep.csv", str, delimiter=",", skiprows=1)[:, -1]
+    return data, np.unique(actions, return_inverse=True)[1]
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    (data, truth), distances = load(), []
+    header("seed", "states", "ELBO", "Hamming distance", "seconds")
+    for seed in range(10):
+        began = time.perf_counter()
+        fit = sonorant.fit(StickyHDPHMM(emission="ar"), data, seed=seed)
+        distances.append(hamming(fit.states(), truth))
+        row(seed, fit.states_used, fit.objective, distances[-1], time.perf_counter() - began)
+    print(f"\nMedian: {np.median(distances):.3f}")

@@ -1,0 +1,253 @@
+"""What every model must satisfy."""
+
+from dataclasses import replace
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from numpyro import handlers
+from numpyro.infer import log_likelihood
+from numpyro.infer.util import log_density
+from oracles import model_log_likelihood
+
+import sonorant
+from sonorant.data.batch import Packing, one_per_row
+from sonorant.distributions.prior import site_name
+from sonorant.inference import Gibbs
+from sonorant.inference.draws import Point
+from sonorant.inference.driver import keys_like
+from sonorant.inference.problem import Problem, log_predictive
+from sonorant.kernels.numerics import weighted
+from sonorant.models import (
+    LDS,
+    FactorAnalyzer,
+    GaussianHMM,
+    GaussianMixture,
+    StickBreakingHMM,
+    StickyHDPHMM,
+    SwitchingLDS,
+)
+
+MODELS = {
+    "full": GaussianHMM(2),
+    "left-to-right": GaussianHMM(3, "categorical", "left-to-right"),
+    "autoregressive": GaussianHMM(2, "ar", "sticky"),
+    "stick-breaking": StickBreakingHMM(3, GaussianMixture(2, stick_breaking=True)),
+    "sticky-hdp": StickyHDPHMM(3, "diagonal", stickiness=2.0),
+    "factor-analyzer": FactorAnalyzer(1),
+    "lds": LDS(2, "full"),
+    "slds": SwitchingLDS(2, 2, transitions="dirichlet"),
+    "slds-per-regime": SwitchingLDS(2, 1, "full", False, "stick-breaking"),
+}
+pytestmark = [
+    pytest.mark.usefixtures("x64", "quick_compile"),
+    pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning"),
+]
+
+
+@pytest.fixture(params=MODELS, scope="module")
+def name(request):
+    return request.param
+
+
+def sequences(name, lengths):
+    """Ragged data away from unit scale, with a missing frame and missing channels."""
+    rng = np.random.default_rng(0)
+    data = [
+        5 + 3 * (rng.normal(size=(n, 2)) + 4 * (np.arange(n) // 8 % 2)[:, None]) for n in lengths
+    ]
+    if name == "left-to-right":
+        data = [rng.integers(3, size=(n, 1)).astype(float) for n in lengths]
+    data[0][-1, 0] = np.nan
+    if name != "autoregressive":
+        data[0][1] = data[1][-1] = data[1][0, -1] = np.nan
+    return data
+
+
+def bind(name, data, packing=None):
+    data = sonorant.load(data)
+    model, encoding = MODELS[name].adapt(data)
+    batch = (packing or one_per_row(data.lengths)).batch([encoding.apply(s) for s in data], float)
+    return Problem(model, encoding, jax.device_put(batch), {}, {})
+
+
+def prior_point(problem, key):
+    priors = problem.priors()
+    keys = keys_like(key, priors)
+    point = Point({block: prior.sample(keys[block]) for block, prior in priors.items()}, None)
+    process = problem.model.process(point.features(problem))
+    if hasattr(process, "sample_path"):
+        return point._replace(
+            memory={"latent": process.sample_path(jax.random.fold_in(key, 99), problem.batch)}
+        )
+    return point
+
+
+def test_the_program_and_the_filter_match_enumeration(name):
+    data = sequences(name, [4, 2, 1])
+    problem = bind(name, data)
+
+    @jax.jit
+    def run(key):
+        point = prior_point(problem, key)
+        trace = handlers.trace(handlers.substitute(MODELS[name], point.sites())).get_trace(data)
+        parameters = {
+            n: site["value"] for n, site in trace.items() if site["type"] == "deterministic"
+        }
+        rows = log_likelihood(MODELS[name], point.sites(), data, batch_ndims=0)["observations"]
+        return (
+            parameters,
+            rows,
+            log_predictive(problem.model, point.features(problem), problem.batch),
+        )
+
+    parameters, rows, steps = jax.device_get(run(jax.random.key(1)))
+    opening = problem.encoding.center, problem.encoding.scale**2
+    expected = [model_log_likelihood(parameters, frames, opening) for frames in data]
+    filtered = steps.sum(1) + [problem.encoding.log_jacobian(frames).sum() for frames in data]
+    if name.startswith("slds"):
+        # The program is conditional on the state, and GPB2 is exact only up to two frames.
+        assert_allclose(filtered[1:], expected[1:], atol=1e-9)
+        assert_allclose(filtered[0], expected[0], rtol=0.01)
+    else:
+        assert_allclose([rows, filtered], [expected, expected], atol=1e-9)
+
+
+def test_the_programs_gradient_is_that_of_prior_plus_statistics(name):
+    data = sequences(name, [4, 2, 1])
+    problem = bind(name, data)
+
+    @jax.jit
+    def gradients(key):
+        point, priors = prior_point(problem, key), problem.priors()
+        program = jax.grad(lambda sites: log_density(MODELS[name], (data,), {}, sites)[0])(
+            point.sites()
+        )
+
+        def likelihood(features):
+            process = problem.model.process(features)
+            if point.memory is None:
+                return process.bound(problem.batch, None)[0]
+            evidence = process.dynamics.readout.evidence(problem.batch)
+            return process.path_log_prob(problem.batch, point.memory["latent"], evidence).sum()
+
+        statistics = jax.grad(likelihood)(point.features(problem))
+
+        def posterior(block, value):
+            prior = priors[block]
+            if hasattr(prior, "log_normalizer"):
+                return prior.update(statistics[block]).log_prob(value)
+            return prior.log_prob(value) + weighted(statistics[block], prior.features(value)).sum()
+
+        return [
+            (program[site_name(b)], jax.grad(posterior, 1)(b, v)) for b, v in point.blocks.items()
+        ]
+
+    for program, conjugate in gradients(jax.random.key(2)):
+        assert_allclose(program, conjugate, rtol=1e-7, atol=1e-7)
+
+
+def test_potentials_are_affine_in_the_features(name):
+    problem = bind(name, sequences(name, [4, 2, 1]))
+
+    @jax.jit
+    def scores(keys):
+        points = jax.vmap(lambda key: prior_point(problem, key))(keys)
+        ends = jax.vmap(lambda point: point.features(problem))(points)
+        memory, first = jax.tree.map(lambda both: both[0], (points.memory, ends))
+        assignment, _ = problem.model.process(first).draw(keys[0], problem.batch, memory)
+        line = jax.tree.map(lambda e: jnp.stack([e[0], e[1], 0.3 * e[0] + 0.7 * e[1]]), ends)
+        return jax.vmap(lambda f: problem.model.process(f).score(problem.batch, assignment))(line)
+
+    first, second, between = scores(jax.random.split(jax.random.key(3)))
+    assert np.isfinite([first, second]).all()
+    assert_allclose(between, 0.3 * first + 0.7 * second)
+
+
+def test_packing_and_padding_change_nothing(name):
+    data, lengths = sequences(name, [4, 2, 1]), np.array([4, 2, 1])
+    packed = Packing((3, 9), np.array([2, 2, 0]), np.array([2, 0, 0]), lengths)
+
+    @eqx.filter_jit
+    def sweep(problem):
+        features = prior_point(problem, jax.random.key(4)).features(problem)
+        memory = problem.model.process(features).decode(problem.batch).memory
+        return problem.expected_statistics(features, memory)[:2]
+
+    plain, padded = (sweep(bind(name, data, packing)) for packing in (None, packed))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8, atol=1e-8), plain, padded)
+
+
+def test_bounds_never_fall(name):
+    data = sequences(name, [40, 24])
+    for method in sorted({"em", "vi"} & set(MODELS[name].methods)):
+        trace = sonorant.fit(
+            MODELS[name], data, method, max_iterations=30, tolerance=0, restarts=1
+        ).trace[0]
+        assert len(trace) >= 30
+        assert trace[-1] > trace[0]
+        assert np.diff(trace).min() > -1e-7
+
+
+def geweke_scores(name, distort=lambda values: values, chains=3000):
+    """Alternate fresh data with Gibbs sweeps, which must leave the joint distribution alone.
+
+    Returns z-scores for the change in bounded functions of the parameters and of their fit.
+    """
+    template = bind(name, sequences(name, [4, 3]))
+
+    def summary(problem, point):
+        features = point.features(problem)
+        fit = log_predictive(problem.model, features, problem.batch).sum() / 20
+        flat = jnp.concatenate([fit[None], *(value.ravel() for value in point.blocks.values())])
+        return jnp.concatenate([jnp.tanh(flat), jnp.tanh(flat) ** 2])
+
+    def cycle(point, key):
+        path_key, data_key, sweep_key = jax.random.split(key, 3)
+        process = template.model.process(point.features(template))
+        if point.memory:
+            point = point._replace(memory={"latent": process.sample_path(path_key, template.batch)})
+            process = replace(process, latent_path=point.memory["latent"])
+        values = distort(process.simulate(data_key, template.batch))
+        values = jnp.where(jnp.isnan(template.batch.values), jnp.nan, values)
+        problem = template.with_batch(template.batch._replace(values=values))
+        moved, _ = Gibbs().step(problem, point, jnp.zeros(values.shape[:2], int), sweep_key)
+        pair = jax.tree.map(lambda *both: jnp.stack(both), point, moved)
+        return moved, jnp.diff(jax.lax.map(lambda one: summary(problem, one), pair), axis=0)[0]
+
+    def chain(key):
+        return jax.lax.scan(cycle, prior_point(template, key), jax.random.split(key, 20)[-3:])[
+            1
+        ].sum(0)
+
+    changes = np.asarray(
+        jax.jit(lambda keys: jax.lax.map(chain, keys))(jax.random.split(jax.random.key(5), chains))
+    )
+    return changes.mean(0) / (changes.std(0) + 1e-12) * chains**0.5
+
+
+def test_gibbs_passes_gewekes_test(name):
+    assert abs(geweke_scores(name)).max() < 4.2
+
+
+def test_gewekes_test_catches_a_planted_error():
+    assert abs(geweke_scores("full", lambda values: 1.2 * values)).max() > 6
+
+
+def test_gibbs_and_nuts_agree(name):
+    data = sequences(name, [40, 24])
+    if name == "autoregressive":
+        # One random walk explains steps in level nearly as well as two states: make them clear.
+        data = [frames * 20 ** (np.arange(len(frames)) // 8 % 2)[:, None] for frames in data]
+    fits = [
+        sonorant.fit(MODELS[name], data, method, chains=1, warmup=200, draws=draws, restarts=1)
+        for method, draws in (("gibbs", 2000), ("nuts", 400))
+    ]
+    errors = [fit.trace.std() / fit.diagnostics["effective_draws"] ** 0.5 for fit in fits]
+    assert abs(fits[0].objective - fits[1].objective) < min(
+        4 * np.hypot(*errors), fits[0].trace.std()
+    )
+    assert 0.6 < fits[0].trace.std() / fits[1].trace.std() < 1.6

@@ -1,0 +1,173 @@
+import kaldi_native_fbank as kaldi
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+from numpy.testing import assert_allclose, assert_array_equal
+
+import sonorant
+from sonorant import SonorantWarning
+from sonorant.data import AudioFeatures
+from sonorant.data.batch import pack
+from sonorant.data.features import differences
+
+VALUES = np.array([[1.5, -2], [0.25, np.nan], [3, 4e-3]])
+CLEAN = "x,y\n1.5,-2\n0.25,\n3,4e-3\n"
+
+
+def sound(rate, seconds=0.5):
+    time = np.arange(round(rate * seconds)) / rate
+    rng = np.random.default_rng(0)
+    tones = np.sin(2 * np.pi * (np.arange(100, 7400, 110)[:, None] * time + rng.random((67, 1))))
+    return tones.mean(0) * (1.2 + np.sin(20 * time))
+
+
+def write(path, text):
+    path.write_bytes(text.encode())
+    return path
+
+
+@pytest.mark.parametrize("kind", ["mfcc", "log-mel"])
+@pytest.mark.parametrize("rate", [8000, 16000])
+def test_features_match_kaldi(kind, rate):
+    options = kaldi.MfccOptions() if kind == "mfcc" else kaldi.FbankOptions()
+    options.frame_opts.dither, options.frame_opts.window_type = 0, "hamming"
+    options.frame_opts.samp_freq, options.mel_opts.num_bins = rate, 26
+    other = (kaldi.OnlineMfcc if kind == "mfcc" else kaldi.OnlineFbank)(options)
+    signal = sound(rate) + 0.1 * np.random.default_rng(0).normal(size=rate // 2)
+    other.accept_waveform(rate, signal.tolist())
+    expected = [other.get_frame(index) for index in range(other.num_frames_ready)]
+    assert_allclose(AudioFeatures(kind, deltas=0)(signal, rate), expected, atol=2e-3)
+
+
+def test_differences_are_slopes():
+    frames = np.random.default_rng(0).normal(size=(9, 2))
+    assert_allclose(differences(frames)[4], np.polyfit(np.arange(5), frames[2:7], 1)[0])
+
+
+def test_rate_format_and_channels_do_not_matter(tmp_path):
+    soundfile.write(tmp_path / "a.wav", sound(16000), 16000)
+    soundfile.write(tmp_path / "b.FLAC", np.outer(sound(44100), [1, 1]), 44100, format="FLAC")
+    soundfile.write(tmp_path / "c.aiff", np.outer(sound(48000), [1, -1]), 48000)
+    data = sonorant.load(tmp_path)
+    assert (data.names, data[0].shape) == (("a", "b", "c"), (48, 39))
+    for frames in data[1:]:
+        assert_allclose(frames[5:-5], data[0][5:-5], atol=0.1)
+
+
+def test_silence_and_very_short_clips_give_finite_frames(tmp_path):
+    soundfile.write(tmp_path / "short.wav", sound(16000)[:50], 16000)
+    soundfile.write(tmp_path / "silent.wav", np.zeros(1600), 16000)
+    data = sonorant.load(tmp_path)
+    assert_array_equal(data.lengths, [1, 8])
+    assert np.isfinite(np.vstack(data.sequences)).all()
+
+
+def test_every_sample_audio_file_loads(corpora):
+    with pytest.warns(SonorantWarning):
+        data = sonorant.load(corpora / "formats")
+    assert len(data) > 25
+    assert np.isfinite(np.vstack(data.sequences)).all()
+
+
+def test_nothing_is_dropped_silently(tmp_path):
+    with pytest.raises(ValueError, match="holds no files"):
+        sonorant.load(tmp_path)
+    for folder in ("one", "two"):
+        (tmp_path / folder).mkdir()
+        soundfile.write(tmp_path / folder / "take.wav", sound(8000), 8000)
+    write(tmp_path / "song.m4a", "?")
+    with pytest.warns(SonorantWarning, match="song.m4a"):
+        assert sonorant.load(tmp_path).names == ("one/take", "two/take")
+    with pytest.raises(ValueError, match=r"broken\.wav: cannot be read as audio"):
+        sonorant.load([tmp_path / "one", write(tmp_path / "broken.wav", "RIFF")])
+    with pytest.raises(ValueError, match=r"list\.csv is a table, but"):
+        sonorant.load([tmp_path / "one", write(tmp_path / "list.csv", CLEAN)])
+    soundfile.write(tmp_path / "empty.wav", np.zeros(0), 8000)
+    with pytest.raises(ValueError, match=r"empty\.wav: holds no audio"):
+        sonorant.load(tmp_path / "empty.wav")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "Trial 4, left hand\n\n" + CLEAN.replace(",", ";"),
+        "Trial 4,\n,\n" + CLEAN + ",\n\n",
+        "# " + CLEAN,
+        ' x , y \n 1.5 , \u22122\n\n"0.25",NA\n3,0.004',
+        CLEAN.replace("\n", ",\n"),
+        "x y\n  1.5  -2\n0.25 nan \n3 4e-3\n",
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
+    data = sonorant.load(write(tmp_path / "données.csv", text))
+    assert data.columns == ("x", "y")
+    assert_array_equal(data[0], VALUES)
+
+
+@pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+@pytest.mark.parametrize("options", [{}, {"index": False}, {"index": False, "header": False}])
+def test_what_pandas_writes_reads_back(tmp_path, options):
+    pd.DataFrame(VALUES).to_csv(tmp_path / "table.csv", **options)
+    assert_array_equal(sonorant.load(tmp_path / "table.csv")[0], VALUES)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x,y\n1,2\n3,oops\n", "line 3, column y: 'oops' is not a number"),
+        ("1,2\n3,oops\n", "line 2, column 1: 'oops' is not a number"),
+        ("x,y\n1,2\n3\n4,5\n", "line 3 has 1 cells"),
+        ("x;y\n1,234;2\n5,678;3\n", "'1,234' is ambiguous"),
+        ("x\n1,5\n2,25\n", "two columns or one number"),
+        ("x,X\n1,2\n", "more than one column is named"),
+        ("x,y\n", "no rows"),
+        ("", "is empty"),
+        ("x\n1\ninf\n", "frame 1 of x is infinite"),
+        ("time,x\n0,1\n1,2\n0,3\n", "time goes backwards at line 4"),
+        ("trial,x\n1,1\n1,2\n2,5\n", "trial looks like the name of a sequence"),
+    ],
+)
+def test_bad_tables_name_the_file_and_the_cause(tmp_path, text, message):
+    with pytest.raises(ValueError, match=f"table.*{message}"):
+        sonorant.load(write(tmp_path / "table.csv", text))
+
+
+def test_a_long_table_is_split_and_its_clock_is_not_a_feature(tmp_path):
+    path = write(tmp_path / "long.csv", "Who,Time (s),x\nb,0,1\na,0,5\nb,0.5,2\n,,\n")
+    with pytest.warns(SonorantWarning, match=r"Not modelled.*Time \(s\)"):
+        data = sonorant.load(path, sequence_column="who")
+    assert (data.names, data.columns) == (("long/b", "long/a"), ("x",))
+    assert_array_equal([data[0][:, 0], data.times[0]], [[1, 2], [0, 0.5]])
+
+
+def test_columns_are_matched_by_name(tmp_path):
+    first, second = write(tmp_path / "a.csv", "x,y\n1,2\n"), write(tmp_path / "b.csv", "Y,X\n2,1\n")
+    assert_array_equal(sonorant.load([first, second]).sequences, [[[1, 2]]] * 2)
+    assert_array_equal(sonorant.load([first, second], columns=["y"]).sequences, [[[2]]] * 2)
+    with pytest.raises(ValueError, match="c: has the columns x, z, but a has x, y"):
+        sonorant.load([first, write(tmp_path / "c.csv", "x,z\n1,2\n")])
+
+
+def test_arrays_load_without_pickle(tmp_path):
+    np.save(tmp_path / "good.npy", VALUES)
+    np.save(tmp_path / "pickled.npy", np.array([{}]))
+    assert_array_equal(sonorant.load(tmp_path / "good.npy", columns=[1])[0], VALUES[:, 1:])
+    with pytest.raises(ValueError, match=r"pickled\.npy: is not a NumPy array of numbers"):
+        sonorant.load(tmp_path / "pickled.npy")
+
+
+def test_packing_is_tight_and_reversible():
+    rng = np.random.default_rng(0)
+    for count in (1, 2, 7, 100, 3000):
+        lengths = np.ceil(rng.lognormal(3.5, 0.8, count)).astype(int)
+        sequences, packing = [rng.normal(size=n) for n in lengths], pack(lengths)
+        assert_array_equal(
+            np.hstack(packing.gather(packing.scatter(sequences, float, 0))), np.hstack(sequences)
+        )
+        assert np.prod(packing.shape) < 1.3 * lengths.sum()
