@@ -76,7 +76,7 @@ def held_out(folder):
     header("model", "held-out nats per frame", "standard error", "seconds")
     for name, model in models.items():
         began = time.perf_counter()
-        fit = sonorant.fit(model, train, tolerance=1e-4)
+        fit = sonorant.fit(model, train)
         seconds, scores = time.perf_counter() - began, fit.score(test)
         mean = scores.sum() / test.num_frames
         error = (scores - mean * test.lengths).std() * len(test) ** 0.5 / test.num_frames

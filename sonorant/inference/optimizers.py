@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from sonorant.inference.ascent import (
     Climb,
+    Position,
     at_mode,
     check_rounding,
     climb,
@@ -29,17 +30,23 @@ type Attempt = tuple[Climb, dict[str, Any]]
 class AbstractAscent(AbstractDriver):
     """A run stops when an iteration gains less than `tolerance` nats per frame.
 
-    The best of `restarts` runs is kept: by default four on small data, and otherwise one.
+    The best of `restarts` runs is kept. The defaults are 1e-5 and four runs on small data, and
+    1e-4 and one run on large.
     """
 
     max_iterations: eqx.AbstractVar[int]
-    tolerance: eqx.AbstractVar[float]
+    tolerance: eqx.AbstractVar[float | None]
     restarts: eqx.AbstractVar[int | None]
 
     def __check_init__(self) -> None:
         check_count("max_iterations", self.max_iterations)
-        check_positive("tolerance", self.tolerance, or_zero=True)
+        check_positive("tolerance", self.tolerance or 0, or_zero=True)
         check_count("restarts", 1 if self.restarts is None else self.restarts)
+
+    def tolerance_for(self, problem: Problem) -> float:
+        if self.tolerance is None:
+            return 1e-5 if problem.batch.values.size <= _SMALL_DATA_VALUES else 1e-4
+        return self.tolerance
 
     def best_of(self, problem: Problem, bar: tqdm, attempt: Callable[[], Attempt]) -> Attempt:
         small = problem.batch.values.size <= _SMALL_DATA_VALUES
@@ -76,13 +83,13 @@ class EM(AbstractAscent):
 
     name: ClassVar[str] = "em"
     max_iterations: int = 1000
-    tolerance: float = 1e-5
+    tolerance: float | None = None
     restarts: int | None = None
 
     def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
         def attempt() -> Attempt:
-            start = first_position(problem, rng)
-            return climb(problem, at_mode, start, bar, self.max_iterations, self.tolerance), {}
+            start, tolerance = first_position(problem, rng), self.tolerance_for(problem)
+            return climb(problem, at_mode, start, bar, self.max_iterations, tolerance), {}
 
         best, report = self.best_of(problem, bar, attempt)
         return single_estimate(problem, best, report, best.features)
@@ -96,7 +103,7 @@ class VI(AbstractAscent):
 
     name: ClassVar[str] = "vi"
     max_iterations: int = 1000
-    tolerance: float = 1e-5
+    tolerance: float | None = None
     restarts: int | None = None
     move_sweeps: int | None = None
 
@@ -104,25 +111,22 @@ class VI(AbstractAscent):
         check_count("move_sweeps", self.move_sweeps or 0, least=0)
 
     def solve(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
-        budget = self.move_sweeps
+        budget, tolerance = self.move_sweeps, self.tolerance_for(problem)
         if budget is None:
             work = problem.num_frames * (problem.encoding.num_features + 20)
             budget = int(np.clip(400_000_000 // work, 100, 3000))
 
+        def ascend(position: Position, iterations: int, tolerance: float) -> Climb:
+            return climb(problem, mean_field, position, bar, iterations, tolerance)
+
         def attempt() -> Attempt:
             start = first_position(problem, rng)
             if not budget or not problem.model.moves():
-                return climb(
-                    problem, mean_field, start, bar, self.max_iterations, self.tolerance
-                ), {}
-            rough = max(self.tolerance, min(1e-3, 2e-8 * problem.num_frames))
+                return ascend(start, self.max_iterations, tolerance), {}
+            rough = max(tolerance, min(1e-3, 2e-8 * problem.num_frames))
             search = Search(problem, rng, bar, budget, rough)
-            found = search.improve(
-                climb(problem, mean_field, start, bar, min(50, self.max_iterations), rough)
-            )
-            final = climb(
-                problem, mean_field, found.position, bar, self.max_iterations, self.tolerance
-            )
+            found = search.improve(ascend(start, min(50, self.max_iterations), rough))
+            final = ascend(found.position, self.max_iterations, tolerance)
             return final._replace(trace=found.trace + final.trace), search.report()
 
         return self.best_of(problem, bar, attempt)
