@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sonorant.data import Dataset, SonorantWarning, load
-    from sonorant.inference import Fit, fit
+    from sonorant.inference import Fit, compare, fit
 
-__all__ = ["Dataset", "Fit", "SonorantWarning", "fit", "load", "load_fit"]
+__all__ = ["Dataset", "Fit", "SonorantWarning", "compare", "fit", "load", "load_fit"]
 
 # Names are imported on first use, so that the command line starts without JAX.
-_HOMES = {"data": ("Dataset", "SonorantWarning", "load"), "inference": ("Fit", "fit")}
-_SUBPACKAGES = ("data", "distributions", "inference", "kernels", "models", "plots")
+_HOMES = {"data": ("Dataset", "SonorantWarning", "load"), "inference": ("Fit", "compare", "fit")}
+_SUBPACKAGES = ("data", "distributions", "inference", "kernels", "models", "plots", "speech")
 
 
 def load_fit(path: str | Path) -> "Fit":

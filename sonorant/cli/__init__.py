@@ -5,7 +5,19 @@ import sys
 import warnings
 from typing import Any
 
-from sonorant.cli.commands import app
+import typer
+
+from sonorant.cli import analysis, fitting, recognition, workflow
+
+app = typer.Typer(
+    help="Bayesian sequence models for speech and other time series.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for commands in (fitting, workflow, recognition, analysis):
+    app.add_typer(commands.app)
 
 
 def main() -> None:

@@ -80,12 +80,27 @@ def one_per_row(lengths: Int[np.ndarray, " sequences"]) -> Packing:
     return Packing((len(rows), int(lengths.max())), rows, np.zeros_like(rows), lengths)
 
 
-def pack(lengths: Int[np.ndarray, " sequences"]) -> Packing:
+def one_row_per_group(
+    lengths: Int[np.ndarray, " sequences"], groups: Int[np.ndarray, " sequences"]
+) -> Packing:
+    """For models with a latent variable per group: row g holds the sequences of group g."""
+    loads, offsets = np.zeros(groups.max() + 1, int), np.empty_like(lengths)
+    for index, group in enumerate(groups):
+        offsets[index] = loads[group]
+        loads[group] += lengths[index]
+    return Packing((len(loads), _round_up(int(loads.max()), 5)), groups, offsets, lengths)
+
+
+def pack(lengths: Int[np.ndarray, " sequences"], shape: tuple[int, int] | None = None) -> Packing:
     """Lay sequences end to end, so that ragged data costs little more than its frames.
 
     Sizes are rounded up so that similar data sets share compiled programs: coarsely for small
-    data, where compiling is most of the cost.
+    data, where compiling is most of the cost. `shape` is used if the sequences fit in it.
     """
+    if shape:
+        rows, offsets = _balance(lengths, shape[0])
+        if (offsets + lengths).max() <= shape[1]:
+            return Packing(shape, rows, offsets, lengths)
     total, longest = int(lengths.sum()), int(lengths.max())
     digits = 3 if total < 20_000 else 5
     options = []

@@ -25,6 +25,7 @@ class Dataset:
     """Arrays of frames by features, in which NaN is missing. It iterates and indexes as a list.
 
     `columns` names the features, if they have names. `times` holds each frame's time, if known.
+    `groups` names each sequence's speaker, subject or device; otherwise each is its own group.
     """
 
     sequences: tuple[Float[np.ndarray, "_frames features"], ...]
@@ -32,10 +33,13 @@ class Dataset:
     columns: tuple[str, ...] | None = None
     times: tuple[Float[np.ndarray, " _frames"] | None, ...] | None = None
     settings: LoadSettings = LoadSettings()
+    groups: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if not self.sequences:
             raise ValueError("there are no sequences")
+        if self.groups is not None and len(self.groups) != len(self):
+            raise ValueError(f"there are {len(self.groups)} groups for {len(self)} sequences")
         for name, frames in zip(self.names, self.sequences, strict=True):
             if not frames.size:
                 raise ValueError(f"{name}: is empty (its shape is {frames.shape})")
@@ -67,6 +71,19 @@ class Dataset:
     def num_frames(self) -> int:
         return int(self.lengths.sum())
 
+    @property
+    def group_names(self) -> tuple[str, ...]:
+        """The distinct groups, in order of first appearance."""
+        return tuple(dict.fromkeys(self.groups)) if self.groups else self.names
+
+    @property
+    def group_index(self) -> np.ndarray:
+        """Each sequence's position in `group_names`."""
+        if self.groups is None:
+            return np.arange(len(self))
+        positions = {name: index for index, name in enumerate(self.group_names)}
+        return np.array([positions[name] for name in self.groups])
+
     def __len__(self) -> int:
         return len(self.sequences)
 
@@ -83,6 +100,7 @@ class Dataset:
             sequences=tuple(self.sequences[i] for i in chosen),
             names=tuple(self.names[i] for i in chosen),
             times=self.times and tuple(self.times[i] for i in chosen),
+            groups=self.groups and tuple(self.groups[i] for i in chosen),
         )
 
     def __repr__(self) -> str:

@@ -57,6 +57,16 @@ class AudioFeatures:
         window, hop = self._sizes(rate)
         return (window / 2 + hop * np.arange(num_frames)) / rate
 
+    def log_mel(
+        self, frames: Float[np.ndarray, "frames features"]
+    ) -> Float[np.ndarray, "frames bands"]:
+        """The spectrum that the features describe; from cepstra it is smoothed."""
+        if self.kind == "log-mel":
+            return frames[:, : self.num_bands]
+        basis = _liftered_dct(self.num_bands, self.num_cepstra)[:, 1:]
+        shape = frames[:, 1 : self.num_cepstra] @ np.linalg.pinv(basis)
+        return frames[:, :1] + shape - np.logaddexp.reduce(shape, 1, keepdims=True)
+
     def __call__(
         self, signal: Float[np.ndarray, " samples"], rate: int
     ) -> Float[np.ndarray, "frames features"]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,19 +23,26 @@ def load(
     features: AudioFeatures | str | None = None,
     columns: Sequence[str] | None = None,
     sequence_column: str | None = None,
+    groups: Sequence[Any] | Literal["folder"] | None = None,
 ) -> Dataset:
     """Read sequences from files and folders, or wrap arrays of frames by features.
 
     Audio becomes `features`: "mfcc" (the default), "log-mel" or an `AudioFeatures`. A .npy, .csv
     or .tsv file is one sequence, unless `sequence_column` splits it. `columns` picks features by
-    name, or by position from 0 where there is no header.
+    name, or by position from 0 where there is no header. `groups` gives each sequence's
+    speaker or subject; "folder" takes the folder that holds it.
     """
     if isinstance(features, str):
         features = AudioFeatures(features)
     if isinstance(columns, str):
         columns = [columns]
     chosen = tuple(map(str, columns)) if columns else None
-    return as_dataset(source, LoadSettings(features, chosen, sequence_column))
+    data = as_dataset(source, LoadSettings(features, chosen, sequence_column))
+    if isinstance(groups, str):
+        if groups != "folder":
+            raise ValueError(f"groups must be 'folder' or one name per sequence, not {groups!r}")
+        return replace(data, groups=tuple(name.rpartition("/")[0] or "." for name in data.names))
+    return data if groups is None else replace(data, groups=tuple(map(str, groups)))
 
 
 def as_dataset(source: Any, settings: LoadSettings | None = None) -> Dataset:

@@ -14,10 +14,10 @@ from sonorant.distributions.prior import map_leading
 from sonorant.distributions.process import AbstractProcess
 
 
-def observed_batch(values: Any, lengths: Any) -> Batch:
-    """One sequence per row, with zeros on padding. NaN is missing."""
+def observed_batch(values: Any, lengths: Any, starts: Any = None) -> Batch:
+    """The rows as a batch, with zeros on padding. NaN is missing."""
     rows, frames, features = values.shape
-    starts = np.zeros((rows, frames), bool)
+    starts = np.zeros((rows, frames), bool) if starts is None else starts
     if isinstance(values, jax.core.Tracer) or isinstance(lengths, jax.core.Tracer):
         # Where the gaps are is unknown until the program runs, so every frame gets a slot.
         values = jnp.where(Batch(values, lengths, starts).valid[..., None], values, 0)
@@ -56,7 +56,7 @@ class Observations(Distribution):
         def density(value: Any) -> Array:
             # A NumPy value is standardised by NumPy, in float64, before JAX rounds it.
             standard = (value - self.encoding.center[None, None]) / self.encoding.scale[None, None]
-            batch = observed_batch(standard, self.template.lengths)
+            batch = observed_batch(standard, self.template.lengths, self.template.starts)
             counted = ~jnp.isnan(batch.values) & batch.valid[..., None]
             jacobian = jnp.where(counted, jnp.log(self.encoding.scale), 0).sum((1, 2))
             return self.process.log_prob(batch) - jacobian

@@ -1,5 +1,7 @@
 """The drivers and their result. They know no particular model."""
 
+from sonorant.inference.calibration import calibrate
+from sonorant.inference.comparison import Comparison, compare
 from sonorant.inference.fitting import fit
 from sonorant.inference.guide import Guide
 from sonorant.inference.mcmc import NUTS, Gibbs
@@ -15,9 +17,12 @@ __all__ = [
     "SVI",
     "VI",
     "AbstractModel",
+    "Comparison",
     "Fit",
     "Gibbs",
     "Guide",
     "NonFiniteError",
+    "calibrate",
+    "compare",
     "fit",
 ]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from sonorant.distributions.prior import site_name
 from sonorant.distributions.process import Assignment, Memory
-from sonorant.inference.driver import keys_like
+from sonorant.inference.driver import keys_like, new_key
 from sonorant.inference.model import Features, Statistics, outline, reorder_states
 from sonorant.inference.problem import NonFiniteError, Problem
 
@@ -35,11 +35,14 @@ class Point(NamedTuple):
         return Point(blocks, self.memory and {name: sites[name] for name in self.memory})
 
 
-def draw_blocks(problem: Problem, statistics: Statistics, key: PRNGKeyArray) -> dict[str, Array]:
-    keys = keys_like(key, statistics)
+def draw_blocks(
+    problem: Problem, statistics: Statistics | None, key: PRNGKeyArray
+) -> dict[str, Array]:
     priors = problem.priors()
+    keys = keys_like(key, priors)
     return {
-        name: prior.update(statistics[name]).sample(keys[name]) for name, prior in priors.items()
+        name: (prior if statistics is None else prior.update(statistics[name])).sample(keys[name])
+        for name, prior in priors.items()
     }
 
 
@@ -53,6 +56,21 @@ def draw_point(
     process = problem.model.process(point.features(problem))
     assignment, _ = process.draw(path_key, problem.batch, memory)
     return point._replace(memory=assignment.memory), assignment.states
+
+
+def draw_features(
+    problem: Problem, statistics: Statistics | None, rng: np.random.Generator, count: int
+) -> dict[str, np.ndarray]:
+    """Draws from a variational posterior, or without `statistics` the prior, as one chain."""
+    drawn = _draw_features(problem, statistics, jax.random.split(new_key(rng), count))
+    return {name: np.asarray(values)[None] for name, values in drawn.items()}
+
+
+@eqx.filter_jit
+def _draw_features(problem: Problem, statistics: Statistics | None, keys: Array) -> Features:
+    return jax.lax.map(
+        lambda key: Point(draw_blocks(problem, statistics, key), None).features(problem), keys
+    )
 
 
 def observe(
@@ -101,7 +119,23 @@ def align(
             moved = reorder_states(blocks, {name: v[draw] for name, v in features.items()}, order)
             for name, values in moved.items():
                 features[name][draw] = values
+        _align_components(features, [n for n, b in blocks.items() if "component" in b.axes])
     return features, records
+
+
+def _align_components(features: dict[str, np.ndarray], names: list[str]) -> None:
+    """Renumber each state's mixture components, in place, to match those of the first draw."""
+    from scipy.optimize import linear_sum_assignment
+
+    if not names:
+        return
+    flat = [features[name].reshape(*features[name].shape[:4], -1) for name in names]
+    # Arcsinh keeps the wide draws of unused components from deciding the match.
+    marks = np.arcsinh(np.concatenate(flat, -1))
+    for place in np.ndindex(marks.shape[:3]):
+        order = linear_sum_assignment(marks[0, 0, place[2]] @ marks[place].T, maximize=True)[1]
+        for name in names:
+            features[name][place] = features[name][place][order]
 
 
 def in_use(occupancy: np.ndarray) -> np.ndarray:

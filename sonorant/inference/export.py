@@ -1,9 +1,11 @@
 """A fit as ArviZ's DataTree."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sonorant.inference import prediction
 from sonorant.inference.draws import in_use, spread
 from sonorant.inference.model import outline
 from sonorant.inference.result import Fit
@@ -11,29 +13,88 @@ from sonorant.inference.result import Fit
 if TYPE_CHECKING:
     import xarray
 
+# Groups with a value per frame keep only as many draws as fit in this many numbers.
+_MOST_VALUES = 10_000_000
+_MOST_SIMULATIONS = 100
+
 
 def to_arviz(fit: Fit, count: int, seed: int) -> "xarray.DataTree":
     import arviz_base
+    import xarray
 
+    data, rng = fit.data, np.random.default_rng(seed)
     features = fit.feature_draws(count, seed)
-    shape = next(iter(features.values())).shape[:2]
-    scores = fit.log_likelihoods(None, spread(features, int(np.prod(shape))))
-    totals = np.array([[frames.sum() for frames in draw] for draw in scores])
-    posterior, sample_stats = fit.draws(count, seed), dict(fit.outcome.per_draw)
+    chains, draws = next(iter(features.values())).shape[:2]
+
+    def affordable(most: int) -> np.ndarray:
+        return np.arange(0, draws, math.ceil(draws / np.clip(most // chains, 1, draws)))
+
+    stepwise = affordable(_MOST_VALUES // data.num_frames)
+    totals, steps = [], []
+    for index, scores in enumerate(fit.log_likelihoods(None, spread(features, chains * draws))):
+        totals.append(np.bincount(data.group_index, [frames.sum() for frames in scores]))
+        if index % draws in stepwise:
+            steps.append(np.concatenate(scores))
+
+    simulations = min(
+        _MOST_SIMULATIONS, max(1, _MOST_VALUES // (data.num_frames * data.num_features))
+    )
+    simulated = affordable(simulations)
+    picked = {name: values[:, simulated] for name, values in features.items()}
+    prior = fit.feature_draws(simulations, seed + 1, prior=True)
+    posterior, sample_stats = fit.describe(features), dict(fit.outcome.per_draw)
+    log_likelihood = np.reshape(totals, (chains, draws, -1))
+    posterior["log_likelihood_total"] = log_likelihood.sum(-1)
     occupancy = sample_stats.pop("occupancy", None)
     if occupancy is not None and fit.outcome.statistics is None:
-        posterior |= {"occupancy": occupancy, "states_used": in_use(occupancy).sum(-1)}
-    dims: dict[str, Any] = {"occupancy": ["state"], "observations": ["sequence"]}
+        posterior["occupancy"], posterior["states_used"] = occupancy, in_use(occupancy).sum(-1)
+        posterior["sorted_occupancy"] = -np.sort(-occupancy)
+
+    unit = "group" if data.groups else "sequence"
+    dims: dict[str, Any] = {"occupancy": ["state"], "sorted_occupancy": ["rank"]}
     for block in outline(fit.model, fit.encoding).values():
         dims |= {name: list(axes) for name, axes in block.dims.items()}
+    by_frame, names = ["frame", "feature"], list(data.feature_names)
+    coords = {unit: list(data.group_names), "feature": names, "other_feature": names}
+
+    def group(
+        values: dict[str, Any], axes: list[str] | None = None, **options: Any
+    ) -> "xarray.Dataset":
+        kept = {"draw": options.pop("draw")} if "draw" in options else {}
+        named: Any = dims | ({"observations": axes} if axes else {})
+        dataset = arviz_base.dict_to_dataset(
+            values,
+            dims=named,
+            coords=coords | kept,
+            inference_library=None,
+            check_conventions=False,
+            **options,
+        )
+        if "frame" not in dataset.dims:
+            return dataset
+        return dataset.assign_coords(frame_sequence=("frame", np.repeat(data.names, data.lengths)))
+
     groups = {
-        "posterior": posterior,
-        "log_likelihood": {"observations": totals.reshape(*shape, -1)},
+        "posterior": group(posterior),
+        "prior": group(fit.describe(prior)),
+        "log_likelihood": group({"observations": log_likelihood}, [unit]),
+        "one_step_log_likelihood": group(
+            {"observations": np.reshape(steps, (chains, len(stepwise), -1))},
+            ["frame"],
+            draw=stepwise,
+        ),
+        "observed_data": group(
+            {"observations": np.concatenate(data.sequences)}, by_frame, sample_dims=[]
+        ),
+        "posterior_predictive": group(
+            {"observations": prediction.replicate(fit, picked, rng)}, by_frame, draw=simulated
+        ),
+        "prior_predictive": group(
+            {"observations": prediction.replicate(fit, prior, rng)}, by_frame
+        ),
     }
-    names = list(fit.data.feature_names)
-    return arviz_base.from_dict(
-        groups | ({"sample_stats": sample_stats} if sample_stats else {}),
-        coords={"sequence": list(fit.data.names), "feature": names, "other_feature": names},
-        dims=dims,
-        attrs={"/": {"inference_library": "sonorant", "method": fit.method}},
-    )
+    if sample_stats:
+        groups["sample_stats"] = group(sample_stats)
+    tree = xarray.DataTree.from_dict(groups)
+    tree.attrs |= {"inference_library": "sonorant", "model": fit.model.name, "method": fit.method}
+    return tree

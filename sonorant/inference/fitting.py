@@ -2,20 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from sonorant.data.batch import Packing, pack
+from sonorant.data.batch import Packing
 from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding
 from sonorant.data.loading import as_dataset
 from sonorant.data.notices import listing, notify
 from sonorant.inference.driver import AbstractDriver
 from sonorant.inference.guide import Guide
 from sonorant.inference.mcmc import NUTS, Gibbs
-from sonorant.inference.model import AbstractModel
+from sonorant.inference.model import AbstractModel, AbstractStagedModel, Features
 from sonorant.inference.optimizers import EM, VI
 from sonorant.inference.parts import check_count
 from sonorant.inference.problem import (
@@ -34,7 +35,7 @@ _SMALL_DATA_VALUES = 100_000
 
 
 def fit(
-    model: AbstractModel,
+    model: AbstractModel | AbstractStagedModel,
     data: Any,
     method: str | None = None,
     seed: int = 0,
@@ -59,27 +60,76 @@ def fit(
         settings: The fields of the method's class in `sonorant.inference`, such as
             `max_iterations`, `tolerance`, `restarts`, `chains`, `warmup` and `draws`.
     """
+    check_count("seed", seed, least=0)
+    if isinstance(model, AbstractStagedModel):
+        given = {"frozen": frozen, "start": start, "labels": labels}
+        settings |= {name: value for name, value in given.items() if value is not None}
+        return model.fit_in_stages(data, method, seed, **settings)
     if not isinstance(model, AbstractModel):
         raise TypeError(f"model must be a model such as GaussianHMM(3), not {model!r}")
     driver = choose_driver(model, method, settings)
-    check_count("seed", seed, least=0)
     if precision not in ("auto", "float32", "float64"):
         raise ValueError(f"precision must be 'auto', 'float32' or 'float64', not {precision!r}")
     data = as_dataset(data)
     model, encoding = model.adapt(data)
     model.check(data, encoding)
-    sequences, packing = [encoding.apply(frames) for frames in data], pack(data.lengths)
+    with jax.enable_x64(True):
+        fixed, first = (encode_parameters(model, encoding, values) for values in (frozen, start))
+    job = _Job(model, encoding, fixed, first, driver, int(seed), precision)
+    result = _run(job, data, _known_states(labels, data), model.pack(data), progress)
+    _report(result)
+    return result
+
+
+def refit(original: Fit, data: Dataset, labels: list[np.ndarray] | None) -> Fit:
+    """The same fit, from a fresh start, on a part of its data.
+
+    The encoding and the shape of the batch stay, so scores are comparable and nothing recompiles.
+    """
+    settings = dict(original.settings)
+    model, seed, precision = original.model, settings.pop("seed"), settings.pop("precision")
+    driver = choose_driver(model, original.method, settings)
+    job = _Job(
+        model,
+        original.encoding,
+        original.frozen,
+        {},
+        driver,
+        seed,
+        "auto" if precision == "float32" else precision,
+    )
+    return _run(job, data, labels, model.pack(data, model.pack(original.data).shape), False)
+
+
+class _Job(NamedTuple):
+    model: AbstractModel
+    encoding: Encoding
+    frozen: Features
+    start: Features
+    driver: AbstractDriver
+    seed: int
+    precision: str
+
+
+def _run(
+    job: _Job,
+    data: Dataset,
+    labels: list[np.ndarray] | None,
+    packing: Packing,
+    progress: bool | None,
+) -> Fit:
+    model, encoding, driver = job.model, job.encoding, job.driver
+    sequences = [encoding.apply(frames) for frames in data]
     large = data.num_frames * data.num_features > _SMALL_DATA_VALUES and model.single_precision
-    dtypes = {"auto": ["float32"] * large + ["float64"]}.get(precision, [precision])
+    dtypes = {"auto": ["float32"] * large + ["float64"]}.get(job.precision, [job.precision])
     hidden = None if progress is None else not progress
     with jax.enable_x64(True), tqdm(disable=hidden, leave=False) as bar:
-        given = [encode_parameters(model, encoding, values) for values in (frozen, start)]
         for dtype in dtypes:
-            batch = packing.batch(sequences, dtype, _known_states(labels, data))
-            problem = Problem(model, encoding, jax.device_put(batch), *given)
+            batch = jax.device_put(packing.batch(sequences, dtype, labels))
+            problem = Problem(model, encoding, batch, job.frozen, job.start)
             _check_label_range(problem)
             try:
-                outcome = driver.run(problem, np.random.default_rng(seed), bar)
+                outcome = driver.run(problem, np.random.default_rng(job.seed), bar)
                 break
             except PrecisionError as error:
                 if dtype == dtypes[-1]:
@@ -89,10 +139,10 @@ def fit(
                     place = _locate(error, problem, data, packing)
                     raise NonFiniteError(f"{driver.name} stopped: {error}{place}") from None
     outcome = _in_data_units(outcome, sum(encoding.log_jacobian(frames).sum() for frames in data))
-    record = dataclasses.asdict(driver) | {"seed": int(seed), "precision": dtype}
-    result = Fit(model, driver.name, record, encoding, data, given[0], outcome)
-    _report(result)
-    return result
+    record = dataclasses.asdict(driver) | {"seed": job.seed, "precision": dtype}
+    return Fit(
+        model, driver.name, record, encoding, data, jax.device_get(job.frozen), outcome, labels
+    )
 
 
 def choose_driver(

@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 from jaxtyping import Array, PRNGKeyArray
 
-from sonorant.data.batch import Batch, one_per_row
+from sonorant.data.batch import Batch, Packing, one_per_row, one_row_per_group, pack
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, identity, standardize
 from sonorant.data.loading import as_dataset
@@ -62,6 +62,10 @@ class AbstractModel(Part):
     default_method: ClassVar[str] = "vi"
     # Whether a large fit may hold its frames in float32, as long as rounding stays negligible.
     single_precision: ClassVar[bool] = True
+    # Whether a group's sequences share a latent variable, and so must share a row of the batch.
+    grouped: ClassVar[bool] = False
+    # False if draws wander over equivalent coordinates, so that their average means nothing.
+    identified: ClassVar[bool] = True
 
     @abc.abstractmethod
     def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]: ...
@@ -78,6 +82,11 @@ class AbstractModel(Part):
         """The model with any size that depends on the data settled, and the data's encoding."""
         return self, standardize(data)
 
+    def pack(self, data: Dataset, shape: tuple[int, int] | None = None) -> Packing:
+        if self.grouped:
+            return one_row_per_group(data.lengths, data.group_index)
+        return pack(data.lengths, shape)
+
     def check(self, data: Dataset, encoding: Encoding) -> None:
         """Raise if the model cannot take these sequences."""
 
@@ -88,6 +97,11 @@ class AbstractModel(Part):
     @property
     def truncated(self) -> bool:
         """Whether the number of states is only a limit on a nonparametric prior."""
+        return False
+
+    @property
+    def discrete(self) -> bool:
+        """Whether scores are probabilities of symbols, and not densities."""
         return False
 
     def moves(self) -> Sequence[Move]:
@@ -108,6 +122,10 @@ class AbstractModel(Part):
         """Expected frames in each discrete state, if there are any."""
         return None
 
+    def likeliest_states(self, features: Features, marginals: Array, batch: Batch) -> Array:
+        """Each frame's most probable state, as far as the model allows them in succession."""
+        return marginals.argmax(-1)
+
     def __call__(self, data: Any, *, observe: bool = True) -> None:
         """The NumPyro program. Its site "observations" is the data, padded with NaN.
 
@@ -116,7 +134,7 @@ class AbstractModel(Part):
         data = as_dataset(data)
         model, encoding = self.adapt(data)
         model.check(data, encoding)
-        packing = one_per_row(data.lengths)
+        packing = model.pack(data) if model.grouped else one_per_row(data.lengths)
         batch = packing.batch([encoding.apply(frames) for frames in data], np.float64)
         batch = batch._replace(values=jnp.asarray(batch.values))
         blocks = model.blocks(encoding)
@@ -128,9 +146,16 @@ class AbstractModel(Part):
             values = packing.scatter(data.sequences, np.float64, np.nan)
         else:
             values, encoding = np.asarray(batch.values), identity(1)
-        with numpyro.plate("sequences", len(data)):
+        with numpyro.plate("sequences", packing.shape[0]):
             observations = Observations(process, batch, encoding)
             numpyro.sample("observations", observations, obs=values if observe else None)
+
+
+class AbstractStagedModel(Part):
+    """A model with no conjugate structure, to which `fit` hands the whole job."""
+
+    @abc.abstractmethod
+    def fit_in_stages(self, data: Any, method: str | None, seed: int, **settings: Any) -> Any: ...
 
 
 def describe(blocks: dict[str, AbstractBlock], features: Features) -> dict[str, Array]:

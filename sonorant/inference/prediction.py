@@ -47,6 +47,26 @@ def _latent(model: AbstractModel, features: Features, batch: Batch) -> dict[str,
     return model.process(features).latent(batch)
 
 
+def replicate(
+    fit: "Fit", features: dict[str, np.ndarray], rng: np.random.Generator
+) -> Float[np.ndarray, "chains draws frames features"]:
+    """For each of (chains, draws) of features, new data with the training data's lengths."""
+    packing, batch = fit.pack(fit.data)
+    shape = next(iter(features.values())).shape[:2]
+    with jax.enable_x64(True):
+        drawn = (
+            _simulate(fit.model, one, batch, new_key(rng))
+            for one in spread(features, shape[0] * shape[1])
+        )
+        copies = [fit.encoding.invert(np.concatenate(packing.gather(values))) for values in drawn]
+    return np.reshape(copies, (*shape, *copies[0].shape))
+
+
+@eqx.filter_jit
+def _simulate(model: AbstractModel, features: Features, batch: Batch, key: PRNGKeyArray) -> Array:
+    return model.process(features).simulate(key, batch)
+
+
 def fill(fit: "Fit", data: Dataset, level: float, draws: int, seed: int) -> list[Prediction]:
     return _predict(fit, data, [np.isnan(frames).any(1) for frames in data], level, draws, seed)
 

@@ -1,5 +1,6 @@
 """The result of a fit, and what can be asked of it."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,13 +12,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sonorant.data.batch import Batch, Packing, pack
+from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
 from sonorant.data.loading import as_dataset
 from sonorant.inference import prediction
-from sonorant.inference.draws import Point, draw_blocks, in_use, spread
-from sonorant.inference.driver import new_key
+from sonorant.inference.draws import draw_features, in_use, spread
 from sonorant.inference.model import AbstractModel, Features, describe
 from sonorant.inference.problem import Outcome, Problem, decode, log_predictive
 
@@ -47,6 +47,7 @@ class Fit:
     data: Dataset
     frozen: Features
     outcome: Outcome
+    labels: list[np.ndarray] | None = None
 
     @property
     def converged(self) -> bool:
@@ -88,13 +89,17 @@ class Fit:
 
     @cached_property
     def parameters(self) -> dict[str, np.ndarray]:
-        """The posterior mean (the mode, for em) of each parameter, in the data's units."""
-        described = self._describe(self.outcome.features)
+        """The posterior mean (the mode, for em) of each parameter, in the data's units.
+
+        Draws of a continuous state's coordinates cannot be averaged, so there it is one draw.
+        """
+        kept = np.s_[:, :] if self.model.identified else np.s_[-1:, -1:]
+        described = self.describe({name: v[kept] for name, v in self.outcome.features.items()})
         return {name: values.mean((0, 1)) for name, values in described.items()}
 
     def draws(self, count: int = 1000, seed: int = 0) -> dict[str, np.ndarray]:
         """Each parameter as (chains, draws, ...). Only vi and svi draw anew, `count` times."""
-        return self._describe(self.feature_draws(count, seed))
+        return self.describe(self.feature_draws(count, seed))
 
     def states(self, data: Any = None) -> list[Int[np.ndarray, " frames"]]:
         """The most probable path; over many draws, each frame's most probable state."""
@@ -144,6 +149,14 @@ class Fit:
         """The `steps` frames that follow each sequence, with intervals of probability `level`."""
         return prediction.forecast(self, self.load(data), steps, level, draws, seed)
 
+    def simulate(self, count: int = 1, seed: int = 0) -> Float[np.ndarray, "count frames features"]:
+        """Posterior predictive copies of the training data, with its sequences end to end."""
+        draws = list(
+            itertools.islice(itertools.cycle(spread(self.feature_draws(count, seed), count)), count)
+        )
+        features = jax.tree.map(lambda *values: np.stack(values)[None], *draws)
+        return prediction.replicate(self, features, np.random.default_rng(seed + 1))[0]
+
     def summary(self) -> dict[str, Any]:
         return {
             "model": self.model.name,
@@ -159,7 +172,7 @@ class Fit:
         }
 
     def to_arviz(self, draws: int = 1000, seed: int = 0) -> "xarray.DataTree":
-        """The posterior, sampler statistics and per-sequence log-likelihoods, for ArviZ."""
+        """Draws, predictive draws, data and log-likelihoods, with named dimensions."""
         from sonorant.inference.export import to_arviz
 
         return to_arviz(self, draws, seed)
@@ -205,18 +218,17 @@ class Fit:
         return data
 
     def pack(self, data: Dataset) -> tuple[Packing, Batch]:
-        packing = pack(data.lengths)
+        packing = self.model.pack(data)
         return packing, packing.batch([self.encoding.apply(frames) for frames in data], np.float64)
 
-    def feature_draws(self, count: int, seed: int) -> dict[str, np.ndarray]:
+    def feature_draws(self, count: int, seed: int, prior: bool = False) -> dict[str, np.ndarray]:
         """Draws of each block's features, as (chains, draws, ...)."""
-        if self.outcome.statistics is None:
+        statistics = None if prior else self.outcome.statistics
+        if statistics is None and not prior:
             return self.outcome.features
         with jax.enable_x64(True):
             problem = Problem(self.model, self.encoding, None, self.frozen, {})  # type: ignore[arg-type]
-            keys = jax.random.split(new_key(np.random.default_rng(seed)), count)
-            drawn = _draw_features(problem, self.outcome.statistics, keys)
-            return {name: np.asarray(values)[None] for name, values in drawn.items()}
+            return draw_features(problem, statistics, np.random.default_rng(seed), count)
 
     def log_likelihoods(self, data: Any, draws: list[Features]) -> Iterator[list[np.ndarray]]:
         """For each draw, every sequence's one-step-ahead log densities in the data's units."""
@@ -231,7 +243,8 @@ class Fit:
     def _thinned(self) -> list[Features]:
         return spread(self.outcome.features, _DRAWS_FOR_AVERAGES)
 
-    def _describe(self, features: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def describe(self, features: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The parameters, by name and in the data's units, of (chains, draws) of features."""
         with jax.enable_x64(True):
             return jax.device_get(_describe_draws(self.model, self.encoding, features))
 
@@ -243,11 +256,13 @@ class Fit:
             for features in draws:
                 path, marginals, _ = jax.device_get(decode(self.model, features, batch))
                 total = total + marginals
-        mean = np.asarray(total) / len(draws)
+            mean = np.asarray(total) / len(draws)
+            if len(draws) > 1:
+                path = np.asarray(_likeliest_states(self.model, draws[0], mean, batch))
         if (path < 0)[batch.valid].any():
             name = data.names[np.argmax([np.isneginf(score) for score in self.score(data)])]
             raise ValueError(f"{name}: is impossible under the fit's frozen parameters")
-        paths = packing.gather(path if len(draws) == 1 else mean.argmax(-1))
+        paths = packing.gather(path)
         return [states.astype(int) for states in paths], packing.gather(mean)
 
 
@@ -257,15 +272,15 @@ def _increments(totals: np.ndarray) -> np.ndarray:
 
 
 @eqx.filter_jit
+def _likeliest_states(
+    model: AbstractModel, features: Features, marginals: Any, batch: Batch
+) -> Array:
+    return model.likeliest_states(features, marginals, batch)
+
+
+@eqx.filter_jit
 def _describe_draws(model: AbstractModel, encoding: Encoding, features: dict) -> dict[str, Array]:
     blocks = model.blocks(encoding)
     return jax.lax.map(
         lambda chain: jax.lax.map(lambda one: describe(blocks, one), chain), features
-    )
-
-
-@eqx.filter_jit
-def _draw_features(problem: Problem, statistics: dict, keys: Array) -> Features:
-    return jax.lax.map(
-        lambda key: Point(draw_blocks(problem, statistics, key), None).features(problem), keys
     )

@@ -57,6 +57,7 @@ def save_fit(fit: Fit, path: Path, overwrite: bool) -> None:
         "loading": dataclasses.asdict(data.settings),
         "columns": data.columns,
         "sequences": data.names,
+        "groups": data.groups,
     }
     with atomically(path) as draft:
         draft.mkdir()
@@ -66,6 +67,7 @@ def save_fit(fit: Fit, path: Path, overwrite: bool) -> None:
             frames=np.concatenate(data.sequences),
             lengths=data.lengths,
             times=np.concatenate(times),
+            labels=np.concatenate(fit.labels or [np.zeros(0)]).astype(np.int32),
         )
         for name, content in (("fit.json", description), ("summary.json", fit.summary())):
             text = json.dumps(content, indent=2, default=lambda number: number.item())
@@ -107,6 +109,7 @@ def _assemble(
             loading["columns"] and tuple(loading["columns"]),
             loading["sequence_column"],
         ),
+        description["groups"] and tuple(description["groups"]),
     )
     outcome = Outcome(
         group("features"),
@@ -126,4 +129,5 @@ def _assemble(
         dataset,
         group("frozen"),
         outcome,
+        np.split(data["labels"], edges) if len(data["labels"]) else None,
     )

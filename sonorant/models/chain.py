@@ -14,6 +14,7 @@ from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.process import Memory
 from sonorant.inference.model import AbstractBlock, AbstractModel, Features, Move, Statistics
+from sonorant.kernels import hmm_viterbi
 from sonorant.models import moves
 from sonorant.models.blocks import ProbabilityBlock
 from sonorant.models.guesses import guess_states
@@ -87,6 +88,12 @@ class AbstractChainModel(AbstractModel):
         return swap_neighbours(
             priors, statistics, jnp.log(jax.random.uniform(key, (self.num_states - 1,)))
         )
+
+    def likeliest_states(self, features: Features, marginals: Array, batch: Batch) -> Array:
+        allowed = jax.tree.map(
+            lambda log: jnp.where(jnp.isneginf(log), log, 0), self.chain(features)
+        )
+        return hmm_viterbi(**allowed.potentials(batch, jnp.log(marginals)))
 
     def occupancy(self, statistics: Statistics) -> np.ndarray:
         return statistics["initial"] + statistics["transition"].sum(0)

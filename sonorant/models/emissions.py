@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +25,8 @@ _DEFAULT_CODEBOOK = 64
 
 
 class AbstractEmission(Part):
+    discrete: ClassVar[bool] = False
+
     @abc.abstractmethod
     def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
         """The parameters, with one set for each index of the named axes in `shape`."""
@@ -135,6 +137,7 @@ class Categorical(AbstractEmission):
     k-means codebook of `num_symbols` (by default 64) vectors, which is kept with the fit.
     """
 
+    discrete: ClassVar[bool] = True
     num_symbols: int | None = None
     concentration: float = 0.5
 

@@ -62,6 +62,10 @@ class AbstractHMM(AbstractChainModel):
     def check(self, data: Dataset, encoding: Encoding) -> None:
         self.emission.check(data, encoding)
 
+    @property
+    def discrete(self) -> bool:
+        return self.emission.discrete
+
     def moves(self) -> Sequence[Move]:
         by_component = moves.merge_components, moves.split_components
         return *super().moves(), *by_component * getattr(self.emission, "stick_breaking", False)

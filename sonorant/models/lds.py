@@ -88,6 +88,7 @@ class LDS(AbstractModel):
 
     name: ClassVar[str] = "lds"
     single_precision: ClassVar[bool] = False
+    identified: ClassVar[bool] = False
     state_dim: int
     emission: str = "diagonal"
 
@@ -111,6 +112,7 @@ class FactorAnalyzer(AbstractModel):
 
     name: ClassVar[str] = "factor-analyzer"
     single_precision: ClassVar[bool] = False
+    identified: ClassVar[bool] = False
     state_dim: int
 
     def __check_init__(self) -> None:

@@ -41,6 +41,7 @@ class SwitchingLDS(AbstractChainModel):
 
     name: ClassVar[str] = "slds"
     single_precision: ClassVar[bool] = False
+    identified: ClassVar[bool] = False
     num_states: int
     state_dim: int
     emission: str = "diagonal"

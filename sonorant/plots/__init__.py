@@ -1,6 +1,28 @@
-"""Pictures of fits, drawn on matplotlib axes."""
+"""Pictures of fits. Each function draws on the matplotlib axes that it is given."""
 
+from sonorant.plots.checks import (
+    autocorrelation_check,
+    comparison,
+    distribution_check,
+    objective_trace,
+    states_used,
+)
+from sonorant.plots.graph import transition_graph
 from sonorant.plots.hinton import hinton, transition_diagram
-from sonorant.plots.states import states_over_signal
+from sonorant.plots.report import write_report
+from sonorant.plots.states import segmentation, states_over_signal, trajectories
 
-__all__ = ["hinton", "states_over_signal", "transition_diagram"]
+__all__ = [
+    "autocorrelation_check",
+    "comparison",
+    "distribution_check",
+    "hinton",
+    "objective_trace",
+    "segmentation",
+    "states_over_signal",
+    "states_used",
+    "trajectories",
+    "transition_diagram",
+    "transition_graph",
+    "write_report",
+]

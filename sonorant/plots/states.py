@@ -5,7 +5,17 @@ from jaxtyping import Float, Int
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from sonorant.data.dataset import Dataset
+from sonorant.data.segments import frame_times
 from sonorant.data.writing import runs
+from sonorant.inference import Fit
+
+_MOST_FRAMES = 1500
+_MOST_LINES = 6
+
+
+def state_colour(state: int) -> tuple[float, ...]:
+    return colormaps["tab20"]((2 * state + state // 10) % 20)
 
 
 def states_over_signal(
@@ -13,7 +23,57 @@ def states_over_signal(
 ) -> None:
     """The features as lines, over a band of colour for each visit to a state."""
     for begin, end in zip(*runs(states), strict=True):
-        colour = colormaps["tab20"]((2 * states[begin] + states[begin] // 10) % 20)
-        axes.axvspan(begin - 0.5, end - 0.5, color=colour, alpha=0.35, linewidth=0)
+        axes.axvspan(
+            begin - 0.5, end - 0.5, color=state_colour(states[begin]), alpha=0.35, linewidth=0
+        )
     axes.plot(frames, color="#222222", linewidth=0.9)
     axes.set(xlabel="frame", xlim=(-0.5, len(frames) - 0.5))
+
+
+def segmentation(axes: Axes, fit: Fit, data: Dataset | None = None, index: int = 0) -> None:
+    """The start of one sequence: its states over the signal, or above the mel spectrogram."""
+    one = fit.load(data)[[index]]
+    frames, states = one[0][:_MOST_FRAMES], fit.states(one)[0][:_MOST_FRAMES]
+    audio = one.settings.audio
+    axes.set_title(one.names[0], parse_math=False)
+    if audio and one.columns == audio.columns:
+        image, times = audio.log_mel(frames), frame_times(one)[0][: len(frames)]
+        axes.set(xlabel="time (s)", ylabel="mel band")
+    elif one.num_features > _MOST_LINES:
+        image, times = (frames - fit.encoding.center) / fit.encoding.scale, np.arange(len(frames))
+        axes.set(xlabel="frame", ylabel="feature, standardised")
+    else:
+        return states_over_signal(axes, frames, states)
+    step, height = times[1] - times[0] if len(times) > 1 else 1, image.shape[1]
+    left, top = times[0] - step / 2, 1.12 * height
+    extent = left, times[-1] + step / 2, 0, height
+    axes.imshow(
+        image.T, "Greys", origin="lower", aspect="auto", extent=extent, interpolation="nearest"
+    )
+    for begin, end in zip(*runs(states), strict=True):
+        span = left + begin * step, left + end * step
+        axes.fill_between(span, height, top, color=state_colour(states[begin]), linewidth=0)
+        if end - begin > len(states) / 50:
+            axes.text(
+                sum(span) / 2,
+                (height + top) / 2,
+                str(states[begin]),
+                ha="center",
+                va="center",
+                size=7,
+            )
+    axes.set_ylim(0, top)
+    return None
+
+
+def trajectories(axes: Axes, fit: Fit, data: Dataset | None = None, index: int = 0) -> None:
+    """The first dimensions of a continuous state, with 90% bands."""
+    one = fit.load(data)[[index]]
+    means, covariances = (part[: _MOST_FRAMES // 5] for part in fit.trajectories(one)[0])
+    for dimension in range(min(4, means.shape[1])):
+        mean, reach = means[:, dimension], 1.645 * np.sqrt(covariances[:, dimension, dimension])
+        axes.plot(mean, linewidth=1, label=f"x{dimension}")
+        axes.fill_between(np.arange(len(mean)), mean - reach, mean + reach, alpha=0.3, linewidth=0)
+    axes.set(xlabel="frame", ylabel="continuous state")
+    axes.set_title(one.names[0], parse_math=False)
+    axes.legend(ncols=4, frameon=False)

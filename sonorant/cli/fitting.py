@@ -12,13 +12,7 @@ import sonorant
 if TYPE_CHECKING:
     from sonorant import Dataset, Fit
 
-app = typer.Typer(
-    help="Bayesian sequence models for speech and other time series.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = typer.Typer()
 
 Run = Annotated[Path, Argument(help="A folder that `sonorant fit` wrote.")]
 Inputs = Annotated[

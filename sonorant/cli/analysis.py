@@ -1,0 +1,5 @@
+"""The commands `analyze`, `enhance` and `resynthesize`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands `train`, `recognize` and `align`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,68 @@
+"""The commands `compare` and `report`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+import sonorant
+from sonorant.cli.fitting import Overwrite
+
+if TYPE_CHECKING:
+    from sonorant import Fit
+
+app = typer.Typer()
+
+Runs = Annotated[list[Path], Argument(metavar="RUN...", help="Folders that `sonorant fit` wrote.")]
+HeldOut = Annotated[list[Path] | None, Option(help="A file or folder to score; may be repeated.")]
+Method = Annotated[
+    Literal["auto", "held-out", "loo", "k-fold", "forward"],
+    Option(help="By default, the cheapest that can be trusted."),
+]
+Folds = Annotated[int, Option(help="Refits per run, for k-fold and forward validation.")]
+
+
+@app.command()
+def compare(
+    runs: Runs,
+    held_out: HeldOut = None,
+    method: Method = "auto",
+    folds: Folds = 5,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
+) -> None:
+    """Rank fits of the same data by how well they predict."""
+    result = sonorant.compare(_open(runs), held_out or None, method=method, folds=folds)
+    rows = [ranking._asdict() | {"reason": result.reason} for ranking in result]
+    typer.echo(json.dumps(rows, indent=2) if as_json else result)
+
+
+@app.command()
+def report(
+    runs: Runs,
+    out: Annotated[Path, Option(help="The HTML file to write.")],
+    held_out: HeldOut = None,
+    method: Method = "auto",
+    folds: Folds = 5,
+    compare: Annotated[bool, Option(help="Rank the runs, which may refit them.")] = True,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write one page of pictures, diagnostics and settings."""
+    from sonorant.data.writing import check_files_free
+    from sonorant.inference.comparison import IncomparableError
+    from sonorant.plots import write_report
+
+    check_files_free([out], overwrite)
+    fits, ranking = _open(runs), None
+    if compare and (len(fits) > 1 or held_out):
+        try:
+            ranking = sonorant.compare(fits, held_out or None, method=method, folds=folds)
+        except IncomparableError as error:
+            typer.echo(f"note: the runs are not ranked, because {error}", err=True)
+    write_report(fits, out, ranking, overwrite=overwrite)
+    typer.echo(f"Wrote {out}")
+
+
+def _open(runs: list[Path]) -> dict[str, "Fit"]:
+    return {str(run): sonorant.load_fit(run) for run in runs}

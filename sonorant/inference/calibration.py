@@ -1,0 +1,104 @@
+"""Simulation-based calibration (Talts et al., 2018): is an inference method itself right?"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+from tqdm.auto import tqdm
+
+from sonorant.data.batch import one_per_row
+from sonorant.data.encoding import identity
+from sonorant.inference.draws import Point, draw_blocks, draw_features, spread
+from sonorant.inference.driver import new_key
+from sonorant.inference.fitting import choose_driver
+from sonorant.inference.model import AbstractModel, Features
+from sonorant.inference.problem import Problem
+
+QUANTITIES = ("fit to the data", "fit to other data", "fit to the first frames")
+_RANKED_DRAWS = 39
+
+
+class Calibration(NamedTuple):
+    """Where the truth fell among the draws, from 0 to 1, for each of `QUANTITIES`.
+
+    Those are log-likelihoods, which ignore state labels and coordinates and depend on every
+    parameter. Under right inference each column is uniform.
+    """
+
+    ranks: Float[np.ndarray, "replicates quantities"]
+
+    @property
+    def p_value(self) -> float:
+        """Of uniformity: the least over the quantities, with Bonferroni's correction."""
+        from scipy.stats import kstest
+
+        return float(min(1, len(QUANTITIES) * kstest(self.ranks, "uniform").pvalue.min()))
+
+    def coverage(self, level: float = 0.9) -> Float[np.ndarray, " quantities"]:
+        """How often a central interval held the truth."""
+        return (abs(self.ranks - 0.5) < level / 2).mean(0)
+
+
+def calibrate(
+    model: AbstractModel,
+    num_features: int,
+    lengths: Sequence[int],
+    method: str,
+    replicates: int = 100,
+    seed: int = 0,
+    *,
+    distort: Callable[[np.ndarray], np.ndarray] = lambda values: values,
+    **settings: Any,
+) -> Calibration:
+    """Draw parameters from the prior, simulate sequences of `lengths`, fit, and rank the truth.
+
+    The priors are those for data of unit scale. `distort` changes the data before it is fitted,
+    which plants an error that the check should find.
+    """
+    if method == "em":
+        raise ValueError("em has no posterior to calibrate")
+    driver, rng = choose_driver(model, method, settings), np.random.default_rng(seed)
+    empty = [np.zeros((length, num_features)) for length in lengths]
+    batch, ranks = one_per_row(np.array(lengths)).batch(empty, float), []
+    with jax.enable_x64(True):
+        template = Problem(model, identity(num_features), jax.device_put(batch), {}, {})
+        for _ in range(replicates):
+            truth, data, other = _simulate(template, new_key(rng))
+            values = jax.device_put(distort(np.asarray(data)))
+            problem = template.with_batch(template.batch._replace(values=values))
+            outcome = driver.run(problem, rng, tqdm(disable=True))
+            features = outcome.features
+            if outcome.statistics is not None:
+                features = draw_features(problem, outcome.statistics, rng, _RANKED_DRAWS)
+            true, *drawn = (
+                _quantities(problem, one, other)
+                for one in (truth, *spread(features, _RANKED_DRAWS))
+            )
+            below = (np.array(drawn) < np.asarray(true)).sum(0)
+            ranks.append((below + rng.random(len(below))) / (len(drawn) + 1))
+    return Calibration(np.array(ranks))
+
+
+@eqx.filter_jit
+def _simulate(problem: Problem, key: PRNGKeyArray) -> tuple[Features, Array, Array]:
+    prior_key, data_key = jax.random.split(key)
+    truth = Point(draw_blocks(problem, None, prior_key), None).features(problem)
+    process = problem.model.process(truth)
+    data, other = jax.lax.map(
+        lambda key: process.simulate(key, problem.batch), jax.random.split(data_key)
+    )
+    valid = problem.batch.valid[..., None]
+    return truth, data * valid, other * valid
+
+
+@eqx.filter_jit
+def _quantities(problem: Problem, features: Features, other: Array) -> Array:
+    process, batch = problem.model.process(features), problem.batch
+    both = jax.numpy.stack([batch.values, other])
+    own, fresh = jax.lax.map(
+        lambda values: process.log_predictive(batch._replace(values=values)), both
+    )
+    return jax.numpy.stack([own.sum(), fresh.sum(), fresh[:, 0].sum()])

@@ -1,0 +1,84 @@
+"""Pictures of how a fit went, how well it reproduces its data, and how it compares."""
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.axes import Axes
+
+from sonorant.inference import Fit
+from sonorant.inference.comparison import Comparison
+
+_INK, _BAND = "#1f3b57", "#9db8d2"
+
+
+def objective_trace(axes: Axes, fit: Fit) -> None:
+    for chain in fit.trace:
+        axes.plot(np.arange(1, len(chain) + 1), chain, linewidth=0.6 if len(chain) > 200 else 1.5)
+    sampled = fit.method in ("gibbs", "nuts")
+    name = "log-likelihood" if sampled else "log posterior" if fit.method == "em" else "ELBO"
+    axes.set(xlabel="draw" if sampled else "iteration", ylabel=name)
+    axes.locator_params("x", integer=True)
+
+
+def states_used(axes: Axes, fit: Fit) -> None:
+    """The posterior of the number of states in use."""
+    numbers, shares = zip(*fit.states_used_posterior.items(), strict=True)
+    axes.bar(numbers, shares, color=_INK)
+    axes.set(
+        xlabel="states in use", ylabel="probability", xlim=(min(numbers) - 1.5, max(numbers) + 1.5)
+    )
+    axes.locator_params("x", integer=True)
+
+
+def distribution_check(
+    axes: Axes, fit: Fit, replicas: Float[np.ndarray, "draws frames features"], feature: int = 0
+) -> None:
+    """A feature's histogram, against the 90% band of those of `fit.simulate()`."""
+    observed = np.concatenate(fit.data.sequences)[:, feature]
+    seen = ~np.isnan(observed)
+    edges = np.histogram_bin_edges(observed[seen], 30)
+    counts = np.array(
+        [np.histogram(values[seen], edges)[0] for values in (observed, *replicas[..., feature])]
+    )
+    _against_band(axes, (edges[1:] + edges[:-1]) / 2, counts / max(1, int(seen.sum())))
+    axes.set_xlabel(fit.data.feature_names[feature], parse_math=False)
+    axes.set_ylabel("share of frames")
+
+
+def autocorrelation_check(
+    axes: Axes, fit: Fit, replicas: Float[np.ndarray, "draws frames features"], feature: int = 0
+) -> None:
+    """A feature's correlation within sequences, against the 90% band of those of the replicas."""
+    observed = np.concatenate(fit.data.sequences)[:, feature]
+    values = np.vstack([observed, replicas[..., feature]])
+    seen = ~np.isnan(observed)
+    values = np.where(seen, values - values[:, seen].sum(1, keepdims=True) / max(1, seen.sum()), 0)
+    sequence = np.repeat(np.arange(len(fit.data)), fit.data.lengths)
+    lags = np.arange(min(31, max(1, fit.data.lengths.max() // 2)))
+    products = []
+    for lag in lags:
+        ends = np.s_[lag:], np.s_[: len(seen) - lag]
+        paired = (sequence[ends[0]] == sequence[ends[1]]) & seen[ends[0]] & seen[ends[1]]
+        products.append((values[:, ends[0]] * values[:, ends[1]]) @ paired / max(1, paired.sum()))
+    _against_band(axes, lags, np.transpose(products) / np.maximum(products[0], 1e-300)[:, None])
+    axes.set_xlabel("lag (frames)")
+    axes.set_ylabel(f"autocorrelation of {fit.data.feature_names[feature]}", parse_math=False)
+
+
+def _against_band(axes: Axes, positions: np.ndarray, curves: np.ndarray) -> None:
+    low, high = np.quantile(curves[1:], [0.05, 0.95], 0)
+    axes.fill_between(positions, low, high, color=_BAND, label="simulated")
+    axes.plot(positions, curves[0], color=_INK, label="observed")
+    axes.legend(frameon=False)
+
+
+def comparison(axes: Axes, result: Comparison) -> None:
+    """Each fit's shortfall from the best, with two standard errors of that difference."""
+    places = np.arange(len(result))
+    gaps, errors = np.transpose([(ranking.elpd_diff, 2 * ranking.se_diff) for ranking in result])
+    axes.axvline(0, color=_BAND)
+    axes.errorbar(gaps, places, xerr=errors, fmt="o", color=_INK, capsize=3)
+    axes.set_yticks(places, [ranking.run for ranking in result], parse_math=False)
+    axes.set(
+        xlabel=f"log predictive density against the best ({result.method})",
+        ylim=(len(result) - 0.5, -0.5),
+    )

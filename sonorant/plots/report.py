@@ -1,0 +1,124 @@
+"""One self-contained HTML page about one or more fits."""
+
+import base64
+import io
+import json
+from collections.abc import Callable, Iterator, Mapping
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+
+from sonorant.data.writing import atomically, check_files_free
+from sonorant.inference import Fit
+from sonorant.inference.comparison import Comparison
+from sonorant.inference.draws import in_use
+from sonorant.inference.parts import to_spec
+from sonorant.plots import checks, states
+from sonorant.plots.graph import transition_graph
+from sonorant.plots.hinton import transition_diagram
+
+_SIMULATED_VALUES = 20_000_000
+_MOST_STATE_ROWS = 60
+
+
+class _Picture(NamedTuple):
+    caption: str
+    png: str
+    wide: bool
+
+
+def write_report(
+    fits: Mapping[str, Fit] | Fit,
+    path: str | Path,
+    comparison: Comparison | None = None,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """Write the pictures, diagnostics and settings of each fit, below their `comparison`."""
+    check_files_free([Path(path)], overwrite)
+    named = {fits.model.name: fits} if isinstance(fits, Fit) else fits
+    source = resources.files("sonorant.plots").joinpath("report.html").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
+        source
+    )
+    caption = "Differences from the best fit, with two standard errors."
+    page = template.render(
+        version=metadata.version("sonorant"),
+        comparison=comparison,
+        comparison_picture=comparison and _draw(caption, checks.comparison, comparison, wide=True),
+        runs=[_section(name, fit) for name, fit in named.items()],
+    )
+    with atomically(Path(path)) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def _draw(caption: str, plot: Callable[..., None], *arguments: Any, wide: bool = False) -> _Picture:
+    figure = Figure(figsize=(10, 3) if wide else (4.9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    plot(axes, *arguments)
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=160)
+    return _Picture(caption, base64.b64encode(buffer.getvalue()).decode(), wide)
+
+
+def _pictures(fit: Fit) -> Iterator[_Picture]:
+    if "transition" in fit.parameters:
+        yield _draw("The states of the first sequence.", states.segmentation, fit, wide=True)
+    if "emission_bias" in fit.parameters:
+        yield _draw("The continuous state, with 90% bands.", states.trajectories, fit, wide=True)
+    if "transition" in fit.parameters:
+        yield _draw("How often each move is made, by area.", transition_diagram, fit)
+        yield _draw(
+            "Moves that make up over a tenth of a state's departures.", transition_graph, fit
+        )
+    count = int(np.clip(_SIMULATED_VALUES // (fit.data.num_frames * fit.data.num_features), 5, 60))
+    replicas = fit.simulate(count)
+    caption = f"The first feature's {{}}, and the 90% band of {count} simulated data sets."
+    yield _draw(caption.format("distribution"), checks.distribution_check, fit, replicas)
+    yield _draw(caption.format("autocorrelation"), checks.autocorrelation_check, fit, replicas)
+    yield _draw("The objective during the fit.", checks.objective_trace, fit)
+    if fit.method in ("gibbs", "nuts", "guide") and "transition" in fit.parameters:
+        yield _draw("The posterior of the number of states in use.", checks.states_used, fit)
+
+
+def _state_rows(fit: Fit) -> list[tuple[int, float, float, float]]:
+    """Each state in use: its share of the frames, chance of staying, and mean visit in frames."""
+    if "transition" not in fit.parameters:
+        return []
+    stay, shares = fit.parameters["transition"].diagonal(), fit.occupancy / fit.occupancy.sum()
+    used = np.flatnonzero(in_use(fit.occupancy))[:_MOST_STATE_ROWS]
+    return [
+        (int(k), 100 * shares[k], stay[k], 1 / (1 - stay[k]) if stay[k] < 1 else np.inf)
+        for k in used
+    ]
+
+
+def _section(name: str, fit: Fit) -> dict[str, Any]:
+    summary = {key: value for key, value in fit.summary().items() if key != "states_used_posterior"}
+    settings = {"model": to_spec(fit.model), "method": fit.method, **fit.settings}
+    return {
+        "name": name,
+        "converged": fit.converged,
+        "summary": {
+            key.replace("_", " "): f"{value:,.2f}" if isinstance(value, float) else _plain(value)
+            for key, value in summary.items()
+        },
+        "pictures": list(_pictures(fit)),
+        "states": _state_rows(fit),
+        "settings": json.dumps(settings, indent=2, default=str),
+        "loading": fit.data.settings,
+        "columns": fit.data.feature_names,
+        "sequences": fit.data.names,
+    }
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, dict):
+        return (
+            ", ".join(f"{key.replace('_', ' ')}: {count}" for key, count in value.items()) or "none"
+        )
+    return ("no", "yes")[value] if isinstance(value, bool) else str(value)
