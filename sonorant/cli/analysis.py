@@ -1,5 +1,113 @@
 """The commands `analyze`, `enhance` and `resynthesize`."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from sonorant.models.tube.result import Analysis
 
 app = typer.Typer()
+
+Source = Annotated[Path, Argument(metavar="IN", help="An audio file.")]
+Target = Annotated[Path, Argument(metavar="OUT", help="The audio file to write.")]
+MinPitch = Annotated[float, Option(help="The lowest pitch to look for, in Hz.")]
+MaxPitch = Annotated[float, Option(help="The highest pitch to look for, in Hz.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results.")]
+
+
+@app.command()
+def analyze(
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Audio files or folders.")],
+    out: Annotated[Path, Option(help="A folder for a CSV file per recording.")],
+    pitch_only: Annotated[bool, Option("--pitch-only", help="Skip the source and tract.")] = False,
+    pitch_tier: Annotated[
+        bool, Option("--pitch-tier", help="Also write Praat PitchTiers.")
+    ] = False,
+    plot: Annotated[bool, Option("--plot", help="Also draw the first 20 s of each.")] = False,
+    min_pitch: MinPitch = 55.0,
+    max_pitch: MaxPitch = 500.0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write pitch, voicing, formants and the glottal source every 10 ms, with 90% intervals."""
+    from tqdm.auto import tqdm
+
+    from sonorant.data.recording import as_recordings
+    from sonorant.data.writing import check_files_free
+    from sonorant.models.tube.model import AcousticTube
+    from sonorant.speech.analysis import write_pitch_tier, write_table
+
+    writers = {"csv": write_table} | ({"PitchTier": write_pitch_tier} if pitch_tier else {})
+    if plot:
+        from sonorant.plots.voice import write_picture
+
+        writers["png"] = write_picture
+    model, recordings = AcousticTube(min_pitch, max_pitch), as_recordings(inputs)
+    if out.is_file():
+        raise NotADirectoryError(f"{out}: is a file, but --out names a folder")
+    check_files_free(
+        (out / f"{one.name}.{kind}" for one in recordings for kind in writers), overwrite
+    )
+    analyses = model.analyze(recordings, pitch_only)
+    for analysis in tqdm(analyses, total=len(recordings), unit="file", disable=None, leave=False):
+        for kind, write in writers.items():
+            write(out / f"{analysis.recording.name}.{kind}", analysis)
+    typer.echo(f"Wrote the analysis of {len(recordings)} recordings to {out}")
+
+
+@app.command()
+def enhance(
+    source: Source,
+    target: Target,
+    min_pitch: MinPitch = 55.0,
+    max_pitch: MaxPitch = 500.0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Reduce steady background noise, which is estimated from the recording's pauses."""
+    from sonorant.data.recording import write_audio
+    from sonorant.speech.enhancement import enhanced_blocks
+
+    analysis = _analyze_one(source, target, (min_pitch, max_pitch), overwrite, pitch_only=True)
+    write_audio(
+        target, enhanced_blocks(analysis), analysis.recording.rate, analysis.recording.channels
+    )
+    typer.echo(f"Wrote {target}")
+
+
+@app.command()
+def resynthesize(
+    source: Source,
+    target: Target,
+    pitch_scale: Annotated[float, Option(help="Multiply the pitch, and keep the formants.")] = 1.0,
+    min_pitch: MinPitch = 55.0,
+    max_pitch: MaxPitch = 500.0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Rebuild speech from its fitted source and tract."""
+    from sonorant.data.recording import write_audio
+    from sonorant.speech.resynthesis import check_pitch_scale, resynthesized_blocks
+
+    check_pitch_scale(pitch_scale)
+    analysis = _analyze_one(source, target, (min_pitch, max_pitch), overwrite, pitch_only=False)
+    write_audio(target, resynthesized_blocks(analysis, pitch_scale), analysis.recording.rate, 1)
+    typer.echo(f"Wrote {target}")
+
+
+def _analyze_one(
+    source: Path, target: Path, pitches: tuple[float, float], overwrite: bool, pitch_only: bool
+) -> "Analysis":
+    """The analysis of `source`, once it is clear that `target` can be written."""
+    from sonorant.data.recording import audio_format
+    from sonorant.data.writing import check_files_free
+    from sonorant.models.tube.model import AcousticTube
+    from sonorant.speech.analysis import analysis_of
+
+    if source.is_dir():
+        raise IsADirectoryError(f"{source}: is a folder, but IN is one audio file")
+    if source.exists() and target.exists() and target.samefile(source):
+        raise ValueError(f"{target}: is the input, which would be lost; choose another name")
+    audio_format(target)
+    check_files_free([target], overwrite)
+    return analysis_of(source, None, AcousticTube(*pitches), pitch_only)

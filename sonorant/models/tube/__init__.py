@@ -1,0 +1,1 @@
+"""The probabilistic acoustic tube. `model.py` tells its story and joins the stages."""

@@ -1,0 +1,78 @@
+"""What a recording adds and takes away: its noise floor, and the band that it passes."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from sonorant.models.tube.spectrum import CEILING, RATE
+from sonorant.models.tube.tape import FRAME_RATE, Signal
+
+_WINDOW = 256
+_MOST_FRAMES = 400
+FREQUENCIES = np.fft.rfftfreq(_WINDOW, 1 / RATE)
+
+
+class Channel(NamedTuple):
+    """`noise` is scaled so that white noise of variance v reads v, at `FREQUENCIES`."""
+
+    noise: Float[np.ndarray, " bins"]
+    band: Float[np.ndarray, " 2"]
+
+
+def thin(frames: np.ndarray, most: int = _MOST_FRAMES) -> np.ndarray:
+    return frames[:: -(-len(frames) // most) or 1]
+
+
+def quiet_frames(
+    power: Float[np.ndarray, " frames"], voiced: Bool[np.ndarray, " frames"]
+) -> np.ndarray:
+    """The frames that hold only background, leaving out digital silence. There may be none."""
+    from scipy.ndimage import maximum_filter1d, minimum_filter1d, uniform_filter1d
+
+    # Judging a frame by its surroundings avoids picking the noise's own lulls.
+    steady = uniform_filter1d(power.astype(float), 7)
+    live = minimum_filter1d(power, 7) > 1e-10 * power.max()
+    free = live & ~maximum_filter1d(voiced, 5)
+    if not free.any():
+        return np.flatnonzero(free)
+    return np.flatnonzero(free & (steady <= 1.6 * np.quantile(steady[live], 0.08)))
+
+
+def _mean_spectrum(signal: Signal, frames: np.ndarray) -> np.ndarray:
+    window = np.blackman(_WINDOW)
+    spectra = np.fft.rfft(signal.windows(thin(frames), _WINDOW) * window)
+    return (abs(spectra) ** 2).mean(0) / (window @ window) + 1e-20
+
+
+def _band(speech: np.ndarray, rate: int, pitch: float) -> np.ndarray:
+    """A filter's edge is a cliff, steeper and deeper than a vocal tract makes."""
+    from scipy.ndimage import uniform_filter1d
+
+    def level(low: float, high: float) -> float:
+        return speech[(low <= FREQUENCIES) & (high > FREQUENCIES)].mean()
+
+    top, reach = min(CEILING, 0.45 * rate), 13
+    beyond = np.maximum.accumulate(speech[::-1])[::-1][reach:]
+    below = uniform_filter1d(speech, reach, origin=reach // 2)[:-reach]
+    cliffs = FREQUENCIES[:-reach][(beyond < 1e-3 * below) & (FREQUENCIES[:-reach] > 3000)]
+    top = min(top, cliffs[0] + 200) if len(cliffs) else top
+    lows = level(60, 250) / level(300, 900)
+    cut = (pitch < 190 and lows < 0.01) or (pitch < 260 and top < 3900 and lows < 0.1)
+    return np.float32([300 * cut, top])
+
+
+def estimate_channel(signal: Signal, span: slice, f0: np.ndarray, rate: int) -> Channel:
+    """`f0` covers the recording's `span` of the tape, and is NaN where unvoiced."""
+    hop, voiced = RATE // FRAME_RATE, np.isfinite(f0)
+    if not voiced.any():
+        return Channel(np.zeros(len(FREQUENCIES)), np.float32([0, min(CEILING, 0.45 * rate)]))
+    blocks = signal.samples[span.start * hop : span.stop * hop].reshape(-1, hop)
+    quiet = quiet_frames(np.einsum("fs,fs->f", blocks, blocks), voiced)
+    speech = _mean_spectrum(signal, span.start + np.flatnonzero(voiced))
+    band = _band(speech, rate, float(np.nanmedian(f0)))
+    if len(quiet):
+        noise = _mean_spectrum(signal, span.start + quiet)
+        return Channel(np.convolve(np.pad(noise, 2, "edge"), np.ones(5) / 5, "valid"), band)
+    # With no pause to go by, the deepest valley of the spectrum bounds white noise.
+    return Channel(np.full_like(speech, speech[(band[1] > FREQUENCIES)][8:].min()), band)

@@ -1,0 +1,244 @@
+"""The methods `nuts` and `guide`: the whole program on a few frames, from the staged fit.
+
+Each frame is fitted alone and nothing is integrated out, so this is a check on the staged fit's
+approximations. The sampler works in coordinates that the curvature at the start makes round.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PRNGKeyArray
+from numpyro.infer import autoguide, util
+
+from sonorant.data.notices import notify
+from sonorant.inference.parts import Part, check_count
+from sonorant.models.tube import background, comb, program, spectrum
+from sonorant.models.tube.program import Frames
+from sonorant.models.tube.result import OPEN_QUOTIENT_SCALE, Analysis
+from sonorant.models.tube.spectrum import DELAY, GAIN
+from sonorant.models.tube.stages import harmonic_count
+from sonorant.models.tube.tape import Tape
+
+QUANTITIES = ("f0", "f1", "f2", "f3", "open_quotient")
+
+
+class _Target(NamedTuple):
+    """One frame's posterior, over x such that the unconstrained sites are `centre + root x`."""
+
+    frames: Frames
+    limits: Array
+    sites: dict[str, Array]
+    centre: Array
+    root: Array
+
+    def _call(self, function: Any, x: Array, **options: Any) -> Any:
+        point = ravel_pytree(self.sites)[1](self.centre + self.root @ x)
+        arguments = self.frames, *self.limits, self.sites["phases"].shape[1]
+        return function(program.tube, arguments, {}, point, **options)
+
+    def potential(self, x: Array) -> Array:
+        return self._call(util.potential_energy, x)
+
+    def quantities(self, x: Array) -> Array:
+        found = self._call(util.constrain_fn, x, return_deterministic=True)
+        glottis = jnp.exp(found["parameters"][:, spectrum.GLOTTAL_FREQUENCY])
+        return jnp.r_[found["f0"], found["formants"][0, :3], OPEN_QUOTIENT_SCALE / glottis]
+
+
+@jax.jit
+def _rounded(target: _Target) -> _Target:
+    """Newton's method with a line search, which leaves the curvature at the mode in `root`."""
+    origin = jnp.zeros_like(target.centre)
+
+    def step(_: int, target: _Target) -> _Target:
+        gradient, hessian_times = jax.linearize(jax.grad(target.potential), origin)
+        values, vectors = jnp.linalg.eigh(jax.vmap(hessian_times)(jnp.eye(len(origin))))
+        root = vectors / jnp.sqrt(abs(values).clip(0.25))[None]
+        moves = -jnp.outer(jnp.r_[0, 0.5 ** jnp.arange(9)], root @ (root.T @ gradient))
+        move = moves[jnp.nanargmin(jax.vmap(target.potential)(moves))]
+        return target._replace(centre=target.centre + target.root @ move, root=target.root @ root)
+
+    return jax.lax.fori_loop(0, 12, step, target)
+
+
+class _Sampler(Part):
+    name: ClassVar[str] = "nuts"
+    chains: int = 2
+    warmup: int = 150
+    draws: int = 250
+
+    def run(self, key: PRNGKeyArray, target: _Target) -> tuple[Array, Array]:
+        kernel = numpyro.infer.NUTS(
+            potential_fn=target.potential, step_size=0.1, adapt_mass_matrix=False, max_tree_depth=7
+        )
+
+        def advance(state: Any, _: None) -> tuple[Any, tuple[Array, Array]]:
+            state = kernel.sample(state, (), {})
+            return state, (target.quantities(state.z), state.diverging)
+
+        def chain(key: PRNGKeyArray) -> tuple[Array, Array]:
+            state = kernel.init(key, self.warmup, jnp.zeros_like(target.centre), (), {})
+            values, diverged = jax.lax.scan(advance, state, length=self.warmup + self.draws)[1]
+            return values[self.warmup :], diverged[self.warmup :].sum()
+
+        values, diverged = jax.lax.map(chain, jax.random.split(key, self.chains))
+        return values, diverged.sum()
+
+
+class _Guide(Part):
+    name: ClassVar[str] = "guide"
+    max_iterations: int = 2000
+    draws: int = 500
+
+    def run(self, key: PRNGKeyArray, target: _Target) -> tuple[Array, Array]:
+        import optax
+
+        def rounded() -> None:
+            flat = dist.ImproperUniform(dist.constraints.real, (), target.centre.shape)
+            numpyro.factor("density", -target.potential(jnp.asarray(numpyro.sample("x", flat))))
+
+        start = numpyro.infer.init_to_value(values={"x": jnp.zeros_like(target.centre)})
+        guide = autoguide.AutoNormal(rounded, init_loc_fn=start, init_scale=0.3)
+        rate = optax.cosine_decay_schedule(0.02, self.max_iterations)
+        trainer = numpyro.infer.SVI(rounded, guide, optax.adam(rate), numpyro.infer.Trace_ELBO())
+        first, second = jax.random.split(key)
+        state = trainer.init(first)
+        state = jax.lax.scan(
+            lambda s, _: trainer.stable_update(s), state, length=self.max_iterations
+        )[0]
+        draws = guide.sample_posterior(
+            second, trainer.get_params(state), sample_shape=(self.draws,)
+        )
+        return jax.vmap(target.quantities)(draws["x"])[None], jnp.zeros((), int)
+
+
+METHODS: dict[str, Any] = {method.name: method for method in (_Sampler, _Guide)}
+
+
+@partial(jax.jit, static_argnums=0)
+def _run(method: Any, key: PRNGKeyArray, target: _Target) -> tuple[Array, Array]:
+    return method.run(key, target)
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """Draws of `QUANTITIES` as (chains, draws, frames), beside the staged fit that they check."""
+
+    analysis: Analysis
+    frames: np.ndarray
+    draws: dict[str, np.ndarray]
+    divergences: int
+
+    def table(self) -> Any:
+        """A row per frame and quantity, with both 90% intervals and the share of draws covered."""
+        import pandas as pd
+
+        parts = []
+        for name, draws in self.draws.items():
+            staged = {
+                f"staged{end}": self.analysis[name + end][self.frames]
+                for end in ("", "_low", "_high")
+            }
+            low, median, high = np.quantile(draws, [0.05, 0.5, 0.95], (0, 1))
+            inside = ((staged["staged_low"] <= draws) & (draws <= staged["staged_high"])).mean(
+                (0, 1)
+            )
+            sampled = {"median": median, "low": low, "high": high}
+            sampled["covered"] = np.where(np.isnan(staged["staged"]), np.nan, inside)
+            parts.append(
+                pd.DataFrame(
+                    {"time": self.analysis.time[self.frames], "quantity": name, **staged, **sampled}
+                )
+            )
+        return pd.concat(parts, ignore_index=True)
+
+    @property
+    def r_hat(self) -> float:
+        """The largest split R-hat."""
+        split = numpyro.diagnostics.split_gelman_rubin
+        return max(float(split(draws).max()) for draws in self.draws.values())
+
+    def to_arviz(self) -> Any:
+        import arviz
+
+        coordinates, dims = (
+            {"time": self.analysis.time[self.frames]},
+            {name: ["time"] for name in self.draws},
+        )
+        return arviz.from_dict({"posterior": self.draws}, coords=coordinates, dims=dims)
+
+
+def frames_of(analysis: Analysis, frames: np.ndarray) -> Frames:
+    """Frames of an analysed recording, as the program observes them."""
+    tape = Tape([analysis.recording], comb.RATE)
+    samples = tape.at_rate(spectrum.RATE).windows(frames + tape.spans[0].start, program.FRAME_SIZE)
+    polarity = jnp.asarray(float(analysis.full_shape().polarity))
+    return Frames(analysis.time[frames], samples, analysis.voiced[frames], polarity)  # type: ignore[arg-type]
+
+
+def _start(analysis: Analysis, frame: int, limits: np.ndarray, count: int) -> dict[str, np.ndarray]:
+    """The staged fit of one frame, as unconstrained values of the program's sites."""
+    shape, pitch, row = analysis.full_shape(), analysis.pitch, analysis.voiced[:frame].sum()
+    values, f0 = shape.mean[row : row + 1].copy(), pitch.f0[frame : frame + 1]
+    values[:, DELAY] = spectrum.wrap(values[:, DELAY])  # type: ignore[arg-type]
+    ideal = spectrum.voice(values, f0, spectrum.harmonic_orders(1, count))  # type: ignore[arg-type]
+    measured = shape.polarity * shape.amplitudes[row, :count] + 1e-12
+    clear = (abs(measured) ** 2 > 4 * shape.noise[row, :count]) & (
+        f0 * np.arange(1, count + 1) < shape.channel.band[1]
+    )
+    place = np.clip(np.log(f0 / limits[0]) / np.log(limits[1] / limits[0]), 1e-3, 1 - 1e-3)
+    turn = values[:, DELAY] / (4 * np.pi) + 0.5
+    levels = np.array([[values[0, GAIN], np.log(shape.powers[row, 1] + 1e-8) / 2 - 1]])
+    noise = np.interp(program.KNOTS, background.FREQUENCIES, shape.channel.noise)
+    return {
+        "pitch_steps": np.log(place / (1 - place))[None],
+        "chirp": pitch.chirp[frame : frame + 1],
+        "swell": pitch.swell[frame : frame + 1],
+        "shape_steps": spectrum.whiten(values)[:, :GAIN],
+        "level_steps": (levels - program.LEVEL_MEAN) / program.LEVEL_SD,
+        "delay": np.log(turn / (1 - turn)),
+        "log_magnitudes": np.where(clear, np.log(abs(measured)), ideal.magnitude),
+        "phases": ideal.phase + clear * spectrum.wrap(np.angle(measured) - ideal.phase),
+        "log_background": np.log(noise + 1e-6),
+    }
+
+
+def check(analysis: Analysis, method: Any, most: int, limits: np.ndarray, seed: int) -> Check:
+    """Run `method` on at most `most` frames, spread over those that are well inside a vowel."""
+    for name, value in vars(method).items():
+        check_count(name, value, least=4 if name == "draws" else 1)
+    inner = np.flatnonzero(np.convolve(analysis.voiced, np.ones(5))[2:-2] == 5)
+    if not len(inner):
+        raise ValueError(f"{analysis.recording}: has no 50 ms of voice for {method.name} to fit")
+    frames = np.unique(inner[((np.arange(most) + 0.5) * len(inner) / most).astype(int)])
+    count = harmonic_count(analysis.f0[frames].min())
+    observed, results = frames_of(analysis, frames), []
+    starts = [_start(analysis, frame, limits, count) for frame in frames]
+    with jax.enable_x64(True):
+        for index, start in enumerate(starts):
+            sites = {name: jnp.asarray(value, float) for name, value in start.items()}
+            centre = ravel_pytree(sites)[0]
+            one = Frames._make(
+                [*(part[index : index + 1] for part in observed[:3]), observed.polarity]
+            )  # type: ignore[index]
+            target = _rounded(
+                _Target(one, jnp.asarray(limits), sites, centre, jnp.eye(len(centre)))
+            )
+            key = jax.random.fold_in(jax.random.key(seed), index)
+            results.append(jax.device_get(_run(method, key, target)))
+    values = np.stack([draws for draws, _ in results], -2)
+    draws = {name: values[..., index] for index, name in enumerate(QUANTITIES)}
+    result = Check(analysis, frames, draws, int(sum(diverged for _, diverged in results)))
+    if method.name == "nuts" and (result.r_hat > 1.1 or result.divergences):
+        notify(
+            f"nuts did not converge on {analysis.recording}: R-hat is {result.r_hat:.2f}, with "
+            f"{result.divergences} divergences. Use more warmup and draws."
+        )
+    return result

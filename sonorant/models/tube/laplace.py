@@ -1,0 +1,113 @@
+"""The posterior mode and curvature of one frame's source and tract, given its harmonics."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from sonorant.kernels.numerics import einsum, matmul
+from sonorant.models.tube import spectrum
+from sonorant.models.tube.harmonics import Harmonics, neighbourly
+from sonorant.models.tube.spectrum import HAS_PRIOR, PRIOR_ROOT, SIZE, LogSpectrum, Parameters
+
+# Degrees of freedom: of one harmonic's error, and of the scale that a frame's errors share.
+# The latter lets a frame whose phase a room or microphone has spoilt fall back on magnitudes.
+_TAILS, _SCALE_TAILS = 4.0, 4.0
+
+
+class Evidence(NamedTuple):
+    """Harmonics as noisy logs. One that is out of the band has no precision."""
+
+    f0: Float[Array, " frames"]
+    value: LogSpectrum
+    precision: LogSpectrum
+
+    @property
+    def orders(self) -> Array:
+        return spectrum.harmonic_orders(*self.value.magnitude.shape)
+
+
+class Expansion(NamedTuple):
+    """The negative log posterior, and the gradient and curvature of the log-likelihood alone."""
+
+    point: Parameters
+    cost: Float[Array, " frames"]
+    gradient: Parameters
+    curvature: Float[Array, "frames size size"]
+
+
+def as_evidence(harmonics: Harmonics, f0: Array, band: Array, background: Array) -> Evidence:
+    """`band` is each frame's lowest and highest usable frequency; `background` is a variance."""
+    frequencies = f0[:, None] * spectrum.harmonic_orders(*harmonics.noise.shape)
+    inside = (frequencies >= band[:, :1]) & (frequencies <= band[:, 1:])
+    power, noise = abs(harmonics.amplitudes) ** 2 + 1e-20, neighbourly(harmonics.noise)
+    background = jnp.minimum(background, 2 * noise)
+    # Breath passes through the tract too, so it shows the formants where harmonics fade.
+    total = power + harmonics.noise
+    speech = jnp.maximum(total - 2 * background, background / 4)
+    buried = (2 * background / neighbourly(total)).clip(0, 1) ** 2
+    scatter = noise / (2 * power)
+    magnitude = spectrum.magnitude_sd(frequencies) ** 2 + jnp.minimum(scatter, 0.1) + 2 * buried
+    # A channel that cuts the lowest harmonics has also turned the phase of the rest.
+    phased = inside & (scatter < 0.25) & (band[:, :1] == 0)
+    return Evidence(
+        f0,
+        LogSpectrum(jnp.log(speech) / 2, jnp.angle(harmonics.amplitudes)),
+        LogSpectrum(inside / magnitude, phased / (spectrum.phase_sd(frequencies) ** 2 + scatter)),
+    )
+
+
+def residuals(point: Parameters, evidence: Evidence) -> LogSpectrum:
+    model = spectrum.voice(spectrum.natural(point), evidence.f0, evidence.orders)
+    value = evidence.value
+    return LogSpectrum(value.magnitude - model.magnitude, spectrum.wrap(value.phase - model.phase))
+
+
+def robust(residual: Array, precision: Array) -> tuple[Array, Array]:
+    """The cost of Student errors with an unknown common scale, and their effective precisions."""
+    squares = precision * residual**2
+    total = _SCALE_TAILS + (_TAILS + 1) * jnp.log1p(squares / _TAILS).sum(1)
+    count = _SCALE_TAILS + (precision > 0).sum(1)
+    weights = (count / total)[:, None] * precision * (_TAILS + 1) / (_TAILS + squares)
+    return count / 2 * jnp.log(total / count), weights
+
+
+def prior_cost(point: Array) -> Array:
+    return (point[..., : spectrum.GAIN] ** 2).sum(-1) / 2
+
+
+def expand(point: Parameters, evidence: Evidence, phase: bool) -> Expansion:
+    slopes = spectrum.voice_slopes(spectrum.natural(point), evidence.f0, evidence.orders)
+    errors, cost, moments = residuals(point, evidence), prior_cost(point), jnp.zeros(())
+    for part in range(1 + phase):
+        own, weights = robust(errors[part], evidence.precision[part])
+        rows = jnp.concatenate([slopes[part], errors[part][:, None]], 1) * weights[:, None] ** 0.5
+        cost, moments = cost + own, moments + einsum("fph,fqh->fpq", rows, rows)
+    root = jnp.asarray(PRIOR_ROOT)
+    curvature = einsum("pi,fpq,qj->fij", root, moments[:, :SIZE, :SIZE], root)
+    return Expansion(point, cost, matmul(moments[:, SIZE, :SIZE], root), curvature)
+
+
+def solve(curvature: Array, ridge: Array, right: Float[Array, "frames size columns"]) -> Array:
+    matrix = curvature + np.eye(SIZE, dtype=np.float32)[None] * ridge[:, :, None]
+    return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), right)
+
+
+def descend(start: Parameters, evidence: Evidence, steps: int, phase: bool) -> Expansion:
+    """Levenberg-Marquardt. A step that would raise a frame's cost is not taken."""
+
+    def step(_: int, state: tuple[Expansion, Array]) -> tuple[Expansion, Array]:
+        here, damping = state
+        downhill = here.gradient - here.point * HAS_PRIOR[None]
+        change = solve(here.curvature, HAS_PRIOR[None] + damping[:, None], downhill[..., None])
+        there = expand(here.point + change[..., 0], evidence, phase)
+        better = there.cost < here.cost
+        chosen = jax.tree.map(jax.vmap(jnp.where), Expansion(*[better] * 4), there, here)
+        return chosen, jnp.where(better, damping / 3, damping * 8 + 4)
+
+    # The first turn takes a step of zero, which spares compiling `expand` twice.
+    flat = jnp.zeros((len(start), SIZE, SIZE), start.dtype)
+    first = Expansion(start, jnp.full_like(evidence.f0, jnp.inf), start * HAS_PRIOR[None], flat)
+    return jax.lax.fori_loop(0, steps + 1, step, (first, jnp.full_like(evidence.f0, 6)))[0]

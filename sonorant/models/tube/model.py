@@ -1,0 +1,135 @@
+"""The probabilistic acoustic tube.
+
+A Markov chain switches voicing on and off, and the pitch drifts. A glottal pulse, whose open phase
+is anticausal, repeats at that pitch and passes through a minimum-phase tract of six formants.
+Breath passes through the same tract, and background noise is added. `program.py` draws all this;
+`stages.py` inverts it.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from numpyro.infer import Predictive
+
+from sonorant.data.notices import listing
+from sonorant.data.recording import Recording, as_recordings
+from sonorant.inference.model import AbstractStagedModel
+from sonorant.inference.parts import check_count, check_positive
+from sonorant.models.tube import checking, program, stages, synthesis
+from sonorant.models.tube.program import Frames
+from sonorant.models.tube.result import Analysis
+from sonorant.models.tube.spectrum import CEILING
+from sonorant.models.tube.tape import FRAME_RATE, take
+
+_PITCH_LIMITS = 30, 1500
+
+
+@dataclass(frozen=True, eq=False)
+class TubeFit(Sequence[Analysis]):
+    """An `Analysis` per recording, by position. `nuts` and `guide` add a `Check` of each."""
+
+    model: "AcousticTube"
+    method: str
+    analyses: tuple[Analysis, ...]
+    checks: tuple[checking.Check, ...] = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.analyses[index]
+
+    def __len__(self) -> int:
+        return len(self.analyses)
+
+    def to_arviz(self, index: int = 0) -> Any:
+        if not self.checks:
+            raise ValueError("the staged fit has intervals but no draws; use nuts or guide")
+        return self.checks[index].to_arviz()
+
+
+class AcousticTube(AbstractStagedModel):
+    """Pitch, voicing, glottal source and vocal tract. The pitch range is in Hz."""
+
+    name: ClassVar[str] = "acoustic-tube"
+    methods: ClassVar[tuple[str, ...]] = ("staged", *checking.METHODS)
+    min_pitch: float = 55.0
+    max_pitch: float = 500.0
+
+    def __check_init__(self) -> None:
+        check_positive("min_pitch", self.min_pitch)
+        check_positive("max_pitch", self.max_pitch)
+        least, most = _PITCH_LIMITS
+        if not least <= self.min_pitch < self.max_pitch <= most:
+            raise ValueError(
+                f"the pitch range must rise and lie within {least} to {most} Hz, "
+                f"but it is {self.min_pitch:g} to {self.max_pitch:g}"
+            )
+
+    @property
+    def harmonics(self) -> int:
+        return stages.harmonic_count(self.min_pitch)
+
+    def __call__(self, frames: Frames) -> None:
+        """The NumPyro program. Its site "samples" is 30 ms at 12 kHz around each of the times."""
+        program.tube(frames, self.min_pitch, self.max_pitch, self.harmonics)
+
+    def analyze(
+        self, recordings: Sequence[Recording], pitch_only: bool = False
+    ) -> Iterator[Analysis]:
+        """The staged fit, one recording after another, so that a corpus need not fit in memory."""
+        return stages.analyze(recordings, float(self.min_pitch), float(self.max_pitch), pitch_only)
+
+    def fit_in_stages(self, data: Any, method: str | None, seed: int, **settings: Any) -> TubeFit:
+        """`data` is what `as_recordings` takes, with the setting `rate` for bare arrays."""
+        method = method or self.methods[0]
+        if method not in self.methods:
+            raise ValueError(
+                f"AcousticTube cannot be fitted by {method!r}; use {listing(self.methods)}"
+            )
+        driver = checking.METHODS.get(method)
+        own = (
+            ["frames", *(f.name for f in dataclasses.fields(driver))] if driver else ["pitch_only"]
+        )
+        for name in settings.keys() - {"rate", *own}:
+            raise ValueError(f"{method} has no setting {name!r}; it has {listing(['rate', *own])}")
+        recordings, frames = (
+            as_recordings(data, settings.pop("rate", None)),
+            settings.pop("frames", 4),
+        )
+        check_count("frames", frames)
+        analyses = tuple(self.analyze(recordings, settings.pop("pitch_only", False)))
+        if driver is None:
+            return TubeFit(self, method, analyses)
+        limits = np.array([self.min_pitch, self.max_pitch], float)
+        checks = (checking.check(one, driver(**settings), frames, limits, seed) for one in analyses)
+        return TubeFit(self, method, analyses, tuple(checks))
+
+    def sample(
+        self, seconds: float = 2.0, seed: int = 0
+    ) -> tuple[np.ndarray, int, dict[str, np.ndarray]]:
+        """Babble from the prior: samples, their rate, and the program's sites every 10 ms.
+
+        The program leaves each frame's delay free. Here one running phase joins the frames.
+        """
+        check_positive("seconds", seconds)
+        count = int(np.ceil(seconds * FRAME_RATE))
+        with jax.enable_x64(False):
+            draw = jax.jit(Predictive(self, num_samples=1))
+            drawn = draw(jax.random.key(seed), Frames(np.arange(count) / FRAME_RATE))  # type: ignore[arg-type]
+        sites = {name: np.asarray(values)[0] for name, values in drawn.items()}
+        f0, voiced = sites["f0"], sites["voiced"]
+        carrier, sign = synthesis.running_carrier(f0, voiced), 2 * sites["positive"] - 1
+        bins = np.searchsorted(program.FRAME_FREQUENCIES[:-1], synthesis.NOISE_FREQUENCIES)
+
+        def frames_at(i: np.ndarray) -> np.ndarray:
+            top = np.float32(CEILING) * voiced[i]
+            ideal = synthesis.parametric(sites["parameters"][i], f0[i], f0[i], top, self.harmonics)
+            voice = synthesis.harmonic_frames(take(carrier, i), ideal)
+            return sign * voice + synthesis.noise_frames(
+                i, sites["noise_spectrum"][i][:, bins], seed
+            )
+
+        samples = synthesis.overlap_add(frames_at, count)
+        return 0.5 * samples / abs(samples).max(), synthesis.RATE, sites

@@ -1,0 +1,178 @@
+"""Stage 1: the posterior over voicing and a grid of pitches, by forward-backward.
+
+The combs' Bayes factors assume that all that is not voice is smooth Gaussian noise, and so they
+overstate their case. Weights learnt by benchmarks/fit_voicing.py temper them, and a small network
+turns them, with the levels around each frame, into the odds of voicing.
+"""
+
+import functools
+from importlib import resources
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from sonorant.kernels.hmm import hmm_posterior
+from sonorant.kernels.numerics import matmul
+from sonorant.models.tube import comb
+from sonorant.models.tube.tape import Tape, in_blocks, take
+
+type Weights = dict[str, Array]
+
+CONTEXT = 3
+SWITCH_PROBABILITY = 0.04
+_STEP_SEMITONES = 0.4
+_JUMP_PROBABILITY = 1e-4
+# Overlapping frames repeat each other's evidence.
+_PITCH_TEMPER = 0.5
+_NEAR_STEPS = 6
+_LEVEL_SPAN = 301
+
+
+class Track(NamedTuple):
+    """Given voicing: `log_f0` and `spread` describe the main mode, `low` and `high` the whole."""
+
+    voiced_probability: Float[np.ndarray, " frames"]
+    log_f0: Float[np.ndarray, " frames"]
+    spread: Float[np.ndarray, " frames"]
+    low: Float[np.ndarray, " frames"]
+    high: Float[np.ndarray, " frames"]
+
+
+@functools.cache
+def learnt_weights() -> Weights:
+    with (resources.files(__package__) / "voicing.npz").open("rb") as file, np.load(file) as saved:
+        return {name: jnp.asarray(saved[name], jnp.float32) for name in saved}
+
+
+def _height(grid: Array) -> Array:
+    """Pitch on a scale of ±1 over the range on which the weights were learnt."""
+    return jnp.clip(jnp.log(grid / 166) / 1.1, -1, 1)
+
+
+def pitch_scores(kinds: list[Array], grid: Array, weights: Weights) -> Array:
+    powers = jnp.stack([_height(grid) ** power for power in range(3)])
+    scales = matmul(weights["kinds"], powers)
+    return sum((kind * scales[i][None] for i, kind in enumerate(kinds)), scales[-1][None])
+
+
+def _compress(values: Array) -> Array:
+    return jnp.sign(values) * jnp.log1p(abs(values))
+
+
+@jax.jit
+def _measure(frames: Array, windows: tuple, grid: Array, weights: Weights) -> tuple[Array, ...]:
+    kinds = comb.evidence(frames, windows)
+    scores = pitch_scores(kinds, grid, weights)
+    best = scores.argmax(1)[:, None]
+    at_best = [jnp.take_along_axis(kind, best, 1) for kind in (*kinds, scores)]
+    cues = jnp.concatenate([_compress(jnp.concatenate(at_best, 1)), _height(grid)[best]], 1)
+    return scores, cues, comb.band_levels(frames)
+
+
+def _relative_levels(levels: Float[np.ndarray, "frames bands"]) -> np.ndarray:
+    """Levels against the loudest sound and the quietest in the seconds around."""
+    from scipy.ndimage import maximum_filter1d, minimum_filter1d, uniform_filter1d
+
+    steady = uniform_filter1d(levels, 7, 0)
+    peak = maximum_filter1d(steady[:, :4].sum(1), _LEVEL_SPAN)[:, None] + comb.FLOOR
+    least = 1e-5 * peak
+    floor, levels = np.maximum(minimum_filter1d(steady, _LEVEL_SPAN, 0), 0) + least, levels + least
+    return np.c_[np.log(levels / peak) / 4 + 1, np.tanh(np.log(levels / floor) / 4)]
+
+
+def measure(
+    tape: Tape, lowest: float, highest: float, weights: Weights
+) -> tuple[Float[np.ndarray, "frames pitches"], Float[np.ndarray, "frames cues"], np.ndarray]:
+    """Each pitch's score, the cues to voicing, and whether there is any sound at all."""
+    windows = comb.combs(lowest, highest)
+    grid, size = comb.pitch_grid(lowest, highest).astype(np.float32), len(windows[0].window)
+    scores, cues, levels = in_blocks(
+        lambda frames: _measure(tape.signal.windows(frames, size), windows, grid, weights),
+        tape.num_frames,
+        128,
+    )
+    relative = np.zeros((len(levels), 2 * levels.shape[1]), np.float32)
+    for span in tape.spans:
+        relative[span] = _relative_levels(levels[span])
+    return scores, np.c_[cues, relative], tape.valid & (levels.sum(1) > 3 * comb.FLOOR)
+
+
+def _shift(values: Array, steps: int, axis: int = 0) -> Array:
+    padding = [(abs(steps),) * 2 if index == axis else (0, 0) for index in range(values.ndim)]
+    start = abs(steps) + steps
+    return jax.lax.slice_in_dim(
+        jnp.pad(values, padding), start, start + values.shape[axis], 1, axis
+    )
+
+
+def with_continuity(scores: Array, cues: Array, audible: Bool[Array, " frames"]) -> Array:
+    """The cues, and how well one pitch explains a frame together with its neighbours."""
+    scores = jnp.where(audible[:, None], scores, 0)
+    loose = jnp.maximum(scores, jnp.maximum(_shift(scores, 1, 1), _shift(scores, -1, 1)))
+    sides = [(scores + _shift(loose, side) + _shift(loose, 2 * side)).max(1) for side in (-1, 1)]
+    cues = jnp.concatenate([cues, _compress(jnp.stack(sides, 1) / 3)], 1)
+    return jnp.where(audible[:, None], cues, 0)
+
+
+def voicing_log_odds(cues: Float[Array, "frames cues"], weights: Weights) -> Array:
+    def layer(name: str, inputs: Array) -> Array:
+        return matmul(inputs, weights[name][1:]) + weights[name][:1]
+
+    hidden = jax.nn.relu(layer("frame", cues))
+    around = jnp.concatenate([_shift(hidden, step) for step in range(-CONTEXT, CONTEXT + 1)], 1)
+    return layer("odds", jax.nn.relu(layer("context", around)))[:, 0]
+
+
+@functools.lru_cache(8)
+def chain(pitches: int) -> tuple[np.ndarray, np.ndarray]:
+    """Log initial and transition probabilities. The last state is unvoiced."""
+    semitones = np.arange(pitches) * 12 / comb.STEPS_PER_OCTAVE
+    moves = np.exp(-abs(semitones[:, None] - semitones) / _STEP_SEMITONES)
+    moves = (1 - _JUMP_PROBABILITY) * moves / moves.sum(1)[:, None] + _JUMP_PROBABILITY / pitches
+    transition = np.full((pitches + 1, pitches + 1), SWITCH_PROBABILITY / pitches)
+    transition[:-1, :-1] = (1 - SWITCH_PROBABILITY) * moves
+    transition[:, -1] = np.r_[np.full(pitches, SWITCH_PROBABILITY), 1 - SWITCH_PROBABILITY]
+    initial = np.r_[np.full(pitches, 0.5 / pitches), 0.5]
+    return np.log(initial, dtype=np.float32), np.log(transition, dtype=np.float32)
+
+
+def state_scores(scores: Array, log_odds: Array, audible: Array, weights: Weights) -> Array:
+    """Log emissions. The floors keep every path within reach of the fast recursion."""
+    slope, offset = weights["calibration"]
+    voiced = jnp.where(audible, jnp.clip(slope * log_odds + offset, -12, 12), -25)
+    shape = jnp.maximum(_PITCH_TEMPER * (scores - scores.max(1, keepdims=True)), -20)
+    return jnp.pad(shape + voiced[:, None], ((0, 0), (0, 1)))
+
+
+@jax.jit
+def _smooth(frames: tuple, log_chain: tuple, grid: Array, weights: Weights) -> tuple[Array, ...]:
+    scores, cues, audible, starts = frames
+    log_odds = voicing_log_odds(with_continuity(scores, cues, audible), weights)
+    emission = state_scores(scores, log_odds, audible, weights)
+    marginals = hmm_posterior(*log_chain, emission, starts=starts).marginals[:, :-1]
+    voiced, log_grid, steps = marginals.sum(1), jnp.log(grid), jnp.arange(len(grid))
+    near = abs(steps[None] - marginals.argmax(1)[:, None]) <= _NEAR_STEPS
+    mode = jnp.where(near, marginals + 1e-30, 0)
+    mode /= mode.sum(1, keepdims=True)
+    mean = matmul(mode, log_grid)
+    spread = jnp.sqrt((mode * (log_grid[None] - mean[:, None]) ** 2).sum(1))
+    # Only rival modes may widen the interval: the main one is refined beyond the grid.
+    rivals = jnp.where(near, 0, marginals) / (voiced[:, None] + 1e-30)
+    below = matmul(rivals, (steps[:, None] <= steps[None]).astype(rivals.dtype))
+    low = jnp.where(below > 0.05, log_grid[None], jnp.inf).min(1)
+    high = jnp.where(below[:, -1:] - below + rivals > 0.05, log_grid[None], -jnp.inf).max(1)
+    return jnp.minimum(voiced, 1), mean, spread, low, high
+
+
+def track(tape: Tape, lowest: float, highest: float) -> Track:
+    weights, grid = learnt_weights(), comb.pitch_grid(lowest, highest).astype(np.float32)
+    starts = np.diff(tape.owner, prepend=-2) != 0
+    frames, log_chain = (*measure(tape, lowest, highest, weights), starts), chain(len(grid))
+
+    def smooth(indices: np.ndarray) -> tuple[Array, ...]:
+        return _smooth(take(frames, indices), log_chain, grid, weights)
+
+    return Track(*in_blocks(smooth, tape.num_frames, 512, margin=32))

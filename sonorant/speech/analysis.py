@@ -1,0 +1,51 @@
+"""Pitch, formants and the glottal source of recordings, and the files that hold them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sonorant.data.recording import as_recording, as_recordings
+from sonorant.data.writing import atomically, write_csv
+from sonorant.models.tube.model import AcousticTube
+from sonorant.models.tube.result import Analysis
+
+
+def analyze(
+    audio: Any,
+    rate: int | None = None,
+    *,
+    pitch_only: bool = False,
+    model: AcousticTube | None = None,
+) -> list[Analysis]:
+    """An `Analysis` for each recording: files, folders, (samples, rate), or arrays at `rate`."""
+    return list((model or AcousticTube()).analyze(as_recordings(audio, rate), pitch_only))
+
+
+def analysis_of(
+    audio: Any, rate: int | None, model: AcousticTube | None, pitch_only: bool
+) -> Analysis:
+    """`audio` if it is an analysis already, and otherwise that of the one recording that it is."""
+    if isinstance(audio, Analysis):
+        return audio
+    return analyze(as_recording(audio, rate), pitch_only=pitch_only, model=model)[0]
+
+
+def write_table(path: Path, analysis: Analysis) -> None:
+    """A CSV file of every column, with empty cells for NaN."""
+    times, *others = analysis.columns.values()
+    rows = (
+        [f"{time:.2f}", *("" if cell != cell else f"{cell:.6g}" for cell in cells.tolist())]
+        for time, cells in zip(times, np.stack(others, 1), strict=True)
+    )
+    write_csv(path, list(analysis.columns), rows)
+
+
+def write_pitch_tier(path: Path, analysis: Analysis) -> None:
+    """The voiced frames as a Praat PitchTier."""
+    from praatio.data_classes.data_point import PointObject2D
+
+    points = zip(analysis.time.tolist(), analysis.f0.astype(float).round(3).tolist(), strict=True)
+    voiced = [(time, f0) for time, f0 in points if np.isfinite(f0)]
+    with atomically(path) as draft:
+        PointObject2D(voiced, "PitchTier", 0, analysis.recording.duration).save(str(draft))

@@ -1,0 +1,110 @@
+"""Speech from the tube's parameters alone, at its own pitch or another."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from sonorant.inference.parts import check_positive
+from sonorant.models.tube import spectrum, synthesis
+from sonorant.models.tube.harmonics import periods
+from sonorant.models.tube.model import AcousticTube
+from sonorant.models.tube.result import Analysis
+from sonorant.models.tube.synthesis import HOP, NOISE_FREQUENCIES, RATE, WINDOW
+from sonorant.models.tube.tape import Signal, take
+from sonorant.speech.analysis import analysis_of
+
+_NOISE_BANDS = 32
+_PITCH_SCALES = 0.25, 4
+
+
+def check_pitch_scale(pitch_scale: float) -> None:
+    check_positive("the pitch scale", pitch_scale)
+    least, most = _PITCH_SCALES
+    if not least <= pitch_scale <= most:
+        raise ValueError(f"the pitch scale must be from {least} to {most}, not {pitch_scale:g}")
+
+
+def _band_smoother() -> Float[np.ndarray, "bins bins"]:
+    """Reduces a periodogram to the levels of mel bands, and interpolates between them."""
+    place = np.log1p(NOISE_FREQUENCIES / 900)
+    triangles = np.maximum(
+        0, 1 - abs(place * (_NOISE_BANDS - 1) / place[-1] - np.arange(_NOISE_BANDS)[:, None])
+    )
+    return ((triangles / triangles.sum(1, keepdims=True)).T @ triangles).astype(np.float32)
+
+
+def _breath_share(
+    amplitudes: np.ndarray, noise: np.ndarray, f0: np.ndarray, top: float
+) -> np.ndarray:
+    """The aperiodic share of voiced frames' power at each frequency."""
+    harmonic = np.clip(
+        np.round(NOISE_FREQUENCIES / f0[:, None]).astype(int) - 1, 0, noise.shape[1] - 1
+    )
+    breath = noise * np.asarray(periods(f0))[:, None] / 3  # type: ignore[arg-type]
+    share = np.take_along_axis(breath / (breath + abs(amplitudes) ** 2 + 1e-20), harmonic, 1)
+    # The model's harmonics already carry much of the breath's power.
+    return np.where(top < NOISE_FREQUENCIES, 1, share**2)
+
+
+def resynthesize(
+    audio: Any,
+    rate: int | None = None,
+    *,
+    pitch_scale: float = 1.0,
+    model: AcousticTube | None = None,
+    seed: int = 0,
+) -> tuple[np.ndarray, int]:
+    """One recording, or its `Analysis`, rebuilt in mono at its own length and rate."""
+    check_pitch_scale(pitch_scale)
+    analysis = analysis_of(audio, rate, model, pitch_only=False)
+    blocks = resynthesized_blocks(analysis, pitch_scale, seed)
+    return np.concatenate(list(blocks)), analysis.recording.rate
+
+
+def resynthesized_blocks(
+    analysis: Analysis, pitch_scale: float, seed: int = 0
+) -> Iterator[np.ndarray]:
+    import soxr
+
+    # A frame of silence after the end makes up for rounding in the resampler.
+    parts = np.split(
+        waveform := _render(analysis, pitch_scale, seed), range(2**20, len(waveform), 2**20)
+    )
+    parts.append(np.zeros(HOP, np.float32))
+    stream, left = soxr.ResampleStream(RATE, analysis.recording.rate, 1), analysis.recording.length
+    for part in parts:
+        block = stream.resample_chunk(part, last=part is parts[-1])[:left]
+        left -= len(block)
+        yield block
+
+
+def _render(analysis: Analysis, pitch_scale: float, seed: int = 0) -> Float[np.ndarray, " samples"]:
+    """The waveform at `synthesis.RATE`. Only band levels of the noise come from the recording."""
+    shape, voiced, count = analysis.full_shape(), analysis.voiced, len(analysis.f0)
+    original = np.zeros((count + 2) * HOP, np.float32)
+    mono = analysis.recording.mono(RATE)
+    np.subtract(mono, mono.mean(), out=original[HOP:][: len(mono)])
+    del mono
+    original /= (gain := max(float(original.max()), -float(original.min()), 1e-30))
+    signal, smoother = Signal(original, RATE), _band_smoother()
+    carrier = synthesis.running_carrier(analysis.f0 * pitch_scale, voiced)
+    rows, top = (np.cumsum(voiced) - 1).clip(0), shape.channel.band[1]
+    harmonics = 16 * int(np.ceil(spectrum.CEILING / carrier.f0.min() / 16))
+
+    def frames_at(i: np.ndarray) -> np.ndarray:
+        periodogram = abs(np.fft.rfft(signal.windows(i + 1, 2 * HOP) * WINDOW)) ** 2
+        power, voice = periodogram @ smoother / (WINDOW @ WINDOW), np.zeros(())
+        if voiced[i].any():
+            f0, row = carrier.f0[i] / np.float32(pitch_scale), rows[i]
+            share = _breath_share(shape.amplitudes[row], shape.noise[row], f0, top)
+            power *= np.where(voiced[i, None], share, 1)
+            ideal = synthesis.parametric(
+                shape.mean[row], f0, carrier.f0[i], top * voiced[i], harmonics
+            )
+            voice = np.asarray(synthesis.harmonic_frames(take(carrier, i), ideal))
+        noise = synthesis.noise_frames(i, power, seed)
+        return shape.polarity * shape.gain * voice + gain * noise
+
+    return synthesis.overlap_add(frames_at, count)
