@@ -1,5 +1,140 @@
-"""The commands `train`, `recognize` and `align`."""
+"""The commands `train`, `recognize`, `align` and `ivectors`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
+from typer import Argument, Option
+
+from sonorant.cli.fitting import Overwrite
 
 app = typer.Typer()
+
+Run = Annotated[Path, Argument(help="A folder that `sonorant train` wrote.")]
+Source = Annotated[
+    Path,
+    Argument(metavar="MANIFEST", help="A CSV of path,speaker,text, or a Kaldi or Sphinx folder."),
+]
+Adapt = Annotated[
+    Literal["none", "utterance", "speaker"], Option(help="What shares one set of adapted means.")
+]
+Grouping = Literal["utterance", "speaker"]
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@app.command()
+def train(
+    manifest: Source,
+    out: Annotated[Path, Option(help="A new folder for the recogniser.")],
+    lexicon: Annotated[
+        Path | None, Option(help="Pronunciations. Without them each word has its own model.")
+    ] = None,
+    model: Literal["supervector-hmm"] = "supervector-hmm",
+    components: Annotated[int | None, Option(help="Gaussians per state.")] = None,
+    rank: Annotated[int | None, Option(help="The size of a speaker's vector.")] = None,
+    states: Annotated[int | None, Option(help="States per phone, or per whole word.")] = None,
+    context_count: Annotated[
+        int | None, Option(help="Occurrences that earn a phone in context a model; 0 for never.")
+    ] = None,
+    center: Annotated[
+        Literal["utterance", "speaker", "none"] | None, Option(help="Whose mean to subtract.")
+    ] = None,
+    group_by: Annotated[Grouping | None, Option(help="What shares a vector in training.")] = None,
+    iterations: Annotated[int | None, Option(help="Sweeps per stage.")] = None,
+    seed: int = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a speech recogniser from transcripts."""
+    from sonorant.speech import recognition
+    from sonorant.speech.recognition.storage import check_destination
+
+    settings = _given(components=components, rank=rank, states=states, iterations=iterations)
+    settings |= _given(context_count=context_count, center=center, group_by=group_by)
+    check_destination(out, overwrite)
+    utterances = recognition.read_manifest(manifest, "train")
+    typer.echo(f"Training {model} on {utterances}", err=True)
+    recognizer = recognition.train(utterances, lexicon, seed=seed, **settings)
+    recognizer.save(out, overwrite=overwrite)
+    typer.echo(f"{recognizer}\nSaved to {out}")
+
+
+@app.command()
+def recognize(
+    run: Run,
+    manifest: Source,
+    out: Annotated[Path, Option(help="A CSV file for the columns path and text.")],
+    adapt: Adapt = "utterance",
+    lm: Annotated[
+        str | None, Option(help="An ARPA file or 'loop'; by default the training bigram.")
+    ] = None,
+    single_word: Annotated[bool, Option("--single-word", help="One word an utterance.")] = False,
+    method: Annotated[str | None, Option(help="supervector, map, mllr or eigenvoice.")] = None,
+    lm_weight: Annotated[float | None, Option(help="Scales the language model.")] = None,
+    word_penalty: Annotated[float | None, Option(help="Raise it for fewer insertions.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the words of each utterance, and print the word error if there are transcripts."""
+    from sonorant.data.writing import as_text, check_files_free, write_csv
+    from sonorant.speech import recognition
+
+    check_files_free([out], overwrite)
+    recognizer, utterances = _open(run, manifest)
+    settings = _given(adapt=adapt, method=method, lm_weight=lm_weight, word_penalty=word_penalty)
+    texts = recognizer.recognize(utterances, lm=lm, single_word=single_word, **settings)
+    rows = ((as_text(u.name), as_text(text)) for u, text in zip(utterances, texts, strict=True))
+    write_csv(out, ["path", "text"], rows)
+    typer.echo(f"Wrote the text of {len(texts)} utterances to {out}", err=True)
+    if any(utterance.words for utterance in utterances):
+        typer.echo(recognition.word_errors(utterances, texts))
+
+
+@app.command()
+def align(
+    run: Run,
+    manifest: Source,
+    out: Annotated[Path, Option(help="A folder for the TextGrids.")],
+    adapt: Adapt = "utterance",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the times of each transcript's words and phones."""
+    from sonorant.data.notices import listing
+    from sonorant.data.writing import check_files_free
+    from sonorant.speech.recognition.alignment import textgrid_paths
+
+    recognizer, utterances = _open(run, manifest)
+    paths = textgrid_paths(out, utterances)
+    check_files_free(paths, overwrite)
+    alignments = recognizer.align(utterances, adapt=adapt)
+    for path, alignment in zip(paths, alignments, strict=True):
+        if alignment:
+            alignment.save(path)
+    typer.echo(f"Wrote {sum(map(bool, alignments))} TextGrids to {out}")
+    if failed := [u.name for u, found in zip(utterances, alignments, strict=True) if not found]:
+        raise ValueError(f"the audio is too short for its transcript in {listing(failed)}")
+
+
+@app.command()
+def ivectors(
+    run: Run,
+    manifest: Source,
+    out: Annotated[Path, Option(help="A CSV file.")],
+    by: Annotated[Grouping, Option(help="What shares a vector.")] = "utterance",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each utterance's or speaker's vector, with its standard deviations."""
+    from sonorant.data.writing import check_files_free
+
+    check_files_free([out], overwrite)
+    recognizer, utterances = _open(run, manifest)
+    vectors = recognizer.ivectors(utterances, by)
+    vectors.save(out, overwrite=overwrite)
+    typer.echo(f"Wrote {len(vectors.names)} vectors to {out}")
+
+
+def _open(run: Path, manifest: Path) -> tuple[Any, Any]:
+    from sonorant.speech import recognition
+
+    return recognition.load_recognizer(run), recognition.read_manifest(manifest, "test")

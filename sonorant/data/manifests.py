@@ -1,0 +1,154 @@
+"""Lists of recordings: CSV manifests, and Kaldi's and Sphinx's data folders."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from sonorant.data.dataset import column_key
+from sonorant.data.lexicons import split_words
+from sonorant.data.notices import listing, notify
+from sonorant.data.tables import read_table, read_text
+from sonorant.data.utterances import Manifest, Utterance
+
+
+def read_manifest(source: str | Path | Manifest, part: str = "train") -> Manifest:
+    """A table of `path`, `speaker` and `text`, a Kaldi or Sphinx folder, or a .fileids file.
+
+    Only `path` is required. `part` chooses among a Sphinx folder's lists.
+    """
+    if isinstance(source, Manifest):
+        return source
+    path = Path(source)
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file or folder")
+    if (path / "wav.scp").is_file():
+        utterances = _read_kaldi(path)
+    elif path.is_dir() or path.suffix == ".fileids":
+        utterances = _read_sphinx(_sphinx_list(path, part) if path.is_dir() else path)
+    else:
+        utterances = _read_csv(path)
+    if not utterances:
+        raise ValueError(f"{path}: lists no recordings")
+    return Manifest(tuple(utterances))
+
+
+def _lines(path: Path) -> dict[int, str]:
+    lines = enumerate(map(str.strip, read_text(path).splitlines()), 1)
+    return {number: line for number, line in lines if line}
+
+
+def _locate(name: str, *folders: Path) -> Path:
+    """The first reading of a path that names a file. It may have been written on Windows."""
+    spellings = name, name.replace("\\", "/")
+    options = [folder / Path(text).expanduser() for folder in folders for text in spellings]
+    return next(filter(Path.is_file, options), options[0])
+
+
+def _read_csv(path: Path) -> list[Utterance]:
+    lines = [line.strip('"') for line in _lines(path).values()]
+    if lines and column_key(lines[0]) == "path":
+        # In a lone column of words, the table reader cannot tell a header from a title.
+        return [Utterance(name, _locate(name, path.parent)) for name in lines[1:]]
+    table = read_table(path)
+    table.find("path")
+    cells = table.cells[(table.cells != "").any(axis=1)].rename(columns=column_key)
+    unused = [column for column in cells if column not in ("path", "speaker", "text")]
+    if unused and (absent := [name for name in ("speaker", "text") if name not in cells]):
+        notify(f"{path}: has no column {listing(absent)}, and {listing(unused)} is not used.")
+    utterances = []
+    for line, row in cells.to_dict("index").items():
+        if not row["path"]:
+            raise ValueError(f"{path}: line {line} has no path")
+        file, text = _locate(row["path"], path.parent), row.get("text")
+        speaker = row.get("speaker") or None
+        utterances.append(
+            Utterance(row["path"], file, speaker, split_words(text) if text else None)
+        )
+    return utterances
+
+
+def _keyed(path: Path) -> dict[str, str]:
+    """A Kaldi table: the rest of each line, by its first field. A missing file is empty."""
+    entries: dict[str, str] = {}
+    for number, line in _lines(path).items() if path.exists() else ():
+        key, *rest = line.split(maxsplit=1)
+        if key in entries:
+            raise ValueError(f"{path}: line {number} lists {key} a second time")
+        entries[key] = "".join(rest)
+    return entries
+
+
+def _read_kaldi(folder: Path) -> list[Utterance]:
+    files = {}
+    for key, entry in _keyed(folder / "wav.scp").items():
+        if entry.endswith("|"):
+            raise ValueError(
+                f"{folder / 'wav.scp'}: {key} is a command, and commands are never run; "
+                "convert the audio and list the files"
+            )
+        # Kaldi's paths start from the recipe, which holds data/<name>.
+        files[key] = _locate(entry, folder, folder.absolute().parent.parent, Path())
+    sources: dict[str, tuple[Path, tuple[float, float] | None]] = {}
+    for key, entry in _keyed(folder / "segments").items():
+        try:
+            recording, start, end = entry.split()
+            span = float(start), np.inf if float(end) == -1 else float(end)
+            sources[key] = files[recording], span
+        except (ValueError, KeyError):
+            span = 0, 0
+        if not 0 <= span[0] < span[1]:
+            raise ValueError(
+                f"{folder / 'segments'}: {key} needs a recording from wav.scp, a start and a "
+                f"later end, but has {entry!r}"
+            )
+    sources = sources or {key: (file, None) for key, file in files.items()}
+    words = {key: split_words(text) for key, text in _keyed(folder / "text").items()}
+    if unheard := [key for key in words if key not in sources]:
+        raise ValueError(f"{folder / 'text'}: there is no audio for {listing(unheard)}")
+    speakers = _keyed(folder / "utt2spk")
+    return [
+        Utterance(key, file, speakers.get(key), words.get(key), span)
+        for key, (file, span) in sources.items()
+    ]
+
+
+def _sphinx_list(folder: Path, part: str) -> Path:
+    lists = sorted(folder.glob("etc/*.fileids"))
+    chosen = [path for path in lists if path.stem.endswith(part)] or lists
+    if not lists:
+        raise ValueError(
+            f"{folder}: is neither a Kaldi folder (with wav.scp) nor a Sphinx folder (with "
+            "etc/*.fileids); otherwise give a CSV file with the columns path, speaker and text"
+        )
+    if len(chosen) > 1:
+        raise ValueError(f"{folder}: has several lists; name one of {listing(chosen)}")
+    return chosen[0]
+
+
+def _read_sphinx(fileids: Path) -> list[Utterance]:
+    names, transcription = list(_lines(fileids).values()), fileids.with_suffix(".transcription")
+    words: list[tuple[str, ...] | None] = [None] * len(names)
+    if transcription.exists():
+        lines = _lines(transcription)
+        if len(lines) != len(names):
+            raise ValueError(
+                f"{transcription}: has {len(lines)} lines, but {fileids} has {len(names)}"
+            )
+        for index, (number, line) in enumerate(lines.items()):
+            label = re.search(r"(?:^|\s)\((\S+)\)$", line)
+            if label and Path(label[1]).name != Path(names[index]).name:
+                raise ValueError(
+                    f"{transcription}: line {number} is for {label[1]}, not {names[index]}"
+                )
+            words[index] = split_words(re.sub(r"\(\d+\)", "", line[: label and label.start()]))
+    audio = fileids.absolute().parent.parent / "wav"
+
+    def find(name: str) -> Path:
+        options = [audio / f"{name}.{suffix}" for suffix in ("wav", "flac", "sph", "WAV")]
+        return next(filter(Path.is_file, options), options[0])
+
+    return [
+        Utterance(name, find(name), Path(name).parent.name or None, said)
+        for name, said in zip(names, words, strict=True)
+    ]

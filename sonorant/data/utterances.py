@@ -1,0 +1,113 @@
+"""Recordings with their speakers and transcripts, and their features."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float
+
+from sonorant.data.audio import read_audio, sample_rate, to_mono
+from sonorant.data.features import AudioFeatures
+from sonorant.data.notices import listing, notify
+
+_MOST_OVERRUN_SECONDS = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Utterance:
+    """`name` is what the manifest calls it. `span` picks seconds from a longer recording.
+
+    Without a `speaker` it is its own. `words` is None if there is no transcript.
+    """
+
+    name: str
+    file: Path
+    speaker: str | None = None
+    words: tuple[str, ...] | None = None
+    span: tuple[float, float] | None = None
+    frames: Float[np.ndarray, "frames features"] | None = field(default=None, repr=False)
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Manifest:
+    """Utterances in order. They hold their frames if `features` is set."""
+
+    utterances: tuple[Utterance, ...]
+    features: AudioFeatures | None = None
+
+    def __post_init__(self) -> None:
+        if not self.utterances:
+            raise ValueError("there are no utterances")
+
+    def __len__(self) -> int:
+        return len(self.utterances)
+
+    def __iter__(self) -> Iterator[Utterance]:
+        return iter(self.utterances)
+
+    def __repr__(self) -> str:
+        return f"Manifest({len(self)} utterances, {len(self.groups('speaker'))} speakers)"
+
+    def where(self, keep: Callable[[Utterance], bool]) -> "Manifest":
+        return replace(self, utterances=tuple(filter(keep, self)))
+
+    def groups(self, by: str) -> list[list[int]]:
+        """The positions of each "speaker"'s utterances, or of each "utterance" alone."""
+        if by not in ("speaker", "utterance"):
+            raise ValueError(f"utterances are grouped by 'speaker' or 'utterance', not {by!r}")
+        members: dict[str | int, list[int]] = {}
+        for index, utterance in enumerate(self):
+            members.setdefault((by == "speaker" and utterance.speaker) or index, []).append(index)
+        return list(members.values())
+
+    def check_files(self) -> None:
+        missing = list(dict.fromkeys(u.file for u in self if not u.file.is_file()))
+        if missing and not self.features:
+            raise FileNotFoundError(f"no such audio file: {listing(missing)}")
+
+    def analyzed(self, features: AudioFeatures | None = None) -> "Manifest":
+        """The manifest with every utterance's frames, which are computed only once."""
+        features = features or self.features or AudioFeatures()
+        if self.features and self.features == replace(
+            features, rate=features.rate or self.features.rate
+        ):
+            return self
+        replace(self, features=None).check_files()
+        by_file: dict[Path, list[Utterance]] = {}
+        for utterance in self:
+            by_file.setdefault(utterance.file, []).append(utterance)
+        rates = {file: sample_rate(file) for file in by_file}
+        rate = features.rate or min(16000, *rates.values())
+        if narrow := [file for file, own in rates.items() if own < rate]:
+            notify(f"Sampled below {rate} Hz, so recognition will suffer: {listing(narrow)}.")
+        elif not features.rate and rate < min(16000, max(rates.values())):
+            notify(f"Analysing all at {rate} Hz, the rate of {min(rates, key=rates.__getitem__)}.")
+
+        def analyze(file: Path) -> dict[Utterance, Utterance]:
+            signal = to_mono(read_audio(file, rate)[0])
+            cuts = ((utterance, _cut(signal, rate, utterance)) for utterance in by_file[file])
+            return {u: replace(u, frames=features(s, rate), seconds=len(s) / rate) for u, s in cuts}
+
+        done = {old: new for part in in_threads(analyze, by_file) for old, new in part.items()}
+        return Manifest(tuple(done[utterance] for utterance in self), replace(features, rate=rate))
+
+
+def in_threads[A, B](function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        yield from pool.map(function, items)
+
+
+def _cut(signal: np.ndarray, rate: int, utterance: Utterance) -> np.ndarray:
+    if utterance.span is None:
+        return signal
+    (start, end), seconds = utterance.span, len(signal) / rate
+    if start >= seconds or seconds + _MOST_OVERRUN_SECONDS < end < np.inf:
+        raise ValueError(
+            f"{utterance.name}: runs from {start} to {end} s, "
+            f"but {utterance.file} lasts {seconds:.2f} s"
+        )
+    return signal[round(start * rate) : round(min(end, seconds) * rate)]

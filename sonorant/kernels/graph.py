@@ -1,0 +1,249 @@
+"""Exact inference on sparse graphs, in log space, at a cost per frame of nodes plus arcs.
+
+A *node* emits one frame each time it is visited. A *junction* emits nothing, and joins any nodes
+to any others between two frames, so a loop over W words needs 2W arcs and not W². A path starts
+and ends at a junction. Weights need not be normalised and may be minus infinity.
+
+`log_emission` is (frames, nodes) or (sequences, frames, nodes), and `lengths` gives the frames of
+each sequence. The sequences share one graph, or have one each from `stack_graphs`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from sonorant.kernels.numerics import finite_or_zero, logsumexp, softmax, weighted
+from sonorant.kernels.ragged import check_lengths, following
+
+type AnyArray = Array | np.ndarray
+
+
+class Arcs(NamedTuple):
+    sources: Int[AnyArray, "*sequences arcs"]
+    targets: Int[AnyArray, "*sequences arcs"]
+    log_weights: Float[AnyArray, "*sequences arcs"]
+
+
+class Graph(NamedTuple):
+    """`entries` lead from junctions to nodes, and `exits` from nodes to junctions.
+
+    Most arcs of a speech graph stay at a node or advance to the next, and these need no indexing:
+    `log_advance[n]` leads from node n to n + 1.
+    """
+
+    log_initial: Float[AnyArray, "*sequences junctions"]
+    log_final: Float[AnyArray, "*sequences junctions"]
+    log_stay: Float[AnyArray, "*sequences nodes"]
+    log_advance: Float[AnyArray, "*sequences nodes"]
+    entries: Arcs
+    exits: Arcs
+
+
+class GraphPosterior(NamedTuple):
+    """`counts` is the graph with each weight replaced by the expected number of its uses."""
+
+    log_likelihood: Float[Array, " *sequences"]
+    marginals: Float[Array, "*sequences frames nodes"]
+    counts: Graph
+
+
+class GraphPath(NamedTuple):
+    """`nodes` is -1 on padding and if there is no path. `entered` marks steps from a junction."""
+
+    log_score: Float[Array, " *sequences"]
+    nodes: Int[Array, "*sequences frames"]
+    entered: Bool[Array, "*sequences frames"]
+
+
+def stack_graphs(graphs: Sequence[Graph]) -> Graph:
+    """Graphs of any sizes as one batch, padded with nodes and arcs that no path can use."""
+
+    def stack(*parts: np.ndarray) -> np.ndarray:
+        dtype = np.asarray(parts[0]).dtype
+        stacked = np.full(
+            (len(parts), max(map(len, parts))), -np.inf if dtype.kind == "f" else 0, dtype
+        )
+        for row, part in zip(stacked, parts, strict=True):
+            row[: len(part)] = part
+        return stacked
+
+    return jax.tree.map(stack, *graphs)
+
+
+def graph_posterior(
+    graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None
+) -> GraphPosterior:
+    """Forward-backward. A sequence with no path has likelihood minus infinity and no mass."""
+    return _call(_posterior, graph, log_emission, lengths)
+
+
+def graph_log_likelihood(
+    graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None
+) -> Float[Array, " *sequences"]:
+    """The log of the sum over all paths. Its gradient is the posterior."""
+    return _call(_log_likelihood, graph, log_emission, lengths)
+
+
+def graph_viterbi(
+    graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None
+) -> GraphPath:
+    """The best path and its score."""
+    return _call(_viterbi, graph, log_emission, lengths)
+
+
+def _call(kernel: Callable, graph: Graph, log_emission: ArrayLike, lengths: Any) -> Any:
+    emission = jnp.asarray(log_emission)
+    *rows, nodes = np.shape(graph.log_stay)
+    if emission.ndim not in (2, 3) or emission.shape[-1] != nodes or not emission.shape[-2]:
+        raise ValueError(f"log_emission is {emission.shape}, but the graph has {nodes} nodes")
+    if tuple(rows) not in ((), emission.shape[:-2]):
+        raise ValueError(f"there are {rows[0]} graphs, but log_emission is {emission.shape}")
+    junctions = np.shape(graph.log_initial)[-1]
+    for name, sizes in (("entries", (junctions, nodes)), ("exits", (nodes, junctions))):
+        for ends, size in zip(getattr(graph, name), sizes, strict=False):
+            if isinstance(ends, np.ndarray) and ((ends < 0) | (ends >= size)).any():
+                raise ValueError(f"one of the graph's {name} has an end outside 0 to {size - 1}")
+    lengths = check_lengths(emission.shape[:-1], lengths)
+    return _run(kernel, graph, emission, emission.shape[-2] if lengths is None else lengths)
+
+
+@partial(jax.jit, static_argnums=0)
+def _run(kernel: Callable, graph: Graph, emission: Array, lengths: Array) -> Any:
+    emission = emission.astype(jnp.promote_types(emission.dtype, jnp.float32))
+    graph = _with_weights(graph, [weights.astype(emission.dtype) for weights in _weights(graph)])
+    if emission.ndim == 2:
+        return kernel(graph, emission, lengths)
+    axes = 0 if graph.log_stay.ndim == 2 else None, 0, 0
+    return jax.vmap(kernel, axes)(graph, emission, jnp.broadcast_to(lengths, len(emission)))
+
+
+def _weights(graph: Graph) -> list[Any]:
+    return [*graph[:4], graph.entries.log_weights, graph.exits.log_weights]
+
+
+def _with_weights(graph: Graph, weights: Sequence[Array]) -> Graph:
+    initial, final, stay, advance, entries, exits = weights
+    arcs = graph.entries._replace(log_weights=entries), graph.exits._replace(log_weights=exits)
+    return Graph(initial, final, stay, advance, *arcs)
+
+
+class _Message(NamedTuple):
+    nodes: Array
+    junctions: Array
+
+
+def _merge(size: int, direct: list[Array], arcs: Arcs, origins: Array, best: bool) -> Array:
+    """At each target, the maximum or log sum of the `direct` terms and of what the arcs bring."""
+    brought = origins[arcs.sources] + arcs.log_weights
+    peak = jnp.maximum(*direct) if direct else jnp.full(size, -jnp.inf, origins.dtype)
+    peak = peak.at[arcs.targets].max(brought)
+    if best:
+        return peak
+    peak = finite_or_zero(peak)
+    total = sum((jnp.exp(term - peak) for term in direct), jnp.zeros_like(peak))
+    return peak + jnp.log(total.at[arcs.targets].add(jnp.exp(brought - peak[arcs.targets])))
+
+
+def _forward(
+    graph: Graph, emission: Array, length: Array, best: bool
+) -> tuple[Array, _Message, tuple[_Message, Array]]:
+    """The total, the last message, and for each frame the message before it and its prediction."""
+    nodes, junctions = len(graph.log_stay), len(graph.log_initial)
+
+    def step(before: _Message, inputs: tuple[Array, Array]) -> tuple[_Message, tuple]:
+        scores, valid = inputs
+        advanced = jnp.pad((before.nodes + graph.log_advance)[:-1], (1, 0), constant_values=-np.inf)
+        direct = [before.nodes + graph.log_stay, advanced]
+        predicted = _merge(nodes, direct, graph.entries, before.junctions, best)
+        joint = jnp.where(predicted > -jnp.inf, predicted + scores, -jnp.inf)
+        shift = jnp.where(valid, finite_or_zero(joint.max()), 0)
+        current = jnp.where(valid, joint - shift, before.nodes)
+        joined = _merge(junctions, [], graph.exits, current, best)
+        after = _Message(current, jnp.where(valid, joined, before.junctions))
+        return after, (shift, (before, predicted))
+
+    start = _Message(jnp.full(nodes, -jnp.inf, emission.dtype), jnp.asarray(graph.log_initial))
+    last, (shifts, history) = lax.scan(step, start, (emission, jnp.arange(len(emission)) < length))
+    ending = last.junctions + graph.log_final
+    return shifts.sum() + (ending.max() if best else logsumexp(ending)), last, history
+
+
+def _posterior(graph: Graph, emission: Array, length: Array) -> GraphPosterior:
+    """Posterior mass flows backwards, and divides among arcs as the forward mass arrived."""
+    total, last, history = _forward(graph, emission, length, best=False)
+    entries, exits = graph.entries, graph.exits
+
+    def flow(mass: Array, arrived: Array, whole: Array) -> Array:
+        return jnp.where(mass > 0, mass * jnp.exp(arrived - whole), 0)
+
+    def along(arcs: Arcs, mass: Array, origins: Array, whole: Array) -> Array:
+        arrived = origins[arcs.sources] + arcs.log_weights
+        return flow(mass[arcs.targets], arrived, whole[arcs.targets])
+
+    def step(carry: tuple, inputs: tuple) -> tuple[tuple, Array]:
+        (mass, after, counts), ((before, predicted), valid) = carry, inputs
+        left = along(exits, mass.junctions, after.nodes, after.junctions) * valid
+        marginal = mass.nodes.at[exits.sources].add(left)
+        # Rounding would otherwise compound from frame to frame.
+        marginal /= jnp.maximum(marginal.sum(), 1e-30)
+        stayed = flow(marginal, before.nodes + graph.log_stay, predicted)
+        advanced = flow(following(marginal), before.nodes + graph.log_advance, following(predicted))
+        entered = along(entries, marginal, before.junctions, predicted)
+        junctions = jnp.where(valid, 0, mass.junctions).at[entries.sources].add(entered)
+        counts = jax.tree.map(jnp.add, counts, [stayed, advanced, entered, left])
+        return (_Message(stayed + advanced, junctions), before, counts), marginal
+
+    ending = softmax(last.junctions + graph.log_final)
+    zeros = [jnp.zeros_like(weights) for weights in _weights(graph)[2:]]
+    start = _Message(jnp.zeros_like(last.nodes), ending), last, zeros
+    valid = jnp.arange(len(emission)) < length
+    (mass, _, counts), marginals = lax.scan(step, start, (history, valid), reverse=True)
+    return GraphPosterior(total, marginals, _with_weights(graph, [mass.junctions, ending, *counts]))
+
+
+@jax.custom_jvp
+def _log_likelihood(graph: Graph, emission: Array, length: Array) -> Array:
+    return _forward(graph, emission, length, best=False)[0]
+
+
+@_log_likelihood.defjvp
+def _log_likelihood_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    total, marginals, counts = _posterior(*primals)
+    pairs = zip([marginals, *_weights(counts)], [tangents[1], *_weights(tangents[0])], strict=True)
+    return total, sum((weighted(*pair).sum() for pair in pairs), jnp.zeros_like(total))
+
+
+def _viterbi(graph: Graph, emission: Array, length: Array) -> GraphPath:
+    graph, emission = lax.stop_gradient((graph, emission))
+    total, last, (history, _) = _forward(graph, emission, length, best=True)
+
+    def best_into(arcs: Arcs, target: Array, origins: Array) -> tuple[Array, Array]:
+        scores = jnp.where(
+            arcs.targets == target, origins[arcs.sources] + arcs.log_weights, -jnp.inf
+        )
+        best = scores.argmax()
+        return scores[best], jnp.asarray(arcs.sources[best], jnp.int32)
+
+    def step(carry: tuple, inputs: tuple) -> tuple[tuple, tuple[Array, Array]]:
+        (place, at_junction, after), (before, valid) = carry, inputs
+        node = jnp.where(at_junction, best_into(graph.exits, place, after.nodes)[1], place)
+        stay = before.nodes[node] + graph.log_stay[node]
+        advance = jnp.where(
+            node > 0, before.nodes[node - 1] + graph.log_advance[node - 1], -jnp.inf
+        )
+        entry, junction = best_into(graph.entries, node, before.junctions)
+        entered = entry > jnp.maximum(stay, advance)
+        earlier = jnp.where(entered, junction, node - (advance > stay))
+        carry = jnp.where(valid, earlier, place), entered | ~valid, before
+        return carry, (jnp.where(valid, node, -1), entered & valid)
+
+    start = lax.argmax(last.junctions + graph.log_final, 0, jnp.int32), jnp.asarray(True), last
+    valid = (jnp.arange(len(emission)) < length) & (total > -jnp.inf)
+    return GraphPath(total, *lax.scan(step, start, (history, valid), reverse=True)[1])

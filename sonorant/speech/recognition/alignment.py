@@ -1,0 +1,59 @@
+"""The times of words and phones, and their TextGrids."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from sonorant.data.features import AudioFeatures
+from sonorant.data.utterances import Manifest, Utterance
+from sonorant.data.writing import runs, write_textgrid
+from sonorant.speech.recognition.decoding import Route
+from sonorant.speech.recognition.networks import Network
+
+type Tier = list[tuple[float, float, str]]
+
+
+class Alignment(NamedTuple):
+    """Intervals of (start, end, label) in seconds of the recording. Silence has no label."""
+
+    words: Tier
+    phones: Tier
+
+    def save(self, path: str | Path) -> None:
+        write_textgrid(Path(path), self._asdict())
+
+
+def to_alignment(
+    route: Route, network: Network, utterance: Utterance, features: AudioFeatures
+) -> Alignment:
+    """Boundaries fall halfway between the centres of frames."""
+    centers = features.times(len(route.nodes), features.rate or 1)
+    edges = np.r_[0, (centers[1:] + centers[:-1]) / 2, utterance.seconds]
+    edges = (edges + (utterance.span[0] if utterance.span else 0)).round(9)
+
+    def tier(onsets: list[int], labels: list[str]) -> Tier:
+        # Silence may be entered several times in a row.
+        kept = [i for i, label in enumerate(labels) if label or not i or labels[i - 1]]
+        times = edges[[*(onsets[i] for i in kept), -1]].tolist()
+        return list(zip(times, times[1:], (labels[i] for i in kept), strict=False))
+
+    onsets = [frame for frame in runs(route.nodes)[0] if route.nodes[frame] in network.phones]
+    phones = [network.phones[route.nodes[frame]] for frame in onsets]
+    return Alignment(tier(list(route.onsets), list(route.labels)), tier(onsets, phones))
+
+
+def textgrid_paths(folder: Path, manifest: Manifest) -> list[Path]:
+    """A file for each utterance, in its recording's subfolder below those that all share."""
+    files = [Path(os.path.abspath(utterance.file)) for utterance in manifest]  # noqa: PTH100
+    root = os.path.commonpath([file.parent for file in files])
+    names = [
+        file.relative_to(root).with_name(u.name.replace("/", "_") if u.span else file.stem)
+        for u, file in zip(manifest, files, strict=True)
+    ]
+    name, count = Counter(str(name).casefold() for name in names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"{count} utterances would be written to {folder / name}.TextGrid")
+    return [folder / f"{name}.TextGrid" for name in names]

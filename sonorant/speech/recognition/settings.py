@@ -1,0 +1,87 @@
+"""What can be chosen in training and in decoding."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sonorant.data.notices import listing
+from sonorant.data.utterances import Manifest
+from sonorant.inference.parts import check_count, check_positive
+
+METHODS = ("supervector", "map", "mllr", "eigenvoice")
+MLLR_STRENGTH = 300.0
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {listing(choices)}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Training:
+    """See docs/recognition.md. Strengths are in frames."""
+
+    components: int = 4
+    rank: int = 20
+    states: int | None = None
+    context_count: int | None = 10
+    center: str = "utterance"
+    group_by: str = "speaker"
+    iterations: int = 4
+    tying: float = 10.0
+    loading_tying: float = 200.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("components", self.components, most=256)
+        check_count("rank", self.rank, 0, 500)
+        check_count("states", 1 if self.states is None else self.states, most=100)
+        check_count("context_count", self.context_count or 0, least=0)
+        check_count("iterations", self.iterations)
+        check_count("seed", self.seed, least=0)
+        check_positive("tying", self.tying)
+        check_positive("loading_tying", self.loading_tying)
+        _check_choice("center", self.center, ("utterance", "speaker", "none"))
+        _check_choice("group_by", self.group_by, ("speaker", "utterance"))
+
+    def centered(self, manifest: Manifest) -> list[np.ndarray]:
+        """An analysed manifest's frames, less the mean that a fixed channel adds to them."""
+        assert manifest.features
+        frames = [np.array(utterance.frames) for utterance in manifest]
+        static = len(replace(manifest.features, deltas=0).columns)
+        for members in manifest.groups(self.center) if self.center != "none" else ():
+            mean = np.concatenate([frames[index][:, :static] for index in members]).mean(0)
+            for index in members:
+                frames[index][:, :static] -= mean
+        return frames
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """See docs/recognition.md."""
+
+    adapt: str = "utterance"
+    method: str = "supervector"
+    rounds: int = 5
+    lm_weight: float = 14.0
+    word_penalty: float = 0.0
+    vector_strength: float = 1.0
+    residual_strength: float | None = None
+    map_strength: float = 10.0
+    mllr_strength: float = MLLR_STRENGTH
+
+    def __post_init__(self) -> None:
+        _check_choice("adapt", self.adapt, ("none", "utterance", "speaker"))
+        _check_choice("method", self.method, METHODS)
+        check_count("rounds", self.rounds)
+        for name in ("lm_weight", "vector_strength", "map_strength", "mllr_strength"):
+            check_positive(name, getattr(self, name))
+        if self.residual_strength not in (None, np.inf):
+            check_positive("residual_strength", self.residual_strength)
+        if not np.isfinite(self.word_penalty):
+            raise ValueError(f"word_penalty must be finite, not {self.word_penalty}")
+
+    @property
+    def residual(self) -> float:
+        """One utterance is too little to move single means, so only a speaker has a residual."""
+        return self.residual_strength or (20.0 if self.adapt == "speaker" else np.inf)
