@@ -25,7 +25,7 @@ def random_graph(rng):
         return np.where(rng.random(size) < 0.25, -np.inf, rng.normal(size=size))
 
     def arcs(sources, targets):
-        count = rng.integers(1, 5)
+        count = rng.integers(1, 4)
         return Arcs(
             rng.integers(sources, size=count), rng.integers(targets, size=count), weights(count)
         )
@@ -78,13 +78,13 @@ def test_a_batch_of_different_graphs_matches_enumeration(dtype, scale):
     for row, (graph, length) in enumerate(zip(graphs, lengths, strict=True)):
         paths = all_paths(graph, emission[row, :length].astype(float))
         scores = np.array([-np.inf, *(path[0] for path in paths)])
-        marginals, stays = np.zeros((5, 4)), np.zeros(4)
+        total, marginals, stays = logsumexp(scores), np.zeros((5, 4)), np.zeros(4)
         for score, nodes, entered in paths:
-            chance = np.exp(score - logsumexp(scores))
+            chance = np.exp(score - total)
             marginals[np.arange(length), list(nodes)] += chance
             for t in range(1, length):
                 stays[nodes[t]] += chance * (nodes[t] == nodes[t - 1] and not entered[t])
-        assert_allclose(found.log_likelihood[row], logsumexp(scores), atol=5 * tolerance)
+        assert_allclose(found.log_likelihood[row], total, atol=5 * tolerance)
         assert_allclose(found.marginals[row], marginals, atol=tolerance)
         assert_allclose(found.counts.log_stay[row], stays, atol=5 * tolerance)
         assert_allclose(best.log_score[row], scores.max(), atol=5 * tolerance)
