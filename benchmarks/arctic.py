@@ -73,14 +73,12 @@ def held_out(folder):
         "switching LDS, 8 regimes, state of 8": SwitchingLDS(8, 8, "full", shared_emission=False),
         "switching LDS, 8 regimes, state of 13": SwitchingLDS(8, 13),
     }
-    header("model", "held-out nats per frame", "standard error", "seconds")
+    header("model", "held-out nats per frame", "standard error")
     for name, model in models.items():
-        began = time.perf_counter()
-        fit = sonorant.fit(model, train)
-        seconds, scores = time.perf_counter() - began, fit.score(test)
+        scores = sonorant.fit(model, train).score(test)
         mean = scores.sum() / test.num_frames
         error = (scores - mean * test.lengths).std() * len(test) ** 0.5 / test.num_frames
-        row(name, f"{mean:.2f}", f"{error:.2f}", seconds)
+        row(name, f"{mean:.2f}", f"{error:.2f}")
 
 
 if __name__ == "__main__":

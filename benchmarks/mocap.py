@@ -1,6 +1,5 @@
 """Finding the exercises in mocap6, without being told how many there are."""
 
-import time
 import warnings
 
 import numpy as np
@@ -20,10 +19,9 @@ def load():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     (data, truth), distances = load(), []
-    header("seed", "states", "ELBO", "Hamming distance", "seconds")
+    header("seed", "states", "ELBO", "Hamming distance")
     for seed in range(10):
-        began = time.perf_counter()
         fit = sonorant.fit(StickyHDPHMM(emission="ar"), data, seed=seed)
         distances.append(hamming(fit.states(), truth))
-        row(seed, fit.states_used, fit.objective, distances[-1], time.perf_counter() - began)
+        row(seed, fit.states_used, fit.objective, distances[-1])
     print(f"\nMedian: {np.median(distances):.3f}")

@@ -23,7 +23,7 @@ def corpora():
     root = os.environ.get("SONORANT_DATA")
     if not root or not Path(root).is_dir():
         pytest.skip("set SONORANT_DATA to the folder of real corpora")
-    return Path(root)
+    return Path(root).resolve()
 
 
 @pytest.fixture(scope="module")

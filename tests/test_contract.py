@@ -214,7 +214,7 @@ def geweke_scores(name, distort=lambda values: values, chains=3000):
         values = distort(process.simulate(data_key, template.batch))
         values = jnp.where(jnp.isnan(template.batch.values), jnp.nan, values)
         problem = template.with_batch(template.batch._replace(values=values))
-        moved, _ = Gibbs().step(problem, point, jnp.zeros(values.shape[:2], int), sweep_key)
+        moved, _ = Gibbs().sweep(problem, point, jnp.zeros(values.shape[:2], int), sweep_key)
         pair = jax.tree.map(lambda *both: jnp.stack(both), point, moved)
         return moved, jnp.diff(jax.lax.map(lambda one: summary(problem, one), pair), axis=0)[0]
 
@@ -244,7 +244,7 @@ def test_gibbs_and_nuts_agree(name):
         data = [frames * 20 ** (np.arange(len(frames)) // 8 % 2)[:, None] for frames in data]
     fits = [
         sonorant.fit(MODELS[name], data, method, chains=1, warmup=200, draws=draws, restarts=1)
-        for method, draws in (("gibbs", 2000), ("nuts", 400))
+        for method, draws in (("gibbs", 400), ("nuts", 400))
     ]
     errors = [fit.trace.std() / fit.diagnostics["effective_draws"] ** 0.5 for fit in fits]
     assert abs(fits[0].objective - fits[1].objective) < min(

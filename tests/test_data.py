@@ -101,6 +101,8 @@ def test_nothing_is_dropped_silently(tmp_path):
         "# " + CLEAN,
         ' x , y \n 1.5 , \u22122\n\n"0.25",NA\n3,0.004',
         CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("y\n", "y\nmm,mm/s\n"),
+        CLEAN.replace("0.25", "# a remark\n0.25"),
         "x y\n  1.5  -2\n0.25 nan \n3 4e-3\n",
     ],
 )
@@ -126,6 +128,8 @@ def test_what_pandas_writes_reads_back(tmp_path, options):
         ("x;y\n1,234;2\n5,678;3\n", "'1,234' is ambiguous"),
         ("x\n1,5\n2,25\n", "two columns or one number"),
         ("x,X\n1,2\n", "more than one column is named"),
+        ("x,y\n1,2\n#DIV/0!,3\n", "line 3, column x: '#DIV/0!' is not a number"),
+        ("time,x\n0,2\nabout 1,3\n", "line 3, column time"),
         ("x,y\n", "no rows"),
         ("", "is empty"),
         ("x\n1\ninf\n", "frame 1 of x is infinite"),
@@ -139,10 +143,10 @@ def test_bad_tables_name_the_file_and_the_cause(tmp_path, text, message):
 
 
 def test_a_long_table_is_split_and_its_clock_is_not_a_feature(tmp_path):
-    path = write(tmp_path / "long.csv", "Who,Time (s),x\nb,0,1\na,0,5\nb,0.5,2\n,,\n")
+    path = write(tmp_path / "long.csv", "Who,Time (s),x,note\nb,0,1,ok\n#2,0,5,\nb,0.5,2,\n,,,\n")
     with pytest.warns(SonorantWarning, match=r"Not modelled.*Time \(s\)"):
         data = sonorant.load(path, sequence_column="who")
-    assert (data.names, data.columns) == (("long/b", "long/a"), ("x",))
+    assert (data.names, data.columns) == (("long/b", "long/#2"), ("x",))
     assert_array_equal([data[0][:, 0], data.times[0]], [[1, 2], [0, 0.5]])
 
 

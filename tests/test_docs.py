@@ -1,6 +1,7 @@
 """The manual's Python examples run as written."""
 
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -33,3 +34,22 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+@pytest.mark.parametrize(
+    ("script", "source", "expected"),
+    [
+        ("posterior_experiment", "fsdd/recordings", r"concentration 3.0: R-hat 1\."),
+        ("comparison_study", "mocap6/sensor_data_per_tstep.csv", r"se_diff\nautoregressive HMM"),
+        ("own_model", "cmu_arctic/slt/wav/arctic_a0001.flac", r"from 0\.[12]\d s to [23]\."),
+    ],
+)
+def test_example_scripts_run_on_real_data(
+    script, source, expected, corpora, tmp_path, monkeypatch, capsys
+):
+    path = ROOT / "examples" / f"{script}.py"
+    monkeypatch.setattr("sys.argv", [str(path), str(corpora.resolve() / source)])
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(path))
+    assert re.search(expected, capsys.readouterr().out)

@@ -34,15 +34,17 @@ def table_sequences(
     if not chosen:
         if group is None:
             _check_ungrouped(table)
-        chosen = [column for column in candidates if column not in counters]
+        chosen = [
+            column for column in candidates if column not in counters and not table.is_text(column)
+        ]
         chosen = [c for c in chosen if len(chosen) == 1 or not _counts_rows(table, c, rows)]
         left_out = [column or "(unnamed)" for column in candidates if column not in chosen]
         if not chosen:
-            raise ValueError(f"{table.path}: has only time or index columns; name the features")
+            raise ValueError(f"{table.path}: has only time, index or text columns")
         if left_out:
             notify(
-                f"Not modelled, as time or index columns: {listing(left_out)}. "
-                "Name the columns to choose otherwise."
+                f"Not modelled, as time, index or text columns: {listing(left_out)}. "
+                "Name the features (--columns) or the sequences (--sequence-column) to use them."
             )
     values = table.numbers(chosen)
     times = _numbers_or_none(table, time) if time else None
@@ -55,10 +57,8 @@ def table_sequences(
 
 
 def _numbers_or_none(table: Table, column: str) -> np.ndarray | None:
-    try:
-        return table.numbers([column])[:, 0]
-    except ValueError:
-        return None
+    """None for dates and other text."""
+    return None if table.is_text(column) else table.numbers([column])[:, 0]
 
 
 def _without_spacer_rows(table: Table, identified: bool) -> Table:

@@ -17,6 +17,7 @@ from sonorant.data.notices import listing
 MAX_BYTES = 2**31
 _MISSING = ["", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "."]
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+|inf(inity)?)(e[-+]?\d+)?", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
 
 
@@ -48,13 +49,21 @@ class Table:
             raise ValueError(f"{self.path}: has no column {name!r}; its columns are {columns}")
         return name if name in matches else matches[0]
 
+    def is_text(self, column: str) -> bool:
+        """Whether a column holds words and not a single number."""
+        filled = (cell for cell in self.cells[column] if cell.lower() not in _MISSING)
+        first = next(filled, "0")
+        return _is_word(first) and all(map(_is_word, filled))
+
     def numbers(self, columns: list[str]) -> Float[np.ndarray, "rows columns"]:
         """The columns as numbers, with either decimal mark and NaN for a missing value."""
         cells = self.cells[columns].to_numpy(object)
         try:
             return np.where(cells == "", "nan", cells).astype(float)
         except ValueError:
-            text = pd.Series(cells.ravel(), dtype=str).str.replace("\u2212", "-")
+            text = (
+                pd.Series(cells.ravel(), dtype=str).str.normalize("NFKC").str.replace("\u2212", "-")
+            )
         text = text.mask(text.str.lower().isin(_MISSING), "nan")
         commas = text.str.contains(",", regex=False)
         if commas.any():
@@ -98,6 +107,9 @@ def read_table(path: Path) -> Table:
     width = len(first)
     if has_header:
         del rows[first_line]
+        second = next(iter(rows), first_line)
+        if _is_units(rows.get(second, []), list(rows.values())[1:2]):
+            del rows[second]
         while not first[width - 1]:
             width -= 1
     for line, row in rows.items():
@@ -120,7 +132,12 @@ def read_table(path: Path) -> Table:
 
 
 def _is_comment(start: str) -> bool:
-    return start.startswith(("#", "sep=")) and not start.startswith("#N/A")
+    return start.startswith(("#", "sep=")) and not _SPREADSHEET_ERROR.match(start)
+
+
+def _is_aside(row: list[str], width: int) -> bool:
+    """A comment among the rows. A full row is data even so: its name may begin with #."""
+    return _is_comment(row[0]) and (sum(map(bool, row)) == 1 or len(row) != width)
 
 
 def _is_word(cell: str) -> bool:
@@ -153,10 +170,11 @@ def _body(path: Path, rows: dict[int, list[str]]) -> dict[int, list[str]]:
             f"{path}: line {lines[start]} may be two columns or one number with a decimal comma; "
             "name every column in the header, or use decimal points"
         )
+    last = max(line for line, row in rows.items() if any(row) and not _is_aside(row, len(first)))
     body = {
         line: row
         for line, row in rows.items()
-        if lines[start] <= line <= lines[-1] and not _is_comment(row[0])
+        if lines[start] <= line <= last and not _is_aside(row, len(first))
     }
     if max(filled) > 1:
         body = {line: row for line, row in body.items() if row != [""]}
@@ -175,6 +193,13 @@ def _is_title(row: list[str], below: list[str], filled: list[int]) -> bool:
     narrow = len(cells) < sorted(filled)[len(filled) // 2]
     lone = len(cells) == 1 and bool(row[0])
     return _is_word(cells[0]) and (lone or (narrow and bool(row[0]) and above_words))
+
+
+def _is_units(row: list[str], below: list[list[str]]) -> bool:
+    """A second header row: it has no number, and has a word where the next row has one."""
+    pairs = zip(row, below[0] if below else (), strict=False)
+    numeric = (_is_word(cell) and _NUMBER.fullmatch(under) for cell, under in pairs)
+    return len(row) > 1 and not any(map(_NUMBER.fullmatch, row)) and any(numeric)
 
 
 def _is_header(first: list[str], others: list[list[str]]) -> bool:

@@ -1,7 +1,7 @@
 """Coordinate ascent on the statistics: the loop under `em` and `vi`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -22,6 +22,19 @@ _MOST_STEPS_PER_CALL = 50
 _FRAMES_PER_CALL = 500_000
 # The rounding error, in nats per frame, past which float32 gives way to float64.
 _MOST_ROUNDING = 2e-3
+
+
+class Climbable(Protocol):
+    """What the loop needs of a `Problem`. It must be a pytree."""
+
+    @property
+    def num_frames(self) -> int: ...
+
+    def priors(self) -> dict[str, AbstractPrior]: ...
+
+    def expected_statistics(
+        self, features: Features, memory: Memory
+    ) -> tuple[Array, Statistics, Memory]: ...
 
 
 def at_mode(prior: AbstractPrior, statistics: Array) -> tuple[Array, Array]:
@@ -68,7 +81,7 @@ def _sweep_from_given(problem: Problem, statistics: Statistics) -> tuple[Statist
 
 @eqx.filter_jit
 def _advance(
-    problem: Problem, estimator: Estimator, position: Position, limits: np.ndarray
+    problem: Climbable, estimator: Estimator, position: Position, limits: np.ndarray
 ) -> tuple[Position, Array, Array, Features]:
     """Sweep until a limit is met. Returns the objectives, their number, and the last features."""
     steps, least_gain, target, horizon = limits
@@ -100,7 +113,7 @@ class Climb(NamedTuple):
 
 
 def climb(
-    problem: Problem,
+    problem: Climbable,
     estimator: Estimator,
     position: Position,
     bar: tqdm,

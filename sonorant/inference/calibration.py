@@ -17,7 +17,7 @@ from sonorant.inference.fitting import choose_driver
 from sonorant.inference.model import AbstractModel, Features
 from sonorant.inference.problem import Problem
 
-QUANTITIES = ("fit to the data", "fit to other data", "fit to the first frames")
+QUANTITIES = ("fit to the data", "fit to unrelated data", "fit to its first frames")
 _RANKED_DRAWS = 39
 
 
@@ -66,7 +66,7 @@ def calibrate(
     with jax.enable_x64(True):
         template = Problem(model, identity(num_features), jax.device_put(batch), {}, {})
         for _ in range(replicates):
-            truth, data, other = _simulate(template, new_key(rng))
+            (truth, data), (_, other) = (_simulate(template, new_key(rng)) for _ in range(2))
             values = jax.device_put(distort(np.asarray(data)))
             problem = template.with_batch(template.batch._replace(values=values))
             outcome = driver.run(problem, rng, tqdm(disable=True))
@@ -83,15 +83,12 @@ def calibrate(
 
 
 @eqx.filter_jit
-def _simulate(problem: Problem, key: PRNGKeyArray) -> tuple[Features, Array, Array]:
+def _simulate(problem: Problem, key: PRNGKeyArray) -> tuple[Features, Array]:
+    """Parameters and data from the prior."""
     prior_key, data_key = jax.random.split(key)
     truth = Point(draw_blocks(problem, None, prior_key), None).features(problem)
-    process = problem.model.process(truth)
-    data, other = jax.lax.map(
-        lambda key: process.simulate(key, problem.batch), jax.random.split(data_key)
-    )
-    valid = problem.batch.valid[..., None]
-    return truth, data * valid, other * valid
+    values = problem.model.process(truth).simulate(data_key, problem.batch)
+    return truth, values * problem.batch.valid[..., None]
 
 
 @eqx.filter_jit

@@ -21,6 +21,7 @@ from sonorant.inference.parts import check_count
 from sonorant.inference.problem import Outcome, Problem
 
 _STEPS_PER_CALL = 25
+_VALUES_PER_DRAW = 4000
 _MOST_R_HAT = 1.1
 _MOST_DIVERGENT_SHARE = 0.01
 
@@ -116,18 +117,37 @@ def _diagnose(trace: np.ndarray, per_draw: dict[str, np.ndarray]) -> dict[str, A
 
 
 class Gibbs(AbstractSampler):
-    """Blocked Gibbs: whole paths given the parameters, then the parameters given the paths."""
+    """Blocked Gibbs: whole paths given the parameters, then the parameters given the paths.
+
+    Each draw takes `thin` sweeps: by default up to ten on small data, where they cost little,
+    and otherwise one.
+    """
 
     name: ClassVar[str] = "gibbs"
     chains: int = 4
     warmup: int = 200
     draws: int = 250
     restarts: int | None = None
+    thin: int | None = None
+
+    def __check_init__(self) -> None:
+        check_count("thin", 1 if self.thin is None else self.thin)
 
     def init(self, problem: Problem, point: Point, key: PRNGKeyArray) -> Point:
         return point
 
     def step(
+        self, problem: Problem, state: Point, reference: Array, key: PRNGKeyArray
+    ) -> tuple[Point, dict[str, Any]]:
+        thin = self.thin or int(np.clip(_VALUES_PER_DRAW // problem.batch.values.size, 1, 10))
+        state, records = jax.lax.scan(
+            lambda point, key: self.sweep(problem, point, reference, key),
+            state,
+            jax.random.split(key, thin),
+        )
+        return state, jax.tree.map(lambda values: values[-1], records)
+
+    def sweep(
         self, problem: Problem, state: Point, reference: Array, key: PRNGKeyArray
     ) -> tuple[Point, dict[str, Any]]:
         path_key, order_key, block_key = jax.random.split(key, 3)

@@ -18,7 +18,7 @@ from sonorant.distributions.autoregressive import Autoregression
 from sonorant.inference.model import AbstractBlock, Features
 from sonorant.inference.parts import Part, check_count, check_positive
 from sonorant.models.blocks import Names, ProbabilityBlock, RegressionBlock, Space
-from sonorant.models.guesses import local_mean, motion_landmarks
+from sonorant.models.guesses import local_mean, motion_landmarks, steady_landmarks
 
 MAX_SYMBOLS = 100_000
 _DEFAULT_CODEBOOK = 64
@@ -42,7 +42,7 @@ class AbstractEmission(Part):
 
     def landmarks(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
         """A vector for each frame, such that frames of one state tend to lie together."""
-        return np.asarray(batch.values)
+        return steady_landmarks(np.asarray(batch.values), np.asarray(batch.valid))
 
     def components(self, rng: np.random.Generator, batch: Batch, states: np.ndarray) -> np.ndarray:
         """A first guess at each frame's mixture component."""
@@ -187,17 +187,27 @@ class Categorical(AbstractEmission):
 class Autoregressive(AbstractEmission):
     """y_t ~ N(bias + coefficients · (y_{t-1}, ..., y_{t-lags}), covariance), per state.
 
-    The prior expects a random walk with `spread` times the variance between neighbouring frames.
+    The prior expects each channel to keep a share `persistence` of its last value, with noise of
+    `spread` times its mean squared step. A large spread overlooks small differences in dynamics.
     """
 
     lags: int = 1
     spread: float = 1.0
-    coefficient_strength: float = 5.0
+    coefficient_strength: float = 20.0
+    persistence: float = 0.9
 
     def __check_init__(self) -> None:
         check_count("lags", self.lags, most=1000)
         check_positive("spread", self.spread)
         check_positive("coefficient_strength", self.coefficient_strength)
+        check_positive("persistence", self.persistence, or_zero=True)
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        encoding = standardize(data)
+        steps = np.concatenate([np.diff(encoding.apply(frames), axis=0) for frames in data])
+        counts = np.maximum((~np.isnan(steps)).sum(0), 1)
+        mean_square = np.nansum(steps**2, 0) / counts
+        return self, encoding._replace(noise=np.where(mean_square > 0, mean_square, 1))
 
     def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
         size = encoding.num_features
@@ -209,7 +219,7 @@ class Autoregressive(AbstractEmission):
             Space(
                 "regressor", *(jnp.tile(v, self.lags) for v in (encoding.center, encoding.scale))
             ),
-            0.9 * np.eye(size, size * self.lags),
+            self.persistence * np.eye(size, size * self.lags),
             bias_strength=self.coefficient_strength,
             weight_strength=self.coefficient_strength,
         )

@@ -63,6 +63,13 @@ def local_mean(values: np.ndarray, width: int) -> np.ndarray:
     return uniform_filter1d(np.nan_to_num(values), int(width), axis=1)
 
 
+def steady_landmarks(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """Frames in units of their steps. States last, so features that change slowly say most."""
+    frames = values[valid][:20_000]
+    steps, deviations = np.nansum(np.diff(frames, axis=0) ** 2, 0), np.nansum(frames**2, 0)
+    return values * np.sqrt((deviations + 1e-9) / (steps + 1e-3 * deviations + 1e-9))
+
+
 def motion_landmarks(rng: np.random.Generator, values: np.ndarray) -> np.ndarray:
     """Where a window of frames lies, how fast it moves and which way it turns."""
     width = int(rng.choice([5, 11, 21]))

@@ -24,7 +24,7 @@ from sonorant.inference.model import AbstractBlock, Features, Move
 from sonorant.inference.parts import check_count
 from sonorant.models import moves
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
-from sonorant.models.emissions import AbstractEmission, as_emission
+from sonorant.models.emissions import AbstractEmission, Autoregressive, as_emission
 from sonorant.models.transitions import (
     AbstractTransitions,
     HDPTransitions,
@@ -119,12 +119,18 @@ class StickBreakingHMM(AbstractNonparametricHMM):
         return StickBreakingTransitions(self.concentration, self.stickiness)
 
 
+def _as_segmenting_emission(value: Any) -> AbstractEmission:
+    """A broad prior on the noise keeps the phases of one activity together in one state."""
+    broad = Autoregressive(spread=3.0, coefficient_strength=2.0, persistence=0.0)
+    return broad if isinstance(value, str) and value == "ar" else as_emission(value)
+
+
 class StickyHDPHMM(AbstractNonparametricHMM):
     """Fox, Sudderth, Jordan & Willsky's (2008) sticky HDP-HMM, in its weak limit."""
 
     name: ClassVar[str] = "sticky-hdp-hmm"
     max_states: int | None = None
-    emission: AbstractEmission = eqx.field(default="full", converter=as_emission)
+    emission: AbstractEmission = eqx.field(default="full", converter=_as_segmenting_emission)
     top_concentration: float = 5.0
     concentration: float = 2.0
     stickiness: float = 50.0

@@ -18,14 +18,14 @@ def transition_graph(axes: Axes, fit: Fit, least: float = 0.1) -> None:
     occupancy, transition = fit.occupancy, fit.parameters["transition"]
     states = np.sort(np.argsort(-occupancy)[: min(_MOST_STATES, in_use(occupancy).sum())])
     angles = 2 * np.pi * np.arange(len(states)) / len(states)
-    places = np.column_stack([np.sin(angles), np.cos(angles)])
+    xs, ys = np.sin(angles), np.cos(angles)
     radii = (7 + 9 * np.sqrt(occupancy[states] / occupancy.max())) * min(1, 14 / len(states))
     leaving = transition * ~np.eye(len(transition), dtype=bool)
     shares = (leaving / np.maximum(leaving.sum(1, keepdims=True), 1e-300))[np.ix_(states, states)]
     for source, target in np.argwhere(shares > least):
         arrow = FancyArrowPatch(
-            places[source].tolist(),
-            places[target].tolist(),
+            (xs[source], ys[source]),
+            (xs[target], ys[target]),
             arrowstyle="-|>",
             connectionstyle="arc3,rad=0.15",
             mutation_scale=11,
@@ -36,13 +36,13 @@ def transition_graph(axes: Axes, fit: Fit, least: float = 0.1) -> None:
         )
         axes.add_patch(arrow)
     axes.scatter(
-        places[:, 0],
-        places[:, 1],
+        xs,
+        ys,
         s=(2 * radii) ** 2,
         c=[state_colour(state) for state in states],
         zorder=2,
     )
-    for state, (x, y) in zip(states, places, strict=True):
+    for state, x, y in zip(states, xs, ys, strict=True):
         axes.text(x, y, str(state), ha="center", va="center", size=8)
     axes.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25), aspect="equal")
     axes.set_axis_off()
