@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from sonorant.data.recording import Recording
 from sonorant.kernels.numerics import matmul
-from sonorant.models.tube.background import quiet_frames, thin
+from sonorant.models.tube.background import quiet_frames, thin, triangles
 from sonorant.models.tube.model import AcousticTube
 from sonorant.models.tube.result import Analysis
 from sonorant.models.tube.tape import FRAME_RATE
@@ -24,7 +24,7 @@ _NOISE_REACH = 1000
 
 
 class Settings(NamedTuple):
-    """Chosen on cmu_arctic and an4's training speakers by benchmarks/enhancement.py --tune."""
+    """Checked on cmu_arctic and an4's training speakers by benchmarks/enhancement.py --tune."""
 
     least_gain: float = 0.08
     harmonic_share: float = 0.9
@@ -40,7 +40,7 @@ class Settings(NamedTuple):
 def enhance(
     audio: Any, rate: int | None = None, *, model: AcousticTube | None = None
 ) -> tuple[np.ndarray, int]:
-    """One recording, or its `Analysis`, with less noise: samples of the same shape, and the rate."""
+    """One recording, or its `Analysis`, with less noise: the samples and their rate."""
     analysis = analysis_of(audio, rate, model, pitch_only=True)
     samples = np.concatenate(list(enhanced_blocks(analysis)))
     return samples[:, 0] if samples.shape[1] == 1 else samples, analysis.recording.rate
@@ -71,8 +71,10 @@ class ShortTime:
 
         frames = irfft(spectra, self.size) * self.window * (2 / _OVERLAP)
         parts = frames.reshape(*frames.shape[:2], _OVERLAP, self.hop)
-        summed = sum(np.roll(parts[:, :, i], i - _OVERLAP // 2, 1) for i in range(_OVERLAP))
-        return np.reshape(summed, (len(frames), -1)).T
+        summed = np.zeros_like(parts[:, :, 0])
+        for index in range(_OVERLAP):
+            summed += np.roll(parts[:, :, index], index - _OVERLAP // 2, 1)
+        return summed.reshape(len(frames), -1).T
 
 
 def _power(spectra: np.ndarray) -> np.ndarray:
@@ -96,18 +98,11 @@ def _background(transform: ShortTime, first: int, voiced: np.ndarray) -> np.ndar
     return median_filter(np.quantile(power, 0.1, axis=0), 25).clip(0, np.median(typical)) * 2
 
 
-def _triangles(frequencies: np.ndarray) -> Float[np.ndarray, "knots bins"]:
-    place = 9 * np.log1p(frequencies / 1500)
-    return np.maximum(0, 1 - abs(place[None] - np.arange(np.ceil(place[-1]) + 1)[:, None])).astype(
-        np.float32
-    )
-
-
 @partial(jax.jit, static_argnames="steps")
 def _gains(
     power: Array,
     noise: Array,
-    pitch: tuple,
+    pitch: Float[Array, "3 frames"],
     frequencies: Array,
     basis: Array,
     settings: Settings,
@@ -144,14 +139,13 @@ def enhanced_blocks(
 ) -> Iterator[Float[np.ndarray, "samples channels"]]:
     """Consecutive parts of the result. Every channel gets the same gains."""
     recording, pitch, transform = analysis.recording, analysis.pitch, ShortTime(analysis.recording)
-    hop, basis = transform.hop, _triangles(transform.frequencies)
+    hop, basis = transform.hop, triangles(transform.frequencies, 1500, 9)
     rows = np.round(np.arange(transform.count) * hop / recording.rate * FRAME_RATE).astype(int)
     rows = rows.clip(0, len(pitch.f0) - 1)
     voiced = analysis.voiced[rows]
-    tracks = [
-        np.where(voiced, v[rows], 100 * (v is pitch.f0))
-        for v in (pitch.f0, pitch.chirp, pitch.voiced_probability)
-    ]
+    f0, chirp = np.nan_to_num(pitch.f0, nan=100), np.nan_to_num(pitch.chirp)
+    tracks = np.stack([f0, chirp, pitch.voiced_probability * analysis.voiced], dtype=np.float32)
+    noise = np.zeros(0)
     step = _BLOCK - 2 * _MARGIN
     for index, first in enumerate(range(0, transform.count, step)):
         if index % 3 == 0:
@@ -163,8 +157,8 @@ def enhanced_blocks(
         )
         # In these units float32 holds any recording level.
         unit = power.max() + noise.max() + 1e-300
-        scaled = ((part / unit + 1e-13).astype(np.float32) for part in (power, noise))
-        here = tuple(track[frames].astype(np.float32) for track in tracks)
-        gains = _gains(*scaled, here, transform.frequencies, basis, settings or Settings())
+        mixed, steady = (np.asarray(part / unit + 1e-13, np.float32) for part in (power, noise))
+        here = tracks[:, rows[frames]]
+        gains = _gains(mixed, steady, here, transform.frequencies, basis, settings or Settings())
         samples = transform.invert(spectra * np.asarray(gains, np.float32))
         yield samples[_MARGIN * hop :][: min(step * hop, recording.length - first * hop)]

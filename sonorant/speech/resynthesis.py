@@ -1,21 +1,23 @@
-"""Speech from the tube's parameters alone, at its own pitch or another."""
+"""Speech from the tube's source and tract, at its own pitch or another."""
 
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from sonorant.inference.parts import check_positive
 from sonorant.models.tube import spectrum, synthesis
+from sonorant.models.tube.background import triangles
 from sonorant.models.tube.harmonics import periods
 from sonorant.models.tube.model import AcousticTube
 from sonorant.models.tube.result import Analysis
+from sonorant.models.tube.spectrum import LogSpectrum
 from sonorant.models.tube.synthesis import HOP, NOISE_FREQUENCIES, RATE, WINDOW
 from sonorant.models.tube.tape import Signal, take
 from sonorant.speech.analysis import analysis_of
 
-_NOISE_BANDS = 32
 _PITCH_SCALES = 0.25, 4
 
 
@@ -28,11 +30,8 @@ def check_pitch_scale(pitch_scale: float) -> None:
 
 def _band_smoother() -> Float[np.ndarray, "bins bins"]:
     """Reduces a periodogram to the levels of mel bands, and interpolates between them."""
-    place = np.log1p(NOISE_FREQUENCIES / 900)
-    triangles = np.maximum(
-        0, 1 - abs(place * (_NOISE_BANDS - 1) / place[-1] - np.arange(_NOISE_BANDS)[:, None])
-    )
-    return ((triangles / triangles.sum(1, keepdims=True)).T @ triangles).astype(np.float32)
+    bands = triangles(NOISE_FREQUENCIES, 900, 14)
+    return (bands / bands.sum(1, keepdims=True)).T @ bands
 
 
 def _breath_share(
@@ -46,6 +45,21 @@ def _breath_share(
     share = np.take_along_axis(breath / (breath + abs(amplitudes) ** 2 + 1e-20), harmonic, 1)
     # The model's harmonics already carry much of the breath's power.
     return np.where(top < NOISE_FREQUENCIES, 1, share**2)
+
+
+def _with_band_levels(ideal: LogSpectrum, f0: np.ndarray, power: np.ndarray) -> LogSpectrum:
+    """Scale the harmonics, in a few broad bands, to the `power` that 20 ms of the recording has.
+
+    The fit's windows and its smoothing blur onsets, which carry much of the intelligibility.
+    """
+    magnitude, bands = np.asarray(ideal.magnitude), triangles(NOISE_FREQUENCIES, 500, 2.5)
+    frequencies = f0[:, None] * np.arange(1, magnitude.shape[1] + 1)
+    bins = np.rint(frequencies / NOISE_FREQUENCIES[1]).astype(int).clip(0, HOP)
+    members = bands.T[bins]
+    modelled = np.einsum("fh,fhb->fb", np.exp(2 * magnitude) / 2, members)
+    ratios = (power @ bands.T / HOP + 1e-12) / (modelled + 1e-12)
+    change = np.einsum("fb,fhb->fh", np.log(ratios).clip(-6, 3) / 2, members)
+    return ideal._replace(magnitude=jnp.asarray(magnitude + change, jnp.float32))
 
 
 def resynthesize(
@@ -81,7 +95,7 @@ def resynthesized_blocks(
 
 
 def _render(analysis: Analysis, pitch_scale: float, seed: int = 0) -> Float[np.ndarray, " samples"]:
-    """The waveform at `synthesis.RATE`. Only band levels of the noise come from the recording."""
+    """The waveform at `synthesis.RATE`. Beyond the fit, only band levels come from the recording."""
     shape, voiced, count = analysis.full_shape(), analysis.voiced, len(analysis.f0)
     original = np.zeros((count + 2) * HOP, np.float32)
     mono = analysis.recording.mono(RATE)
@@ -99,10 +113,12 @@ def _render(analysis: Analysis, pitch_scale: float, seed: int = 0) -> Float[np.n
         if voiced[i].any():
             f0, row = carrier.f0[i] / np.float32(pitch_scale), rows[i]
             share = _breath_share(shape.amplitudes[row], shape.noise[row], f0, top)
+            levels = periodogram * (1 - share) / (WINDOW @ WINDOW)
             power *= np.where(voiced[i, None], share, 1)
             ideal = synthesis.parametric(
                 shape.mean[row], f0, carrier.f0[i], top * voiced[i], harmonics
             )
+            ideal = _with_band_levels(ideal, carrier.f0[i], levels * (gain / shape.gain) ** 2)
             voice = np.asarray(synthesis.harmonic_frames(take(carrier, i), ideal))
         noise = synthesis.noise_frames(i, power, seed)
         return shape.polarity * shape.gain * voice + gain * noise

@@ -24,6 +24,14 @@ def thin(frames: np.ndarray, most: int = _MOST_FRAMES) -> np.ndarray:
     return frames[:: -(-len(frames) // most) or 1]
 
 
+def triangles(frequencies: np.ndarray, corner: float, density: float) -> np.ndarray:
+    """Overlapping bands, as (bands, bins), that sum to one and widen above `corner` Hz."""
+    place = np.log1p(frequencies / corner)
+    steps = int(density * place[-1]) + 1
+    distance = place * (steps / place[-1]) - np.arange(steps + 1)[:, None]
+    return np.maximum(0, 1 - np.abs(distance), dtype=np.float32)
+
+
 def quiet_frames(
     power: Float[np.ndarray, " frames"], voiced: Bool[np.ndarray, " frames"]
 ) -> np.ndarray:

@@ -102,7 +102,10 @@ class _Guide(Part):
 
         def rounded() -> None:
             flat = dist.ImproperUniform(dist.constraints.real, (), target.centre.shape)
-            numpyro.factor("density", -target.potential(jnp.asarray(numpyro.sample("x", flat))))
+            x = jnp.asarray(numpyro.sample("x", flat))
+            with numpyro.handlers.block():
+                energy = target.potential(x)
+            numpyro.factor("density", -energy)
 
         start = numpyro.infer.init_to_value(values={"x": jnp.zeros_like(target.centre)})
         guide = autoguide.AutoNormal(rounded, init_loc_fn=start, init_scale=0.3)

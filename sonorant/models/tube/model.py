@@ -11,8 +11,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PRNGKeyArray
 from numpyro.infer import Predictive
 
 from sonorant.data.notices import listing
@@ -116,8 +119,7 @@ class AcousticTube(AbstractStagedModel):
         check_positive("seconds", seconds)
         count = int(np.ceil(seconds * FRAME_RATE))
         with jax.enable_x64(False):
-            draw = jax.jit(Predictive(self, num_samples=1))
-            drawn = draw(jax.random.key(seed), Frames(np.arange(count) / FRAME_RATE))  # type: ignore[arg-type]
+            drawn = _draw(self, jax.random.key(seed), Frames(jnp.arange(count) / FRAME_RATE))
         sites = {name: np.asarray(values)[0] for name, values in drawn.items()}
         f0, voiced = sites["f0"], sites["voiced"]
         carrier, sign = synthesis.running_carrier(f0, voiced), 2 * sites["positive"] - 1
@@ -133,3 +135,8 @@ class AcousticTube(AbstractStagedModel):
 
         samples = synthesis.overlap_add(frames_at, count)
         return 0.5 * samples / abs(samples).max(), synthesis.RATE, sites
+
+
+@eqx.filter_jit
+def _draw(model: AcousticTube, key: PRNGKeyArray, frames: Frames) -> dict[str, Array]:
+    return Predictive(model, num_samples=1)(key, frames)

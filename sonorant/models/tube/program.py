@@ -36,7 +36,9 @@ class StationaryNoise(dist.Distribution):
     }
     support = dist.constraints.real_vector
 
-    def __init__(self, loc: Float[Array, "*batch samples"], power: Float[Array, "*batch bins"]):
+    def __init__(
+        self, loc: Float[Array, "*batch samples"], power: Float[Array, "*batch bins"]
+    ) -> None:
         self.loc, self.power = loc, power
         super().__init__(loc.shape[:-1], loc.shape[-1:])
 

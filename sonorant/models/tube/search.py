@@ -15,8 +15,8 @@ from sonorant.models.tube.harmonics import sine
 from sonorant.models.tube.laplace import Evidence
 from sonorant.models.tube.spectrum import DELAY, FORMANTS, GAIN, GLOTTIS, HAS_PRIOR, Parameters
 
-CANDIDATES = 3
-_TEMPLATES = 2048
+CANDIDATES = 4
+_TEMPLATES = 4096
 _GRID = (700 * np.expm1(np.linspace(0.25, 2.05, 64))).astype(np.float32)
 # Templates this close in log F1 to F3 lead to the same mode.
 _SAME_MODE = np.float32([0.3, 0.15, 0.1])
@@ -74,7 +74,7 @@ def candidates(evidence: Evidence, codebook: tuple[Array, Array]) -> tuple[Array
     def next_mode(costs: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         best = costs.argmin(1)
         gaps = [abs(place[None] - place[best, None]) for place in places]
-        mode = laplace.descend(with_fitted_gain(points[best], evidence), evidence, 5, phase=False)
+        mode = laplace.descend(with_fitted_gain(points[best], evidence), evidence, 6, phase=False)
         return jnp.where(functools.reduce(jnp.maximum, gaps) < 1, jnp.inf, costs), mode[:2]
 
     costs = _template_costs(evidence, envelopes) + 2 * laplace.prior_cost(points)[None]

@@ -16,7 +16,7 @@ from sonorant.models.tube.spectrum import GAIN, HAS_PRIOR, PERSISTENCE, SIZE
 
 ENVELOPE_FREQUENCIES = np.arange(50, spectrum.CEILING, 100, dtype=np.float32)
 # Windows overlap, and the model's errors persist, so a frame counts as this much of one.
-_FRESH_SHARE = 0.4
+FRESH_SHARE = 0.4
 
 
 class Smoothed(NamedTuple):
@@ -34,11 +34,11 @@ def smooth_expansions(
     identity = jnp.eye(SIZE, dtype=fits.point.dtype)
     # A little ridge keeps directions that a frame says nothing about positive in float32.
     ridge = 1e-3 + 1e-5 * jnp.diagonal(fits.curvature, axis1=1, axis2=2)
-    root = jnp.linalg.cholesky(_FRESH_SHARE * fits.curvature + ridge[..., None] * identity[None])
+    root = jnp.linalg.cholesky(FRESH_SHARE * fits.curvature + ridge[..., None] * identity[None])
     # Gain and delay are carried as offsets from the frame's own mode.
     centre = fits.point * HAS_PRIOR[None]
     pull = jax.scipy.linalg.solve_triangular(root, fits.gradient[..., None], lower=True)[..., 0]
-    observed = einsum("fij,fi->fj", root, centre) + _FRESH_SHARE * pull
+    observed = einsum("fij,fi->fj", root, centre) + FRESH_SHARE * pull
     kept = jnp.where(starts[:, None], 0, PERSISTENCE[None])[..., None] * identity[None]
     chain = LinearGaussian(
         0 * identity[0], identity, kept, identity[None] - kept**2, root.mT, identity

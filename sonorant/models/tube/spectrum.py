@@ -32,10 +32,10 @@ SIZE = DELAY + 1
 HAS_PRIOR = (np.arange(SIZE) < GAIN).astype(np.float32)
 
 PRIOR_MEAN = np.r_[
-    np.log([520, 1560, 2700, 3750, 4750, 5900]),
-    np.log([80, 100, 150, 220, 280, 350]),
+    np.log([500, 1580, 2680, 3780, 4750, 5800]),
+    np.log([95, 125, 165, 220, 260, 350]),
     np.zeros(_CEPSTRA),
-    np.log([2500, 1, 1]),
+    np.log([1500, 0.9, 0.8]),
     0,
     0,
 ].astype(np.float32)
@@ -43,7 +43,7 @@ PRIOR_MEAN = np.r_[
 
 def _prior_root() -> np.ndarray:
     cepstrum = 0.5 / np.arange(1, _CEPSTRA + 1)
-    own = np.r_[0.33, 0.33, 0.11, 0.07, 0.06, 0.05, [0.5] * 6, cepstrum, 1, 0.5, 0.7, 1, 0.3]
+    own = np.r_[0.35, 0.35, 0.13, 0.08, 0.07, 0.06, [0.5] * 6, cepstrum, 1, 0.5, 0.7, 1, 0.3]
     # The tract's length moves all formants together.
     length = 0.09 * (np.arange(SIZE) < NUM_FORMANTS)
     return np.linalg.cholesky(np.diag(own**2) + np.outer(length, length)).astype(np.float32)
