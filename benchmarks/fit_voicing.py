@@ -20,7 +20,7 @@ from sonorant.data import voices
 from sonorant.data.recording import as_recordings
 from sonorant.kernels import hmm_posterior
 from sonorant.models.tube import comb, tracking
-from sonorant.models.tube.tape import Tape, in_blocks
+from sonorant.models.tube.tape import Tape, in_blocks, take
 
 GRID = comb.pitch_grid(LOWEST, HIGHEST).astype(np.float32)
 ROW = 64
@@ -33,7 +33,16 @@ def vote(samples):
     from parselmouth.praat import call
 
     times = np.arange(len(samples) * 1000 // RATE + 20) / 1000
-    first, second = (speech.nearest(*peer(samples), times) for peer in (speech.praat, speech.swift))
+    first = speech.nearest(*speech.praat(samples), times)
+    # SwiftF0 has a frame every 16 ms, so four delays are interleaved.
+    delayed = [speech.swift(samples[64 * step :]) for step in range(4)]
+    ticks = np.concatenate([own + 0.004 * step for step, (own, _) in enumerate(delayed)])
+    order = ticks.argsort()
+    pitches = np.concatenate([f0 for _, f0 in delayed])[order]
+    second = speech.nearest(ticks[order], pitches, times)
+    heard = np.interp(
+        times, ticks[order], np.convolve(np.isfinite(pitches), np.ones(3) / 3, "same")
+    )
     sound = parselmouth.Sound(samples, RATE)
     marks = call(
         [sound, sound.to_pitch_cc(0.005, 60.0, pitch_ceiling=HIGHEST)], "To PointProcess (cc)"
@@ -41,9 +50,9 @@ def vote(samples):
     pulses = call(marks, "To Matrix").values[0] if call(marks, "Get number of points") else []
     pulses = np.r_[-1.0, pulses, 1e9]
     third = 1 / np.diff(pulses)[np.searchsorted(pulses, times) - 1]
-    votes = np.isfinite(first) * 1.0 + np.isfinite(second) + (third > LOWEST)
+    votes = 0.2 * np.isfinite(first) + 0.45 * heard + 0.35 * (third > LOWEST)
     agreed = (abs(np.log(first / second)) < 0.1) | (abs(np.log(third / second)) < 0.1)
-    return np.interp(votes, range(4), [0, 0.15, 0.85, 1]), np.where(agreed, second, np.nan)
+    return np.interp(votes, [0, 0.25, 0.75, 1], [0, 0.1, 0.9, 1]), np.where(agreed, second, np.nan)
 
 
 def degrade(rng, samples):
@@ -71,15 +80,15 @@ def degrade(rng, samples):
 
 def examples(rng):
     """Samples, and the probability of voicing and the pitch at each frame."""
-    paths = speech.spread((corpus("an4") / "wav/an4_clstk").rglob("*.flac"), 260)
-    paths += speech.spread((corpus("cmu_arctic") / "slt/wav").glob("*.flac"), 200)[:90]
+    paths = speech.spread((corpus("an4") / "wav/an4_clstk").rglob("*.flac"), 400)
+    paths += speech.spread((corpus("cmu_arctic") / "slt/wav").glob("*.flac"), 200)[:150]
     for samples in map(speech.read, paths):
         voiced, f0 = vote(samples)
         for speed in np.exp(rng.uniform(-0.22, 0.3, 2)):
             played = soxr.resample(samples, RATE * speed, RATE)
             ticks = (np.arange(-(-len(played) // 160)) * 10 * speed).round().astype(int)
             yield degrade(rng, played), voiced[ticks], f0[ticks] * speed
-    for pitch in np.exp(rng.uniform(np.log(62), np.log(450), 260)):
+    for pitch in np.exp(rng.uniform(np.log(62), np.log(450), 500)):
         samples, f0 = voices.utterance(rng, pitch)
         yield degrade(rng, samples), np.isfinite(f0[::160]), f0[::160]
     # Held vowels and bare noise have no contrast in level to go by.
@@ -134,10 +143,10 @@ def fit_pitch(rng, tape, f0):
 
 
 def fit_voicing(rng, cues, voiced, audible):
-    shapes = {"frame": (cues.shape[1], 24), "context": (24 * (2 * tracking.CONTEXT + 1), 32)}
+    shapes = {"frame": (cues.shape[1], 32), "near": (5 * 32, 48), "far": (3 * 48, 48)}
     start = {
         name: rng.normal(0, inputs**-0.5, (inputs + 1, outputs)).astype(np.float32)
-        for name, (inputs, outputs) in (shapes | {"odds": (32, 1)}).items()
+        for name, (inputs, outputs) in (shapes | {"odds": (48, 1)}).items()
     }
     inner = np.arange(16 * ROW) % ROW
     inner = (inner >= tracking.CONTEXT) & (inner < ROW - tracking.CONTEXT)
@@ -152,26 +161,32 @@ def fit_voicing(rng, cues, voiced, audible):
         rows = (rng.integers(len(cues) - ROW, size=(16, 1)) + np.arange(ROW)).ravel()
         return cues[rows], voiced[rows], audible[rows] & inner
 
-    return descend(voicing_loss, start, draw, 9000, 0.006, decay=0.03)
+    return descend(voicing_loss, start, draw, 12000, 0.004, decay=0.03)
 
 
-def calibrate(rng, weights, scores, cues, voiced, audible):
-    """The slope and offset of the log odds that make the chain's posterior the best forecast."""
+def fit_chain(rng, weights, frames, voiced, f0):
+    """The constants that make the chain's posterior the best forecast of voicing and pitch."""
     from scipy.optimize import minimize
 
-    rows = (rng.integers(len(cues) - 256, size=(64, 1)) + np.arange(256)).ravel()
-    odds, target = tracking.voicing_log_odds(cues[rows], weights), voiced[rows]
+    rows = (rng.integers(len(f0) - 256, size=(96, 1)) + np.arange(256)).ravel()
+    (scores, cues, audible), target = take(frames, rows), voiced[rows]
+    odds = tracking.voicing_log_odds(cues, weights)
+    wrong = abs(np.log(GRID[None] / f0[rows, None].clip(1))) > 0.05
 
     @jax.jit
-    def loss(calibration, scores):
-        emission = tracking.state_scores(scores, odds, audible[rows], {"calibration": calibration})
-        posterior = hmm_posterior(*tracking.chain(len(GRID)), emission.reshape(64, 256, -1))
-        unvoiced = posterior.marginals[..., -1].ravel().clip(1e-3, 1 - 1e-3)
-        return -(target * jnp.log1p(-unvoiced) + (1 - target) * jnp.log(unvoiced)).mean()
+    def loss(constants, scores, wrong):
+        emission = tracking.state_scores(scores, odds, audible, {"chain": constants})
+        potentials = tracking.chain(len(GRID), {"chain": constants})
+        marginals = hmm_posterior(*potentials, emission.reshape(96, 256, -1)).marginals
+        marginals = marginals.reshape(len(rows), -1)
+        unvoiced, right = marginals[:, -1], (marginals[:, :-1] * ~wrong).sum(1)
+        return -(target * jnp.log(right + 1e-2) + (1 - target) * jnp.log(unvoiced + 1e-2)).mean()
 
-    options = {"maxfev": 30, "initial_simplex": [[0.5, 0.6], [0.7, 0.6], [0.5, 1.0]]}
-    best = minimize(loss, [0.5, 0.6], (scores[rows],), "Nelder-Mead", options=options)
-    print(f"calibration {best.x}: {best.fun:.4f}")
+    start = np.array([0.9, 0.7, 0.5, -3.0, -0.7])
+    simplex = np.r_[[start], start + np.diag([0.2, 0.3, 0.25, -1, 0.4])]
+    options = {"maxfev": 70, "initial_simplex": simplex}
+    best = minimize(loss, start, (scores, jnp.asarray(wrong)), "Nelder-Mead", options=options)
+    print(f"chain {best.x}: {best.fun:.4f}")
     return best.x
 
 
@@ -188,7 +203,7 @@ def main():
     extend = jax.jit(tracking.with_continuity)
     cues = in_blocks(lambda i: extend(scores[i], cues[i], audible[i]), len(cues), 1024, 4)
     weights |= fit_voicing(rng, cues, voiced, audible)
-    weights["calibration"] = calibrate(rng, weights, scores, cues, voiced, audible)
+    weights["chain"] = fit_chain(rng, weights, (scores, cues, audible), voiced, f0)
     arrays = {name: np.asarray(values, np.float32) for name, values in weights.items()}
     np.savez(Path(tracking.__file__).with_name("voicing.npz"), **arrays)
 

@@ -90,8 +90,8 @@ def decibels(estimate, truth):
 def synthetic(seed, count=40):
     rng, length = np.random.default_rng(seed), int(0.3 * RATE)
     header(
-        "pitch", "envelope error, dB", "LPC", "ratio", "F1+F2+F3 error, Hz", "Praat", "formants covered",
-        "open quotient given", "its error", "covered",
+        "pitch", "envelope error, dB", "LPC", "ratio", "F1+F2+F3 error, Hz", "Praat",
+        "formants covered", "open quotient given", "its error", "covered",
     )  # fmt: skip
     for pitch in (100, 150, 200, 250, 300, 400):
         tracts = [voices.random_tract(rng, min(1.3, (pitch / 120) ** 0.28)) for _ in range(count)]
@@ -129,10 +129,9 @@ def synthetic(seed, count=40):
             if given.any()
             else ("", "")
         )
-        row(
-            pitch, float(ours), float(theirs), float(ours / theirs), np.nanmean(errors[:, :3], 0).sum(),
-            np.nanmean(praat, 0).sum(), f"{covered[:, :3].mean():.0%}", f"{given.mean():.0%}", *glottis,
-        )  # fmt: skip
+        sums = np.nanmean(errors[:, :3], 0).sum(), np.nanmean(praat, 0).sum()
+        shares = f"{covered[:, :3].mean():.0%}", f"{given.mean():.0%}"
+        row(pitch, float(ours), float(theirs), float(ours / theirs), *sums, *shares, *glottis)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def add_noise(rng, samples, kind, snr, **options):
 
 
 def nearest(times, values, wanted):
-    return values[abs(times[None] - wanted[:, None]).argmin(1)]
+    return values[np.searchsorted((times[1:] + times[:-1]) / 2 + 1e-9, wanted)]
 
 
 def praat(samples):

@@ -95,7 +95,7 @@ def resynthesized_blocks(
 
 
 def _render(analysis: Analysis, pitch_scale: float, seed: int = 0) -> Float[np.ndarray, " samples"]:
-    """The waveform at `synthesis.RATE`. Beyond the fit, only band levels come from the recording."""
+    """The waveform at `RATE`. Beyond the fit, only band levels come from the recording."""
     shape, voiced, count = analysis.full_shape(), analysis.voiced, len(analysis.f0)
     original = np.zeros((count + 2) * HOP, np.float32)
     mono = analysis.recording.mono(RATE)

@@ -23,7 +23,7 @@ SHARES = (0.6, 0.93)
 _SHARE_PRIOR = ((0.4, 0.55), (0.3, 0.15), (0.15, 0.05))
 # Kinds of evidence from one window: a Bayes factor per band, and a correlation with the comb.
 KINDS = len(BANDS)
-_LEVEL_EDGES = (40, 250, 500, 1000, 1800, 2800, 4000)
+_LEVEL_EDGES = (40, 150, 280, 450, 700, 1100, 1800, 2800, 4000)
 _LEVEL_WINDOW = 128
 FLOOR = 1e-7
 

@@ -14,7 +14,6 @@ from sonorant.models.tube import spectrum
 from sonorant.models.tube.harmonics import CHIRP_SD, SWELL_SD, Glide
 from sonorant.models.tube.spectrum import GAIN, PERSISTENCE, RATE
 from sonorant.models.tube.tape import FRAME_RATE
-from sonorant.models.tube.tracking import SWITCH_PROBABILITY
 
 FRAME_SIZE = 360
 FRAME_FREQUENCIES = np.fft.rfftfreq(FRAME_SIZE, 1 / RATE)
@@ -24,6 +23,7 @@ _BETWEEN_KNOTS = np.stack([np.interp(FRAME_FREQUENCIES, KNOTS, row) for row in n
 _TIMES = (np.arange(FRAME_SIZE) - FRAME_SIZE // 2) / RATE
 # Means and spreads of the log voiced and unvoiced amplitudes, in a recording of unit power.
 LEVEL_MEAN, LEVEL_SD = np.array([-1.0, -4.5]), np.array([1.0, 1.0])
+_SWITCH_PROBABILITY = 0.04
 _PITCH_PERSISTENCE, _LEVEL_PERSISTENCE = 0.998, 0.98
 
 
@@ -80,7 +80,7 @@ def _drift(name: str, times: Array, persistence: np.ndarray) -> Float[Array, "fr
 
 def _voicing(times: Array) -> Bool[Array, " frames"]:
     gaps = jnp.diff(times, prepend=-jnp.inf) * FRAME_RATE
-    change = (1 - (1 - 2 * SWITCH_PROBABILITY) ** gaps) / 2
+    change = (1 - (1 - 2 * _SWITCH_PROBABILITY) ** gaps) / 2
     return jnp.cumsum(numpyro.sample("switches", dist.Bernoulli(change).to_event(1))) % 2 == 1
 
 

@@ -65,6 +65,13 @@ def with_fitted_gain(point: Parameters, evidence: Evidence) -> Parameters:
     return point.at[:, GAIN].add((weights * errors).sum(1) / (weights.sum(1) + 1e-9))
 
 
+def _length_cost(points: Parameters, f0: Array) -> Array:
+    """Higher voices tend to have shorter tracts. The tails are heavy, as singers break the rule."""
+    excess = (spectrum.natural(points) - spectrum.PRIOR_MEAN[None])[:, 2:5].mean(1)
+    expected = 0.22 * jnp.log(f0.clip(100, 280) / 155)
+    return 6 * jnp.log1p(((excess - expected) / 0.12) ** 2)
+
+
 @jax.jit
 def candidates(evidence: Evidence, codebook: tuple[Array, Array]) -> tuple[Array, Array]:
     """Distinct modes of the magnitudes' posterior, and their costs: (frames, candidates, ...)."""
@@ -79,6 +86,8 @@ def candidates(evidence: Evidence, codebook: tuple[Array, Array]) -> tuple[Array
 
     costs = _template_costs(evidence, envelopes) + 2 * laplace.prior_cost(points)[None]
     modes, cost = jax.lax.scan(next_mode, costs, length=CANDIDATES)[1]
+    # Real spectra have stray peaks, which a spare formant would be spent on if fit alone decided.
+    cost += laplace.prior_cost(modes) + jax.vmap(_length_cost, (0, None))(modes, evidence.f0)
     return modes.swapaxes(0, 1), cost.T
 
 

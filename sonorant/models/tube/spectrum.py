@@ -23,6 +23,7 @@ _CEPSTRA = 6
 # the log corner of the return phase; logs of the glottal resonance's frequency and bandwidth over
 # the pitch; the log amplitude; and the phase at which the glottis closes.
 FORMANTS = slice(0, NUM_FORMANTS)
+_UPPER = slice(3, NUM_FORMANTS)
 BANDWIDTHS = slice(NUM_FORMANTS, 2 * NUM_FORMANTS)
 CEPSTRUM = slice(BANDWIDTHS.stop, BANDWIDTHS.stop + _CEPSTRA)
 TILT, GLOTTAL_FREQUENCY, GLOTTAL_BANDWIDTH, GAIN, DELAY = range(CEPSTRUM.stop, CEPSTRUM.stop + 5)
@@ -43,9 +44,9 @@ PRIOR_MEAN = np.r_[
 
 def _prior_root() -> np.ndarray:
     cepstrum = 0.5 / np.arange(1, _CEPSTRA + 1)
-    own = np.r_[0.35, 0.35, 0.13, 0.08, 0.07, 0.06, [0.5] * 6, cepstrum, 1, 0.5, 0.7, 1, 0.3]
+    own = np.r_[0.35, 0.35, 0.13, 0.07, 0.06, 0.05, [0.5] * 6, cepstrum, 1, 0.5, 0.7, 1, 0.3]
     # The tract's length moves all formants together.
-    length = 0.09 * (np.arange(SIZE) < NUM_FORMANTS)
+    length = 0.11 * (np.arange(SIZE) < NUM_FORMANTS)
     return np.linalg.cholesky(np.diag(own**2) + np.outer(length, length)).astype(np.float32)
 
 
@@ -125,14 +126,23 @@ def _cepstral_basis(frequencies: Frequencies) -> LogSpectrum:
     return LogSpectrum(jnp.stack(cos, 1), -jnp.stack(sin, 1))
 
 
+def _further_poles(values: Parameters, frequencies: Frequencies) -> tuple[Array, Array]:
+    """The log gain of a uniform tube's endless further poles, spaced as the upper formants are.
+
+    It is a series that holds below the ceiling. Its derivative in the log spacing comes second.
+    """
+    spacing = jnp.exp(values[:, _UPPER].mean(1, keepdims=True)) / 4.42
+    square = (jnp.minimum(frequencies, CEILING) / spacing) ** 2
+    terms = 0.1663 * square, 7.6e-4 * square**2, 1.2e-5 * square**3
+    return terms[0] + terms[1] + terms[2], -2 * terms[0] - 4 * terms[1] - 6 * terms[2]
+
+
 def tract(values: Parameters, frequencies: Frequencies) -> LogSpectrum:
     """log H, which has minimum phase. `values` are natural parameters, here and below."""
     frequencies = jnp.minimum(frequencies, RATE / 2)
     poles = _resonances(jnp.exp(values[:, FORMANTS]), jnp.exp(values[:, BANDWIDTHS]), frequencies)
     smooth = [(values[:, CEPSTRUM, None] * part).sum(1) for part in _cepstral_basis(frequencies)]
-    # The endless further poles of a uniform tube, as a series that holds below the ceiling.
-    square = (jnp.minimum(frequencies, CEILING) / 1080) ** 2
-    further = square * (0.1663 + square * (7.6e-4 + square * 1.2e-5))
+    further = _further_poles(values, frequencies)[0]
     return LogSpectrum(poles.magnitude + smooth[0] + further, poles.phase + smooth[1])
 
 
@@ -164,8 +174,12 @@ def voice_slopes(values: Parameters, f0: Array, orders: Frequencies) -> LogSpect
     closing = (frequencies / positive[:, TILT, None])[:, None]
     glottis = positive[:, GLOTTAL_FREQUENCY, None], positive[:, GLOTTAL_BANDWIDTH, None]
     zero = jnp.zeros_like(closing)
+    centres, widths = _resonance_slopes(positive[:, FORMANTS], positive[:, BANDWIDTHS], frequencies)
+    upper = (np.arange(NUM_FORMANTS) >= _UPPER.start)[None, :, None]
+    further = upper * _further_poles(values, frequencies)[1][:, None] / 3
     rows = [
-        *_resonance_slopes(positive[:, FORMANTS], positive[:, BANDWIDTHS], frequencies),
+        (centres.magnitude + further, centres.phase),
+        widths,
         _cepstral_basis(frequencies),
         (closing**2 / (1 + closing**2), closing / (1 + closing**2)),
         *((magnitude, -phase) for magnitude, phase in _resonance_slopes(*glottis, orders)),

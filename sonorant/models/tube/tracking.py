@@ -6,6 +6,7 @@ turns them, with the levels around each frame, into the odds of voicing.
 """
 
 import functools
+from collections.abc import Iterable
 from importlib import resources
 from typing import NamedTuple
 
@@ -21,12 +22,8 @@ from sonorant.models.tube.tape import Tape, in_blocks, take
 
 type Weights = dict[str, Array]
 
-CONTEXT = 3
-SWITCH_PROBABILITY = 0.04
-_STEP_SEMITONES = 0.4
+CONTEXT = 6
 _JUMP_PROBABILITY = 1e-4
-# Overlapping frames repeat each other's evidence.
-_PITCH_TEMPER = 0.5
 _NEAR_STEPS = 6
 _LEVEL_SPAN = 301
 
@@ -77,10 +74,11 @@ def _relative_levels(levels: Float[np.ndarray, "frames bands"]) -> np.ndarray:
     from scipy.ndimage import maximum_filter1d, minimum_filter1d, uniform_filter1d
 
     steady = uniform_filter1d(levels, 7, 0)
-    peak = maximum_filter1d(steady[:, :4].sum(1), _LEVEL_SPAN)[:, None] + comb.FLOOR
+    peak = maximum_filter1d(steady[:, :6].sum(1), _LEVEL_SPAN)[:, None] + comb.FLOOR
     least = 1e-5 * peak
     floor, levels = np.maximum(minimum_filter1d(steady, _LEVEL_SPAN, 0), 0) + least, levels + least
-    return np.c_[np.log(levels / peak) / 4 + 1, np.tanh(np.log(levels / floor) / 4)]
+    above = np.log(levels / floor)
+    return np.concatenate([np.log(levels / peak) / 4 + 1, above / (2 + abs(above))], 1)
 
 
 def measure(
@@ -121,38 +119,39 @@ def voicing_log_odds(cues: Float[Array, "frames cues"], weights: Weights) -> Arr
     def layer(name: str, inputs: Array) -> Array:
         return matmul(inputs, weights[name][1:]) + weights[name][:1]
 
+    def around(hidden: Array, steps: Iterable[int]) -> Array:
+        return jnp.concatenate([_shift(hidden, step) for step in steps], 1)
+
     hidden = jax.nn.relu(layer("frame", cues))
-    around = jnp.concatenate([_shift(hidden, step) for step in range(-CONTEXT, CONTEXT + 1)], 1)
-    return layer("odds", jax.nn.relu(layer("context", around)))[:, 0]
+    hidden = jax.nn.relu(layer("near", around(hidden, range(-2, 3))))
+    hidden += jax.nn.relu(layer("far", around(hidden, (-4, 0, 4))))
+    return layer("odds", hidden)[:, 0]
 
 
-@functools.lru_cache(8)
-def chain(pitches: int) -> tuple[np.ndarray, np.ndarray]:
-    """Log initial and transition probabilities. The last state is unvoiced."""
-    semitones = np.arange(pitches) * 12 / comb.STEPS_PER_OCTAVE
-    moves = np.exp(-abs(semitones[:, None] - semitones) / _STEP_SEMITONES)
-    moves = (1 - _JUMP_PROBABILITY) * moves / moves.sum(1)[:, None] + _JUMP_PROBABILITY / pitches
-    transition = np.full((pitches + 1, pitches + 1), SWITCH_PROBABILITY / pitches)
-    transition[:-1, :-1] = (1 - SWITCH_PROBABILITY) * moves
-    transition[:, -1] = np.r_[np.full(pitches, SWITCH_PROBABILITY), 1 - SWITCH_PROBABILITY]
-    initial = np.r_[np.full(pitches, 0.5 / pitches), 0.5]
-    return np.log(initial, dtype=np.float32), np.log(transition, dtype=np.float32)
+def chain(pitches: int, weights: Weights) -> tuple[Array, Array]:
+    """Log potentials of the first state and of transitions. The last state is unvoiced."""
+    onset, log_step = weights["chain"][3:]
+    semitones = np.arange(pitches, dtype=np.float32) * 12 / comb.STEPS_PER_OCTAVE
+    moves = jnp.exp(-abs(semitones[:, None] - semitones) / jnp.exp(log_step))
+    moves = jnp.log(moves / moves.sum(1)[:, None] + _JUMP_PROBABILITY / comb.STEPS_PER_OCTAVE)
+    entry = jnp.append(jnp.full(pitches, onset), 0)
+    return entry, jnp.concatenate([jnp.pad(moves, ((0, 0), (0, 1))), entry[None]])
 
 
 def state_scores(scores: Array, log_odds: Array, audible: Array, weights: Weights) -> Array:
     """Log emissions. The floors keep every path within reach of the fast recursion."""
-    slope, offset = weights["calibration"]
+    slope, offset, temper = weights["chain"][:3]
     voiced = jnp.where(audible, jnp.clip(slope * log_odds + offset, -12, 12), -25)
-    shape = jnp.maximum(_PITCH_TEMPER * (scores - scores.max(1, keepdims=True)), -20)
+    shape = jnp.maximum(temper * (scores - scores.max(1, keepdims=True)), -20)
     return jnp.pad(shape + voiced[:, None], ((0, 0), (0, 1)))
 
 
 @jax.jit
-def _smooth(frames: tuple, log_chain: tuple, grid: Array, weights: Weights) -> tuple[Array, ...]:
+def _smooth(frames: tuple, grid: Array, weights: Weights) -> tuple[Array, ...]:
     scores, cues, audible, starts = frames
     log_odds = voicing_log_odds(with_continuity(scores, cues, audible), weights)
     emission = state_scores(scores, log_odds, audible, weights)
-    marginals = hmm_posterior(*log_chain, emission, starts=starts).marginals[:, :-1]
+    marginals = hmm_posterior(*chain(len(grid), weights), emission, starts=starts).marginals[:, :-1]
     voiced, log_grid, steps = marginals.sum(1), jnp.log(grid), jnp.arange(len(grid))
     near = abs(steps[None] - marginals.argmax(1)[:, None]) <= _NEAR_STEPS
     mode = jnp.where(near, marginals + 1e-30, 0)
@@ -170,9 +169,9 @@ def _smooth(frames: tuple, log_chain: tuple, grid: Array, weights: Weights) -> t
 def track(tape: Tape, lowest: float, highest: float) -> Track:
     weights, grid = learnt_weights(), comb.pitch_grid(lowest, highest).astype(np.float32)
     starts = np.diff(tape.owner, prepend=-2) != 0
-    frames, log_chain = (*measure(tape, lowest, highest, weights), starts), chain(len(grid))
+    frames = *measure(tape, lowest, highest, weights), starts
 
     def smooth(indices: np.ndarray) -> tuple[Array, ...]:
-        return _smooth(take(frames, indices), log_chain, grid, weights)
+        return _smooth(take(frames, indices), grid, weights)
 
     return Track(*in_blocks(smooth, tape.num_frames, 512, margin=32))

@@ -1,0 +1,154 @@
+"""The acoustic tube's parts, each against an independent oracle."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import integrate, linalg, signal, stats
+
+from sonorant.data.hum import find_hum, remove_hum
+from sonorant.data.recording import as_recording
+from sonorant.models.tube import comb, harmonics, laplace, smoothing, spectrum
+from sonorant.models.tube.program import StationaryNoise
+from sonorant.models.tube.spectrum import SIZE, LogSpectrum
+from sonorant.models.tube.tape import in_blocks
+from sonorant.speech.enhancement import ShortTime
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+def test_the_bayes_factor_integrates_the_scale_out(x64):
+    rng = np.random.default_rng(0)
+    power, variances = rng.exponential(size=6), rng.uniform(0.2, 3, 6)
+
+    def marginal(shape):
+        def density(log_scale):
+            return stats.expon.pdf(power, scale=shape * np.exp(log_scale)).prod()
+
+        return integrate.quad(density, -8, 12, epsabs=0)[0]
+
+    constants = 1 / variances[:, None], np.log(variances).sum().reshape(1, 1)
+    found = comb.log_bayes_factors(jnp.asarray(power[None]), *constants)
+    assert found.item() == pytest.approx(np.log(marginal(variances) / marginal(1.0)), abs=1e-6)
+
+
+def test_the_polynomial_sine():
+    turns = np.linspace(-3, 3, 1001, dtype=np.float32)
+    np.testing.assert_allclose(harmonics.sine(turns), np.sin(2 * np.pi * turns), atol=5e-6)
+
+
+def gliding(rng, f0, chirp, size, rate):
+    times, orders = (np.arange(size) - size // 2) / rate, np.arange(1, 9)
+    amplitudes = (rng.normal(size=(len(f0), 8)) + 1j * rng.normal(size=(len(f0), 8))) / orders
+    cycles = f0[:, None] * times * (1 + chirp[:, None] * times / 2)
+    waves = np.exp(2j * np.pi * orders[:, None] * cycles[:, None])
+    return np.einsum("fh,fhn->fn", amplitudes, waves).real, amplitudes
+
+
+def test_harmonics_return_their_amplitudes_and_their_noise():
+    rng = np.random.default_rng(1)
+    f0, chirp = rng.uniform(60, 400, 32), rng.normal(size=32)
+    frames, amplitudes = gliding(rng, f0, chirp, 656, 12000)
+    glide = harmonics.Glide(f0, chirp, 0 * f0)
+    found = harmonics.demodulate(frames, glide, 12000, 12)
+    np.testing.assert_allclose(found.amplitudes[:, :8], amplitudes, atol=2e-3)
+    noisy = harmonics.demodulate(frames + 0.1 * rng.normal(size=frames.shape), glide, 12000, 12)
+    actual = np.mean(abs(noisy.amplitudes - found.amplitudes) ** 2)
+    assert noisy.noise.mean() == pytest.approx(actual, rel=0.25)
+
+
+def test_refinement_finds_pitch_and_glide_between_grid_points():
+    rng = np.random.default_rng(2)
+    f0, chirp = rng.uniform(70, 220, 16), rng.normal(size=16)
+    start = harmonics.Glide(f0 * rng.uniform(0.99, 1.01, 16), 0 * f0, 0 * f0)
+    glide, _ = harmonics.refine(gliding(rng, f0, chirp, 224, 4000)[0], start, 0 * f0, 4000)
+    np.testing.assert_allclose(glide.f0, f0, rtol=1e-3)
+    assert np.median(abs(glide.chirp - chirp)) < 0.1
+
+
+def test_the_open_phase_is_a_resonator_run_backwards(x64):
+    orders, pole = np.arange(1.0, 9), -0.4 + 1.3j
+    expected = signal.freqs_zpk([], [pole, pole.conjugate()], abs(pole) ** 2, orders)[1].conj()
+    magnitude, phase = spectrum.open_phase(jnp.log(jnp.array([[1.3, 0.8]])), orders[None])
+    np.testing.assert_allclose(np.exp(magnitude + 1j * phase)[0], expected)
+
+
+def test_the_jacobian_equals_automatic_differentiation(x64):
+    values = spectrum.natural(jnp.asarray(np.random.default_rng(3).normal(size=(1, SIZE))))
+    arguments = jnp.array([130.0]), spectrum.harmonic_orders(1, 36)
+    automatic = jax.jit(jax.jacfwd(spectrum.voice))(values, *arguments)
+    by_hand = jax.jit(spectrum.voice_slopes)(values, *arguments)
+    for ours, theirs in zip(by_hand, automatic, strict=True):
+        np.testing.assert_allclose(ours[0], theirs[0, :, 0].T, atol=1e-9)
+
+
+def test_descent_never_raises_the_cost_and_finds_the_formants():
+    rng = np.random.default_rng(4)
+    truth, f0 = rng.normal(0, 0.5, (8, SIZE)).astype(np.float32), jnp.full(8, 120.0)
+    value = jax.jit(spectrum.voice)(spectrum.natural(truth), f0, spectrum.harmonic_orders(8, 40))
+    evidence = laplace.Evidence(f0, value, LogSpectrum(*[jnp.full((8, 40), 100.0)] * 2))
+    start = truth + rng.normal(0, 0.05, truth.shape).astype(np.float32)
+    descend = jax.jit(laplace.descend, static_argnums=3)
+    fits = [descend(start, evidence, steps, True) for steps in range(10)]
+    assert (np.diff([fit.cost for fit in fits], axis=0) <= 0).all()
+    np.testing.assert_allclose(fits[-1].point[:, :3], truth[:, :3], atol=0.03)
+
+
+def test_smoothing_equals_a_dense_gaussian(x64):
+    rng = np.random.default_rng(5)
+    roots, (points, gradients) = rng.normal(size=(4, SIZE, 30)), rng.normal(size=(2, 4, SIZE))
+    curvatures, run = roots @ roots.mT, np.array([0, 0, 0, 1])
+    fits = laplace.Expansion(points, np.zeros(4), gradients, curvatures)
+    means, covariances = jax.jit(smoothing.smooth_expansions)(fits, np.diff(run, prepend=-1) > 0)
+    kept = spectrum.PERSISTENCE.astype(float)
+    prior = np.block(
+        [[np.diag(kept ** abs(i - j)) * (run[i] == run[j]) for j in range(4)] for i in range(4)]
+    )
+    data, centre = (
+        smoothing.FRESH_SHARE * linalg.block_diag(*curvatures),
+        points * spectrum.HAS_PRIOR,
+    )
+    posterior = np.linalg.inv(np.linalg.inv(prior) + data)
+    mean = posterior @ (data @ centre.ravel() + smoothing.FRESH_SHARE * gradients.ravel())
+    np.testing.assert_allclose(means, mean.reshape(4, -1) + points - centre, atol=3e-3)
+    np.testing.assert_allclose(covariances[0], posterior[:SIZE, :SIZE], atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [8, 9])
+def test_stationary_noise_is_a_circulant_gaussian(size, x64):
+    rng = np.random.default_rng(size)
+    (mean, value), power = rng.normal(size=(2, size)), rng.uniform(0.1, 2, size // 2 + 1)
+    covariance = linalg.circulant(np.fft.irfft(power, size))
+    noise = StationaryNoise(jnp.asarray(mean), jnp.asarray(power))
+    assert noise.log_prob(value) == pytest.approx(
+        stats.multivariate_normal.logpdf(value, mean, covariance)
+    )
+    np.testing.assert_allclose(
+        np.cov(noise.sample(jax.random.key(0), (20000,)).T), covariance, atol=0.05
+    )
+
+
+@pytest.mark.parametrize("count", [1, 12, 13, 100])
+def test_blocks_leave_no_seams(count):
+    values = np.random.default_rng(count).normal(size=count)
+    found = in_blocks(lambda i: np.convolve(values[i], np.ones(5), "same"), count, 16, margin=2)
+    np.testing.assert_allclose(found, np.convolve(np.pad(values, 2, "edge"), np.ones(5), "valid"))
+
+
+@pytest.mark.parametrize("rate", [8000, 22050])
+def test_unit_gain_gives_back_the_input(rate):
+    samples = np.random.default_rng(6).normal(size=(3001, 2)).astype(np.float32)
+    transform = ShortTime(as_recording(samples, rate))
+    rebuilt = transform.invert(transform.spectra(-4, transform.count + 8))
+    np.testing.assert_allclose(rebuilt[4 * transform.hop :][:3001], samples, atol=1e-5)
+
+
+@pytest.mark.parametrize("mains", [50, 60.03])
+def test_hum_goes_and_a_held_vowel_stays(mains):
+    rng, times = np.random.default_rng(7), np.arange(24000) / 8000
+    hum = sum(np.sin(2 * np.pi * mains * order * times) / order for order in (1, 2, 3, 5))
+    wanted = rng.normal(size=len(times)) * np.where(abs(times - 1.5) < 0.3, 3, 0.02)
+    samples = (hum + wanted).astype(np.float32)
+    remove_hum(samples, 8000, find_hum(samples, 8000))
+    assert np.std(samples - wanted) < 0.12 * hum.std()
+    assert not len(find_hum(signal.sawtooth(4 * np.pi * mains * times), 8000))
