@@ -1,6 +1,7 @@
 """Word error and speaker identification on AN4.
 
-python benchmarks/an4.py table     Ou & Luo's table: monophones, on the test set and cross-validated
+python benchmarks/an4.py table     Ou & Luo's table: monophones, on the test set
+python benchmarks/an4.py folds     its rows per utterance, cross-validated over training speakers
 python benchmarks/an4.py best      the default recogniser on the test set, and its i-vectors
 """
 
@@ -17,7 +18,7 @@ from sonorant.speech.recognition.scoring import errors_removed
 from sonorant.speech.recognition.training import train_sizes
 
 SIZES = (1, 2, 4)
-FOLDS = 3
+FOLDS = 2
 METHODS = {"MLLR": "mllr", "MAP": "map", "MLLR+EV": "eigenvoice", "EM+EV": "supervector"}
 # The baselines get no residual, so neither does the model that they are compared with.
 SYSTEMS = {"baseline": {"adapt": "none"}} | {
@@ -35,19 +36,21 @@ def with_interval(baseline, errors):
     return "{:.0%} ({:.0%} to {:.0%})".format(*errors_removed(baseline, errors))
 
 
-def compare(an4, splits):
+def compare(an4, splits, systems):
     """Print each system's word error, and the share of the baseline's errors that it removes."""
     errors, words = defaultdict(list), 0
     for training, test in splits:
         words += sum(len(utterance.words) for utterance in test)
         recognizers = train_sizes(training, an4.lexicon, Training(context_count=0), SIZES)
         for size, recognizer in zip(SIZES, recognizers, strict=True):
-            for name, settings in SYSTEMS.items():
+            for name, settings in systems.items():
                 texts = recognizer.recognize(test, lm=an4.language_model, **settings)
                 errors[name, size] += list(by_speaker(test, word_errors(test, texts).errors))
     errors = {key: np.array(counts) for key, counts in errors.items()}
-    header(f"{words} words", *(f"{size} Gaussians | errors removed" for size in SIZES))
-    for name in SYSTEMS:
+    header(
+        f"{words} words", *(c for size in SIZES for c in (f"{size} per state", "errors removed"))
+    )
+    for name in systems:
         cells = [
             f"{errors[name, size].sum() / words:.2%} | "
             + with_interval(errors["baseline", size], errors[name, size]) * (name != "baseline")
@@ -61,14 +64,18 @@ def compare(an4, splits):
 
 
 def table(an4):
-    compare(an4, [(an4.train, an4.test)])
+    compare(an4, [(an4.train, an4.test)], SYSTEMS)
+
+
+def folds(an4):
     speakers = sorted({utterance.speaker for utterance in an4.train})
     fold = {speaker: index % FOLDS for index, speaker in enumerate(speakers)}
 
     def split(held):
         return [an4.train.where(lambda u, t=t: (fold[u.speaker] == held) == t) for t in (0, 1)]
 
-    compare(an4, map(split, range(FOLDS)))
+    systems = {name: settings for name, settings in SYSTEMS.items() if "speaker" not in name}
+    compare(an4, map(split, range(FOLDS)), systems)
 
 
 def identify(recognizer, manifest):
@@ -102,7 +109,7 @@ def best(an4):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "In the language model")
-    jobs = {"table": table, "best": best}
+    jobs = {"table": table, "folds": folds, "best": best}
     if len(sys.argv) != 2 or sys.argv[1] not in jobs:
         sys.exit(__doc__)
     an4 = load_an4(corpus("an4"))

@@ -75,7 +75,7 @@ def tones(tmp_path_factory):
     write_manifest(folder / "test.csv", rows[:35:-1])
     entries = (f"{w.upper()} {' '.join(p)}\n" for w, variants in WORDS.items() for p in variants)
     (folder / "lexicon").write_text("".join(entries) + "RISE l m h\nHISS s\n")
-    options = "--lexicon", folder / "lexicon", "--components", 2, "--rank", 2, "--center", "none"
+    options = "--lexicon", folder / "lexicon", "--components", 2, "--rank", 2, "--normalize", "none"
     with pytest.warns(SonorantWarning, match="too short for its transcript: blip.wav"):
         run("train", folder / "train.csv", "--out", folder / "run", *options)
     return folder, onsets
@@ -134,7 +134,7 @@ def test_ivectors_tell_the_new_speakers_apart(tones, tmp_path):
 
 def test_whole_words_need_no_lexicon(tones):
     manifest = read_manifest(tones[0] / "train.csv").where(lambda u: u.name != "blip.wav")
-    recognizer = train(manifest, components=1, rank=0, states=5, center="none")
+    recognizer = train(manifest, rank=0, states=5, normalize="speaker")
     test = read_manifest(tones[0] / "test.csv")
     assert word_errors(test, recognizer.recognize(test, adapt="none")).rate < 0.1
 

@@ -169,7 +169,7 @@ def test_a_saved_fit_predicts_new_subjects_better_than_a_plain_hmm(fit, tmp_path
     assert_allclose(scores, fit.score(unseen))
     assert (scores - plain).sum() > 0.5 * unseen.num_frames
     # A subject's second sequence profits from the first.
-    assert scores[1::2].mean() > scores[::2].mean() + 1
+    assert (scores[1::2] - fit.score(unseen[1::2])).mean() > 1
 
 
 def test_gaps_are_filled_from_the_subjects_own_means(fit):

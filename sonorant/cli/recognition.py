@@ -16,7 +16,8 @@ Source = Annotated[
     Argument(metavar="MANIFEST", help="A CSV of path,speaker,text, or a Kaldi or Sphinx folder."),
 ]
 Adapt = Annotated[
-    Literal["none", "utterance", "speaker"], Option(help="What shares one set of adapted means.")
+    Literal["none", "utterance", "speaker"] | None,
+    Option(help="What shares adapted means; by default what is normalised together."),
 ]
 Grouping = Literal["utterance", "speaker"]
 
@@ -39,8 +40,9 @@ def train(
     context_count: Annotated[
         int | None, Option(help="Occurrences that earn a phone in context a model; 0 for never.")
     ] = None,
-    center: Annotated[
-        Literal["utterance", "speaker", "none"] | None, Option(help="Whose mean to subtract.")
+    normalize: Annotated[
+        Literal["utterance", "speaker", "none"] | None,
+        Option(help="Whose mean is taken from the features."),
     ] = None,
     group_by: Annotated[Grouping | None, Option(help="What shares a vector in training.")] = None,
     iterations: Annotated[int | None, Option(help="Sweeps per stage.")] = None,
@@ -52,7 +54,7 @@ def train(
     from sonorant.speech.recognition.storage import check_destination
 
     settings = _given(components=components, rank=rank, states=states, iterations=iterations)
-    settings |= _given(context_count=context_count, center=center, group_by=group_by)
+    settings |= _given(context_count=context_count, normalize=normalize, group_by=group_by)
     check_destination(out, overwrite)
     utterances = recognition.read_manifest(manifest, "train")
     typer.echo(f"Training {model} on {utterances}", err=True)
@@ -66,7 +68,7 @@ def recognize(
     run: Run,
     manifest: Source,
     out: Annotated[Path, Option(help="A CSV file for the columns path and text.")],
-    adapt: Adapt = "utterance",
+    adapt: Adapt = None,
     lm: Annotated[
         str | None, Option(help="An ARPA file or 'loop'; by default the training bigram.")
     ] = None,
@@ -96,7 +98,7 @@ def align(
     run: Run,
     manifest: Source,
     out: Annotated[Path, Option(help="A folder for the TextGrids.")],
-    adapt: Adapt = "utterance",
+    adapt: Adapt = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write the times of each transcript's words and phones."""

@@ -6,6 +6,8 @@ frames' bases summed by Gaussian. The gradient of counts · coefficients in E[uu
 the frames say about w, and its gradient in the features is what they say about the parameters.
 """
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -25,7 +27,7 @@ from sonorant.kernels.numerics import (
 )
 
 # The "ivector" of each group and, unless it is known exactly, its "covariances".
-type Belief = dict[str, Array]
+type Belief = dict[str, Any]
 type Evidence = Float[Array, "groups inputs inputs"]
 type PerGaussian = Float[Array, "groups states components terms"]
 type Basis = Float[Array, "rows frames terms"]
@@ -124,7 +126,7 @@ def principal_belief(
     occupancy: Float[np.ndarray, "groups states #features"],
     sums: Float[np.ndarray, "groups states features"],
     rank: int,
-) -> dict[str, np.ndarray]:
+) -> Belief:
     """A first belief: the whitened principal components of how each group's means are offset.
 
     Directions beyond those that the groups span get noise, since zero is a fixed point.

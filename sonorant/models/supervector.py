@@ -28,6 +28,10 @@ from sonorant.models.emissions import GaussianMixture
 from sonorant.models.transitions import AbstractTransitions, as_transitions
 
 
+def _seen(batch: Batch) -> np.ndarray:
+    return ~np.isnan(np.asarray(batch.values)) & np.asarray(batch.valid)[..., None]
+
+
 class SupervectorHMM(AbstractChainModel):
     """`num_states` states mix `num_components` Gaussians, whose means vary in `rank` directions.
 
@@ -73,7 +77,7 @@ class SupervectorHMM(AbstractChainModel):
         states = self.guess_states(rng, batch)
         centered = batch._replace(values=self.landmarks(rng, batch, None))
         components = GaussianMixture(self.num_components).components(rng, centered, states)
-        seen = ~np.isnan(batch.values) & batch.valid[..., None]
+        seen = _seen(batch)
         occupancy, sums = np.zeros((2, len(states), self.num_states, seen.shape[-1]))
         places = np.arange(len(states))[:, None], states
         np.add.at(occupancy, places, seen)
@@ -83,6 +87,6 @@ class SupervectorHMM(AbstractChainModel):
 
     def landmarks(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
         """The frames less their group's mean, or else clusters would be groups and not states."""
-        seen = ~np.isnan(batch.values) & batch.valid[..., None]
+        seen = _seen(batch)
         sums = np.where(seen, batch.values, 0).sum(1, keepdims=True)
         return np.asarray(batch.values) - sums / np.maximum(seen.sum(1, keepdims=True), 1)

@@ -20,6 +20,7 @@ from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.alignment import Alignment, to_alignment
 from sonorant.speech.recognition.decoding import Route, adapt_and_decode, best_routes
 from sonorant.speech.recognition.networks import Network, language_network, transcript_network
+from sonorant.speech.recognition.normalization import normalized
 from sonorant.speech.recognition.settings import Decoding, Training
 from sonorant.speech.recognition.units import Units, check_transcripts
 
@@ -65,7 +66,7 @@ class Recognizer:
         `lm` is an ARPA file, or "loop" for equally likely words; by default it is the bigram of
         the training transcripts. `settings` are the fields of `Decoding`.
         """
-        decoding = Decoding(**settings)
+        decoding = self._decoding(settings)
         network = self.network(lm, single_word, decoding)
         manifest = read_manifest(manifest, "test").analyzed(self.features)
         routes, _ = self._decode(manifest, [network] * len(manifest), decoding, progress)
@@ -77,7 +78,7 @@ class Recognizer:
         self, manifest: Source, *, progress: bool | None = None, **settings: Any
     ) -> list[Alignment | None]:
         """The times of each transcript's words and phones; None where the audio is too short."""
-        decoding, manifest = Decoding(**settings), read_manifest(manifest, "test")
+        decoding, manifest = self._decoding(settings), read_manifest(manifest, "test")
         check_transcripts(manifest, self.units.lexicon)
         manifest = manifest.analyzed(self.features)
         networks = [transcript_network(self.units, u.words or ()) for u in manifest]
@@ -132,6 +133,11 @@ class Recognizer:
             model = language.single_word(words)
         return language_network(self.units, model, words, decoding.lm_weight, decoding.word_penalty)
 
+    def _decoding(self, settings: dict[str, Any]) -> Decoding:
+        """A recogniser that pools a speaker's utterances to normalise them also adapts to them."""
+        adapt = "speaker" if self.settings.normalize == "speaker" else "utterance"
+        return Decoding(**settings | {"adapt": settings.get("adapt") or adapt})
+
     def _adapter(self, decoding: Decoding) -> tuple[Acoustics, Callable[..., np.ndarray]]:
         if decoding.method == "map":
             return self.independent, partial(adaptation.map_means, strength=decoding.map_strength)
@@ -139,8 +145,11 @@ class Recognizer:
             return self.independent, partial(adaptation.mllr_means, strength=decoding.mllr_strength)
         if decoding.method == "eigenvoice":
             return self.eigenvoices, partial(adaptation.supervector_means, strength=_NO_PRIOR)
-        priors = {"strength": decoding.vector_strength, "residual": decoding.residual}
-        return self.supervector, partial(adaptation.supervector_means, **priors)
+        return self.supervector, partial(
+            adaptation.supervector_means,
+            strength=decoding.vector_strength,
+            residual=decoding.residual,
+        )
 
     def _decode(
         self,
@@ -151,10 +160,7 @@ class Recognizer:
         summary: Callable[[Counts], Any] | None = None,
     ) -> tuple[list[Route], list[Any]]:
         """Each utterance's route, and a `summary` of each group's counts along them."""
-        frames = [
-            self.encoding.apply(values).astype(np.float32)
-            for values in self.settings.centered(manifest)
-        ]
+        frames = normalized(manifest, self.settings.normalize, self.encoding)
         for utterance, values, network in zip(manifest, frames, networks, strict=True):
             if len(values) * len(network.states) > _MOST_CELLS:
                 raise ValueError(

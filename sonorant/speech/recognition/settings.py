@@ -10,6 +10,7 @@ from sonorant.inference.parts import check_count, check_positive
 
 METHODS = ("supervector", "map", "mllr", "eigenvoice")
 MLLR_STRENGTH = 300.0
+_SPEAKERS_FOR_MIXTURES = 8
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
@@ -21,19 +22,19 @@ def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
 class Training:
     """See docs/recognition.md. Strengths are in frames."""
 
-    components: int = 4
+    components: int | None = None
     rank: int = 20
     states: int | None = None
     context_count: int | None = 10
-    center: str = "utterance"
+    normalize: str | None = None
     group_by: str = "speaker"
-    iterations: int = 4
+    iterations: int = 6
     tying: float = 10.0
     loading_tying: float = 200.0
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_count("components", self.components, most=256)
+        check_count("components", 1 if self.components is None else self.components, most=256)
         check_count("rank", self.rank, 0, 500)
         check_count("states", 1 if self.states is None else self.states, most=100)
         check_count("context_count", self.context_count or 0, least=0)
@@ -41,19 +42,22 @@ class Training:
         check_count("seed", self.seed, least=0)
         check_positive("tying", self.tying)
         check_positive("loading_tying", self.loading_tying)
-        _check_choice("center", self.center, ("utterance", "speaker", "none"))
+        _check_choice("normalize", self.normalize or "none", ("utterance", "speaker", "none"))
         _check_choice("group_by", self.group_by, ("speaker", "utterance"))
 
-    def centered(self, manifest: Manifest) -> list[np.ndarray]:
-        """An analysed manifest's frames, less the mean that a fixed channel adds to them."""
-        assert manifest.features
-        frames = [np.array(utterance.frames) for utterance in manifest]
-        static = len(replace(manifest.features, deltas=0).columns)
-        for members in manifest.groups(self.center) if self.center != "none" else ():
-            mean = np.concatenate([frames[index][:, :static] for index in members]).mean(0)
-            for index in members:
-                frames[index][:, :static] -= mean
-        return frames
+    def suited_to(self, manifest: Manifest) -> "Training":
+        """The settings with those that depend on the data settled.
+
+        With few speakers, mixtures learn the speakers and not the sounds. The mean of an isolated
+        word is much of what identifies it, so it must not be subtracted.
+        """
+        many = len(manifest.groups("speaker")) >= _SPEAKERS_FOR_MIXTURES
+        isolated = np.mean([len(utterance.words or ()) for utterance in manifest]) < 2
+        return replace(
+            self,
+            components=self.components or (4 if many else 1),
+            normalize=self.normalize or ("speaker" if isolated else "utterance"),
+        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Decoding:
     adapt: str = "utterance"
     method: str = "supervector"
     rounds: int = 5
-    lm_weight: float = 14.0
+    lm_weight: float = 11.0
     word_penalty: float = 0.0
     vector_strength: float = 1.0
     residual_strength: float | None = None

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from sonorant.data.dataset import Dataset
-from sonorant.data.encoding import standardize
+from sonorant.data.clustering import cluster
 from sonorant.data.features import AudioFeatures
 from sonorant.data.lexicons import Lexicon, read_lexicon, word_key
 from sonorant.data.manifests import read_manifest
@@ -42,6 +41,7 @@ from sonorant.speech.recognition.embedded import (
 )
 from sonorant.speech.recognition.language import estimate_bigram
 from sonorant.speech.recognition.networks import transcript_network
+from sonorant.speech.recognition.normalization import find_encoding, normalized
 from sonorant.speech.recognition.recognizer import Recognizer
 from sonorant.speech.recognition.settings import MLLR_STRENGTH, Training
 from sonorant.speech.recognition.units import SILENCE_STATES, Units, check_transcripts
@@ -51,6 +51,8 @@ _PHONE_STATES, _WORD_STATES = 3, 10
 _SPLIT_STEP = 0.2
 _QUIET_SHARE = 0.1
 _MOST_EIGENVOICE_GROUPS = 200
+# Groups times Gaussians times features; training holds about 60 bytes for each.
+_MOST_GROUP_CELLS = 20_000_000
 
 
 def train(
@@ -65,9 +67,7 @@ def train(
 
     `settings` are the fields of `Training`.
     """
-    chosen = Training(**settings)
-    sizes = [chosen.components]
-    return next(train_sizes(manifest, lexicon, chosen, sizes, features, progress))
+    return next(train_sizes(manifest, lexicon, Training(**settings), (), features, progress))
 
 
 def train_sizes(
@@ -83,11 +83,13 @@ def train_sizes(
         lexicon = read_lexicon(lexicon)
     manifest = read_manifest(manifest, "train")
     check_transcripts(manifest, lexicon)
+    settings = replace(settings, components=max(sizes, default=settings.components))
+    settings = settings.suited_to(manifest)
     manifest, units = _usable(manifest.analyzed(features), lexicon, settings)
     with tqdm(disable=None if progress is None else not progress, leave=False) as bar:
         with jax.enable_x64(True):
             trainer = _Trainer(manifest, units, settings, bar)
-        for size in sorted(sizes):
+        for size in sorted(sizes or [settings.components or 1]):
             with jax.enable_x64(True):
                 trainer.grow(size)
                 recognizer = trainer.recognizer()
@@ -121,16 +123,13 @@ class _Trainer:
         self.manifest, self.units, self.settings, self.bar = manifest, units, settings, bar
         self.rng = np.random.default_rng(settings.seed)
         self.traces: dict[str, list[float]] = {}
-        frames = settings.centered(manifest)
-        self.encoding = standardize(Dataset(tuple(frames), tuple(u.name for u in manifest)))
-        frames = [self.encoding.apply(values).astype(np.float32) for values in frames]
-        members = manifest.groups(settings.group_by)
-        groups = np.empty(len(manifest), np.int32)
-        for group, indices in enumerate(members):
-            groups[indices] = group
-        self.num_groups, self.rank = len(members), min(settings.rank, len(members) - 1)
+        self.encoding = find_encoding(manifest, settings.normalize)
+        frames = normalized(manifest, settings.normalize, self.encoding)
+        groups = self._groups()
+        self.num_groups = int(groups.max()) + 1
+        self.rank = min(settings.rank, self.num_groups - 1)
         if self.rank < settings.rank:
-            notify(f"With {len(members)} {settings.group_by}s, the rank is {self.rank}.")
+            notify(f"With {self.num_groups} {settings.group_by}s, the rank is {self.rank}.")
 
         def buckets(units: Units) -> list[Bucket]:
             networks = [transcript_network(units, u.words or ()) for u in manifest]
@@ -138,11 +137,27 @@ class _Trainer:
 
         self.buckets = buckets(units.without_context())
         self.position = Position(_flat_start(np.concatenate(frames), len(units.parents)), None)
-        self._refine("flat start", self.position.statistics, 3 * settings.iterations)
+        self._refine("flat start", self.position.statistics, 2 * settings.iterations)
         if units.contexts:
             self.buckets = buckets(units)
             copies = {name: s[units.parents] for name, s in self.position.statistics.items()}
             self._refine("contexts", copies, settings.iterations)
+
+    def _groups(self) -> np.ndarray:
+        """Each utterance's group. If there are too many, those that sound alike are merged."""
+        members, by = self.manifest.groups(self.settings.group_by), self.settings.group_by
+        size = len(self.units.parents) * (self.settings.components or 1) * len(self.encoding.scale)
+        labels, most = np.arange(len(members)), max(_MOST_GROUP_CELLS // size, 32)
+        if len(members) > most:
+            means = np.array([np.mean(cast(Any, u.frames), 0) for u in self.manifest])
+            means = np.array([means[indices].mean(0) for indices in members]) - means.mean(0)
+            labels = cluster(self.rng, means / self.encoding.scale, most)
+            labels = np.unique(labels, return_inverse=True)[1]
+            notify(f"To bound memory, {len(members)} {by}s are merged into {labels.max() + 1}.")
+        groups = np.empty(len(self.manifest), np.int32)
+        for label, indices in zip(labels, members, strict=True):
+            groups[indices] = label
+        return groups
 
     def _priors(self, statistics: Statistics) -> dict[str, AbstractPrior]:
         strengths = np.array([self.settings.tying, self.settings.loading_tying])
@@ -151,7 +166,7 @@ class _Trainer:
     def _climb(self, title: str, start: Position, iterations: int) -> Position:
         begin_stage(self.bar, title, iterations)
         problem = EmbeddedProblem(self._priors(start.statistics), self.buckets)
-        result = climb(cast(Any, problem), mean_field, start, self.bar, iterations, 1e-4)
+        result = climb(problem, mean_field, start, self.bar, iterations, 1e-4)
         self.traces[title] = [objective / problem.num_frames for objective in result.trace]
         return jax.device_get(result.position)
 

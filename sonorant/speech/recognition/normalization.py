@@ -1,0 +1,38 @@
+"""Taking the channel out of the frames, and bringing them to standard units."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding, standardize
+from sonorant.data.utterances import Manifest
+
+# The training data's moments count as this many frames of each speaker, so one word is enough.
+_PRIOR_FRAMES = 100
+
+
+def _centered(manifest: Manifest, by: str | None) -> list[np.ndarray]:
+    assert manifest.features
+    frames = [np.array(utterance.frames) for utterance in manifest]
+    static = len(replace(manifest.features, deltas=0).columns)
+    for values in frames if by == "utterance" else ():
+        values[:, :static] -= values[:, :static].mean(0)
+    return frames
+
+
+def find_encoding(manifest: Manifest, by: str | None) -> Encoding:
+    return standardize(Dataset(tuple(_centered(manifest, by)), tuple(u.name for u in manifest)))
+
+
+def normalized(manifest: Manifest, by: str | None, encoding: Encoding) -> list[np.ndarray]:
+    """Frames less each "utterance"'s mean, or with each "speaker"'s mean and variance removed."""
+    frames = [encoding.apply(values) for values in _centered(manifest, by)]
+    for members in manifest.groups(by) if by == "speaker" else ():
+        own = np.concatenate([frames[index] for index in members])
+        count = len(own) + _PRIOR_FRAMES
+        mean = own.sum(0) / count
+        spread = np.sqrt((np.square(own).sum(0) + _PRIOR_FRAMES) / count - mean**2)
+        for index in members:
+            frames[index] = (frames[index] - mean) / spread
+    return [values.astype(np.float32) for values in frames]
