@@ -36,10 +36,10 @@ def main():
     peers = {"SwiftF0": speech.swift, "Praat": speech.praat}
     peers |= {"pYIN": speech.pyin} if "--pyin" in sys.argv else {}
 
-    def matched(tracks):
+    def matched(tracks, nudge=0.0):
         pairs = zip(tracks, references, strict=True)
         return np.concatenate(
-            [speech.nearest(*track, 0.015 * np.arange(len(f0))) for track, f0 in pairs]
+            [speech.nearest(*track, 0.015 * np.arange(len(f0)) + nudge) for track, f0 in pairs]
         )
 
     header("noise", "tracker", "frame error", "missed", "false", "gross error", "median cents")
@@ -53,6 +53,9 @@ def main():
             for name in ("f0", "voiced_probability", "f0_low", "f0_high")
         )
         row(label, "sonorant", *errors(f0, truth))
+        # Every second reference time is midway between two of our frames; the earlier one is used.
+        later = matched([(one.time, one.f0) for one in analyses], 1e-6)
+        row(label, "sonorant, ties to the later frame", *errors(later, truth))
         for name, peer in peers.items():
             row(label, name, *errors(matched(map(speech.remembered(peer), audio)), truth))
         covered = ((low <= truth) & (truth <= high))[np.isfinite(f0) & (truth > 0)]

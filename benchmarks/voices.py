@@ -49,14 +49,16 @@ def report():
 
 def fit():
     """Minimise the interval score, and hold each condition's coverage near 90%."""
+    jitter = harmonics.JITTER
     harmonics.INFLATION, harmonics.JITTER, harmonics.GLIDE_ERROR = 1, 0, 0
     sets = []
     for _, _, truth, (_, f0, low, high, chirp, _) in trials(seed=0, count=24):
         miss, error = abs(np.log(f0 / truth)), np.log(high / low) / (2 * INTERVAL_SDS)
         sets.append(np.stack([miss, error, chirp])[:, miss < 0.1])
+    harmonics.JITTER = jitter
 
     def judge(logs):
-        harmonics.INFLATION, harmonics.JITTER, harmonics.GLIDE_ERROR = np.exp(logs)
+        harmonics.INFLATION, harmonics.GLIDE_ERROR = np.exp(logs)
         for miss, error, chirp in sets:
             reach = INTERVAL_SDS * harmonics.pitch_sd(error, chirp)
             yield np.mean(reach + 10 * np.maximum(miss - reach, 0)), np.mean(miss < reach)
@@ -64,7 +66,7 @@ def fit():
     def loss(logs):
         return sum(np.log(score) + 100 * (covered - 0.9) ** 2 for score, covered in judge(logs))
 
-    best = minimize(loss, np.log([1.3, 0.002, 0.002]), method="Nelder-Mead").x
+    best = minimize(loss, np.log([2, 0.004]), method="Nelder-Mead").x
     print(np.exp(best), [f"{covered:.0%}" for _, covered in judge(best)])
 
 

@@ -92,6 +92,15 @@ def test_silence_noise_and_scraps_are_unvoiced_and_finite():
             assert len(samples) == analysis.recording.length and np.isfinite(samples).all()
 
 
+def test_a_hiss_has_only_an_unvoiced_amplitude():
+    rng = np.random.default_rng(6)
+    samples = rng.normal(size=RATE) * np.repeat([1e-3, 0.1], RATE // 2)
+    (hiss,) = analyze(soxr.resample(samples, 8000, RATE), RATE)
+    assert not hiss["voiced_amplitude"].any()
+    medians = np.median(hiss["unvoiced_amplitude"].reshape(2, -1), 1)
+    np.testing.assert_allclose(medians, [0, 0.1], atol=0.01)
+
+
 def test_neither_neighbours_nor_block_edges_change_the_result(voice):
     (alone,), (_, repeated) = (
         analyze(voice[0], RATE),
@@ -154,20 +163,6 @@ def test_a_draw_from_the_prior_is_heard_as_drawn():
 
 
 @pytest.mark.parametrize(
-    ("method", "settings"),
-    [("nuts", {"chains": 1, "warmup": 60, "draws": 80}), ("guide", {"max_iterations": 400})],
-)
-@pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
-def test_the_program_agrees_with_the_staged_fit(method, settings):
-    fit = sonorant.fit(AcousticTube(), (held(220), RATE), method, frames=1, **settings)
-    table = fit.checks[0].table().set_index("quantity")
-    assert table["median"]["f0"] == pytest.approx(220, rel=0.003)
-    np.testing.assert_allclose(table["median"][1:4], TRACT[0, :3], rtol=0.04)
-    assert (table["covered"][:4] > 0.4).all() and (table["high"] > table["low"]).all()
-    assert fit.to_arviz().posterior["f1"].dims == ("chain", "draw", "time")
-
-
-@pytest.mark.parametrize(
     ("call", "message"),
     [
         (
@@ -206,6 +201,9 @@ def test_the_commands(tmp_path, monkeypatch):
     points = dict(data_points.open2DPointObject("out/a/x.PitchTier").pointList)
     assert points[0.3] == pytest.approx(120, rel=0.005)
     assert Path("out/a/x.png").read_bytes().startswith(b"\x89PNG")
+    soundfile.write("silent.wav", np.zeros(800), RATE)
+    run("analyze silent.wav --out out --pitch-only --pitch-tier --plot")
+    assert Path("out/silent.csv").read_text().splitlines()[1] == "0.00,,0,,"
     with pytest.raises(FileExistsError, match="overwrite"):
         run("analyze in --out out")
     for command, name in (("enhance", "clean.flac"), ("resynthesize", "again.wav")):

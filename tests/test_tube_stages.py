@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from scipy import integrate, linalg, signal, stats
 
+import sonorant
+from sonorant.data import voices
 from sonorant.data.hum import find_hum, remove_hum
 from sonorant.data.recording import as_recording
 from sonorant.models.tube import comb, harmonics, laplace, smoothing, spectrum
+from sonorant.models.tube.model import AcousticTube
 from sonorant.models.tube.program import StationaryNoise
 from sonorant.models.tube.spectrum import SIZE, LogSpectrum
 from sonorant.models.tube.tape import in_blocks
@@ -152,3 +155,21 @@ def test_hum_goes_and_a_held_vowel_stays(mains):
     remove_hum(samples, 8000, find_hum(samples, 8000))
     assert np.std(samples - wanted) < 0.12 * hum.std()
     assert not len(find_hum(signal.sawtooth(4 * np.pi * mains * times), 8000))
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [("nuts", {"chains": 1, "warmup": 40, "draws": 60}), ("guide", {"max_iterations": 300})],
+)
+@pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+def test_the_program_agrees_with_the_staged_fit(method, settings):
+    rng = np.random.default_rng(0)
+    tract = voices.random_tract(rng)
+    vowel = voices.vowel(rng, np.linspace(224, 216, 4800), tract)
+    vowel += 0.01 * vowel.std() * rng.normal(size=len(vowel))
+    fit = sonorant.fit(AcousticTube(), (vowel, voices.RATE), method, frames=1, **settings)
+    table = fit.checks[0].table().set_index("quantity")
+    assert table["median"]["f0"] == pytest.approx(220, rel=0.003)
+    np.testing.assert_allclose(table["median"][1:4], tract[0, :3], rtol=0.04)
+    assert (table["covered"][:4] > 0.4).all() and (table["high"] > table["low"]).all()
+    assert fit.to_arviz().posterior["f1"].dims == ("chain", "draw", "time")

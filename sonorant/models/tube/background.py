@@ -70,15 +70,20 @@ def _band(speech: np.ndarray, rate: int, pitch: float) -> np.ndarray:
     return np.float32([300 * cut, top])
 
 
+def frame_powers(signal: Signal, span: slice) -> Float[np.ndarray, " frames"]:
+    """The mean square over 20 ms around each frame."""
+    hop = signal.rate // FRAME_RATE
+    blocks = signal.samples[(span.start - 1) * hop : span.stop * hop].reshape(-1, hop)
+    powers = np.einsum("fs,fs->f", blocks, blocks) / hop
+    return (powers[:-1] + powers[1:]) / 2
+
+
 def estimate_channel(signal: Signal, span: slice, f0: np.ndarray, rate: int) -> Channel:
     """`f0` covers the recording's `span` of the tape, and is NaN where unvoiced."""
-    hop, voiced = RATE // FRAME_RATE, np.isfinite(f0)
-    if not voiced.any():
-        return Channel(np.zeros(len(FREQUENCIES)), np.float32([0, min(CEILING, 0.45 * rate)]))
-    blocks = signal.samples[span.start * hop : span.stop * hop].reshape(-1, hop)
-    quiet = quiet_frames(np.einsum("fs,fs->f", blocks, blocks), voiced)
-    speech = _mean_spectrum(signal, span.start + np.flatnonzero(voiced))
-    band = _band(speech, rate, float(np.nanmedian(f0)))
+    voiced = np.isfinite(f0)
+    quiet = quiet_frames(frame_powers(signal, span), voiced)
+    speech = _mean_spectrum(signal, span.start + np.flatnonzero(voiced | ~voiced.any()))
+    band = _band(speech, rate, float(np.median(f0[voiced])) if voiced.any() else np.inf)
     if len(quiet):
         noise = _mean_spectrum(signal, span.start + quiet)
         return Channel(np.convolve(np.pad(noise, 2, "edge"), np.ones(5) / 5, "valid"), band)

@@ -22,7 +22,9 @@ _PITCH_HARMONICS = 12
 # The integral of u² against the curvature window.
 _CURVATURE = -3 / (8 * np.pi**2)
 # Fitted by benchmarks/voices.py --fit: errors that the noise on the harmonics does not show.
-INFLATION, JITTER, GLIDE_ERROR = 1.3, 0.002, 0.002
+INFLATION, GLIDE_ERROR = 2.5, 0.0057
+# No voice has a pitch that is defined more finely than this, about a cent.
+JITTER = 0.0005
 
 type Frames = Float[Array, " frames"]
 

@@ -22,9 +22,9 @@ KNOTS = np.array([0, 200, 500, 1000, 2000, 3000, 3600, 4000, 5000, 5500, 5750, 6
 _BETWEEN_KNOTS = np.stack([np.interp(FRAME_FREQUENCIES, KNOTS, row) for row in np.eye(len(KNOTS))])
 _TIMES = (np.arange(FRAME_SIZE) - FRAME_SIZE // 2) / RATE
 # Means and spreads of the log voiced and unvoiced amplitudes, in a recording of unit power.
-LEVEL_MEAN, LEVEL_SD = np.array([-1.0, -4.5]), np.array([1.0, 1.0])
+LEVEL_MEAN, LEVEL_SD = np.array([-0.5, -5.5]), np.array([1.0, 1.0])
 _SWITCH_PROBABILITY = 0.04
-_PITCH_PERSISTENCE, _LEVEL_PERSISTENCE = 0.998, 0.98
+_PITCH_PERSISTENCE, _LEVEL_PERSISTENCE = 0.9996, 0.99
 
 
 class StationaryNoise(dist.Distribution):
@@ -125,7 +125,7 @@ def tube(frames: Frames, lowest: float, highest: float, harmonics: int) -> None:
     voice = polarity * periodic(glide, fade * jnp.exp(magnitude), phase)
 
     # Breath passes through the same tract, and the background does not.
-    knots = numpyro.sample("log_background", dist.Normal(-12, 3).expand([len(KNOTS)]).to_event(1))
+    knots = numpyro.sample("log_background", dist.Normal(-13, 3).expand([len(KNOTS)]).to_event(1))
     grid = jnp.broadcast_to(FRAME_FREQUENCIES[None], (count, len(FRAME_FREQUENCIES)))
     breath = jnp.exp(2 * (levels[:, 1:] + spectrum.tract(values, grid).magnitude))
     breath *= jax.nn.sigmoid((spectrum.CEILING - grid) / 100)

@@ -52,16 +52,19 @@ class Shape(NamedTuple):
     amplitudes: Complex[np.ndarray, "voiced harmonics"]
     noise: Float[np.ndarray, "voiced harmonics"]
     powers: Float[np.ndarray, "voiced 2"]
+    frame_powers: Series
     channel: Channel
     gain: float
     polarity: int
     polarity_margin: float
 
     @classmethod
-    def empty(cls, harmonics: int, channel: Channel) -> "Shape":
+    def unvoiced(
+        cls, harmonics: int, frame_powers: Series, channel: Channel, gain: float
+    ) -> "Shape":
         widths = SIZE, SIZE, len(ENVELOPE_FREQUENCIES), harmonics, harmonics, 2
         arrays: Any = [np.zeros((0, width), np.float32) for width in widths]
-        return cls._make([*arrays, channel, 1.0, 1, 0.0])
+        return cls._make([*arrays, frame_powers, channel, gain, 1, 0.0])
 
 
 def total_sd(sd: Float[np.ndarray, "voiced size"], f0: np.ndarray) -> np.ndarray:
@@ -114,6 +117,11 @@ class Analysis:
         columns |= {"f0_low": pitch.low, "f0_high": pitch.high}
         if self.shape is not None:
             columns |= {name: self.per_frame(v) for name, v in self._shape_columns().items()}
+            above = np.maximum(self.shape.frame_powers - self.shape.channel.noise.mean(), 0)
+            columns["unvoiced_amplitude"][~self.voiced] = (
+                self.shape.gain * above[~self.voiced] ** 0.5
+            )
+            columns["voiced_amplitude"][~self.voiced] = 0
         return columns
 
     def to_pandas(self) -> "pd.DataFrame":

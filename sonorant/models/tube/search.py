@@ -20,6 +20,9 @@ _TEMPLATES = 4096
 _GRID = (700 * np.expm1(np.linspace(0.25, 2.05, 64))).astype(np.float32)
 # Templates this close in log F1 to F3 lead to the same mode.
 _SAME_MODE = np.float32([0.3, 0.15, 0.1])
+# The lungs and nose add ripples that the model lacks, and a spare formant would be spent on them.
+# So in choosing among modes, log magnitudes get this much more error, and the prior more weight.
+_RIPPLE, _EXTRA_PRIOR = 0.25, 2.5
 _GLOTTAL_GRID = np.float32([*itertools.product([-1.2, -0.4, 0.4, 1.3], [-1.1, 0, 1.1])])
 _DELAYS, _DELAY_HARMONICS = 128, 24
 
@@ -76,6 +79,9 @@ def _length_cost(points: Parameters, f0: Array) -> Array:
 def candidates(evidence: Evidence, codebook: tuple[Array, Array]) -> tuple[Array, Array]:
     """Distinct modes of the magnitudes' posterior, and their costs: (frames, candidates, ...)."""
     points, envelopes = codebook
+    precision = evidence.precision.magnitude
+    loosened = evidence.precision._replace(magnitude=precision / (1 + precision * _RIPPLE**2))
+    evidence = evidence._replace(precision=loosened)
     places = spectrum.natural(points)[:, :3].T / _SAME_MODE[:, None]
 
     def next_mode(costs: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
@@ -86,8 +92,8 @@ def candidates(evidence: Evidence, codebook: tuple[Array, Array]) -> tuple[Array
 
     costs = _template_costs(evidence, envelopes) + 2 * laplace.prior_cost(points)[None]
     modes, cost = jax.lax.scan(next_mode, costs, length=CANDIDATES)[1]
-    # Real spectra have stray peaks, which a spare formant would be spent on if fit alone decided.
-    cost += laplace.prior_cost(modes) + jax.vmap(_length_cost, (0, None))(modes, evidence.f0)
+    priors = laplace.prior_cost(modes) + jax.vmap(_length_cost, (0, None))(modes, evidence.f0)
+    cost += _EXTRA_PRIOR * priors
     return modes.swapaxes(0, 1), cost.T
 
 

@@ -32,11 +32,12 @@ SIZE = DELAY + 1
 # Gain and delay have flat priors.
 HAS_PRIOR = (np.arange(SIZE) < GAIN).astype(np.float32)
 
+# Rounded from fits to an4, cmu_arctic and synthetic vowels.
 PRIOR_MEAN = np.r_[
     np.log([500, 1580, 2680, 3780, 4750, 5800]),
     np.log([95, 125, 165, 220, 260, 350]),
     np.zeros(_CEPSTRA),
-    np.log([1500, 0.9, 0.8]),
+    np.log([2000, 0.9, 0.8]),
     0,
     0,
 ].astype(np.float32)

@@ -41,7 +41,7 @@ def find_pitch(tape: Tape, lowest: float, highest: float) -> Pitch:
     import soxr
 
     grid = track(tape, lowest, highest)
-    probability = np.where(tape.valid, grid.voiced_probability, 0)
+    probability = np.where(tape.valid, grid.voiced_probability.round(6), 0)
     voiced = np.flatnonzero(probability >= 0.5)
     rows = np.full((5, tape.num_frames), np.nan, np.float32)
     if len(voiced):
@@ -124,8 +124,10 @@ def find_shapes(tape: Tape, pitch: Pitch, lowest: float) -> list[Shape]:
     ]
     voiced = np.flatnonzero(np.isfinite(pitch.f0))
     count = harmonic_count(lowest)
+    powers_by_frame = [background.frame_powers(signal, span) for span in tape.spans]
+    wholes = list(zip(powers_by_frame, channels, tape.gains.tolist(), strict=True))
     if not len(voiced):
-        return [Shape.empty(count, channel) for channel in channels]
+        return [Shape.unvoiced(count, *whole) for whole in wholes]
     glide, owner = take(Glide(pitch.f0, pitch.chirp, pitch.swell), voiced), tape.owner[voiced]
     size, stacked = harmonics.window_size(lowest, signal.rate), jax.tree.map(_stack, *channels)
     starts, codebook = np.diff(voiced, prepend=-2) > 1, search.templates()
@@ -162,10 +164,8 @@ def find_shapes(tape: Tape, pitch: Pitch, lowest: float) -> list[Shape]:
     smoothed = in_blocks(finish, len(voiced), 6 * _BLOCK, margin=24)
     _in_order(smoothed.mean, smoothed.sd)
     return [
-        Shape(*take((*smoothed, *found, powers), part), channel, float(gain), *polarity)
-        for part, channel, gain, polarity in zip(
-            parts, channels, tape.gains, polarities, strict=True
-        )
+        Shape._make([*take((*smoothed, *found, powers), part), *whole, *polarity])
+        for part, whole, polarity in zip(parts, wholes, polarities, strict=True)
     ]
 
 

@@ -26,6 +26,8 @@ CONTEXT = 6
 _JUMP_PROBABILITY = 1e-4
 _NEAR_STEPS = 6
 _LEVEL_SPAN = 301
+# The chain has forgotten its start after this many frames, so blocks join without a seam.
+_MARGIN = 32
 
 
 class Track(NamedTuple):
@@ -151,7 +153,13 @@ def _smooth(frames: tuple, grid: Array, weights: Weights) -> tuple[Array, ...]:
     scores, cues, audible, starts = frames
     log_odds = voicing_log_odds(with_continuity(scores, cues, audible), weights)
     emission = state_scores(scores, log_odds, audible, weights)
-    marginals = hmm_posterior(*chain(len(grid), weights), emission, starts=starts).marginals[:, :-1]
+    # On a CPU, two overlapping rows take a third of the time of one long one.
+    half = len(emission) // 2
+    rows, firsts = (
+        jnp.stack([part[: half + _MARGIN], part[half - _MARGIN :]]) for part in (emission, starts)
+    )
+    early, late = hmm_posterior(*chain(len(grid), weights), rows, starts=firsts).marginals
+    marginals = jnp.concatenate([early[:half], late[_MARGIN:]])[:, :-1]
     voiced, log_grid, steps = marginals.sum(1), jnp.log(grid), jnp.arange(len(grid))
     near = abs(steps[None] - marginals.argmax(1)[:, None]) <= _NEAR_STEPS
     mode = jnp.where(near, marginals + 1e-30, 0)
@@ -174,4 +182,4 @@ def track(tape: Tape, lowest: float, highest: float) -> Track:
     def smooth(indices: np.ndarray) -> tuple[Array, ...]:
         return _smooth(take(frames, indices), grid, weights)
 
-    return Track(*in_blocks(smooth, tape.num_frames, 512, margin=32))
+    return Track(*in_blocks(smooth, tape.num_frames, 512, _MARGIN))
