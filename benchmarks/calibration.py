@@ -6,16 +6,17 @@ import warnings
 from common import header, row
 
 from sonorant.inference import calibrate
-from sonorant.models import LDS, GaussianHMM, StickBreakingHMM, SwitchingLDS
+from sonorant.models import LDS, GaussianHMM, StickBreakingHMM, SupervectorHMM, SwitchingLDS
 
 MODELS = {
     "HMM": GaussianHMM(2),
     "stick-breaking HMM": StickBreakingHMM(3, "diagonal"),
     "LDS": LDS(1),
     "switching LDS": SwitchingLDS(2, 1, transitions="dirichlet"),
+    "supervector HMM": SupervectorHMM(2, 1),
 }
 SETTINGS = {
-    "gibbs": {"chains": 1, "warmup": 50, "draws": 100},
+    "gibbs": {"chains": 1, "warmup": 200, "draws": 400},
     "nuts": {"chains": 1, "warmup": 150, "draws": 150},
     "vi": {},
 }

@@ -125,7 +125,7 @@ def test_bad_input_ends_in_one_message(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["hmm"], "hmm needs --states"),
+        (["hmm", "--states", 0], "num_states must be"),
         (["lds", "--states", 2], "lds does not take --states"),
         (["hnn"], "choose from hmm"),
     ],

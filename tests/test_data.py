@@ -78,7 +78,8 @@ def test_nothing_is_dropped_silently(tmp_path):
         soundfile.write(tmp_path / folder / "take.wav", sound(8000), 8000)
     write(tmp_path / "song.m4a", "?")
     with pytest.warns(SonorantWarning, match="song.m4a"):
-        assert sonorant.load(tmp_path).names == ("one/take", "two/take")
+        data = sonorant.load(tmp_path, groups="folder")
+    assert (data.names, data.groups) == (("one/take", "two/take"), ("one", "two"))
     with pytest.raises(ValueError, match=r"broken\.wav: cannot be read as audio"):
         sonorant.load([tmp_path / "one", write(tmp_path / "broken.wav", "RIFF")])
     with pytest.raises(ValueError, match=r"list\.csv is a table, but"):
@@ -143,7 +144,9 @@ def test_bad_tables_name_the_file_and_the_cause(tmp_path, text, message):
 
 
 def test_a_long_table_is_split_and_its_clock_is_not_a_feature(tmp_path):
-    path = write(tmp_path / "long.csv", "Who,Time (s),x,note\nb,0,1,ok\n#2,0,5,\nb,0.5,2,\n,,,\n")
+    path = write(
+        tmp_path / "long.csv", "Who,Time (s),x,note\nb,0,1,ok\n#2,0,5,\nb,0.5,2,\n,,,\n-,-,-,-\n"
+    )
     with pytest.warns(SonorantWarning, match=r"Not modelled.*Time \(s\)"):
         data = sonorant.load(path, sequence_column="who")
     assert (data.names, data.columns) == (("long/b", "long/#2"), ("x",))

@@ -47,13 +47,18 @@ def demo(
 @app.command()
 def fit(
     model: Annotated[
-        str, Argument(help="hmm, stick-breaking-hmm, sticky-hdp-hmm, factor-analyzer, lds or slds.")
+        str,
+        Argument(
+            help="hmm, stick-breaking-hmm, sticky-hdp-hmm, factor-analyzer, lds, slds or "
+            "supervector-hmm."
+        ),
     ],
     inputs: Inputs,
     out: Annotated[Path, Option(help="A new folder for the fit.")],
     method: Annotated[str | None, Option(help="em, vi, svi, gibbs, nuts or guide.")] = None,
     states: Annotated[int | None, Option(help="The number of states, or its limit.")] = None,
     state_dim: Annotated[int | None, Option(help="The size of the continuous state.")] = None,
+    rank: Annotated[int | None, Option(help="The size of a group's vector.")] = None,
     emission: Annotated[
         str | None,
         Option(help="diagonal, full, mixture, stick-breaking-mixture, categorical or ar."),
@@ -64,6 +69,9 @@ def fit(
     features: Annotated[str | None, Option(help="For audio: mfcc or log-mel.")] = None,
     columns: Columns = None,
     sequence_column: SequenceColumn = None,
+    groups: Annotated[
+        Literal["folder"] | None, Option(help="Take each folder as one speaker or subject.")
+    ] = None,
     seed: int = 0,
     restarts: Annotated[int | None, Option(help="Starts from which to keep the best.")] = None,
     max_iterations: Annotated[int | None, Option(help="For the optimisers.")] = None,
@@ -78,7 +86,12 @@ def fit(
     from sonorant.models.catalog import build_model
 
     chosen = build_model(
-        model, states=states, state_dim=state_dim, emission=emission, transitions=transitions
+        model,
+        states=states,
+        state_dim=state_dim,
+        rank=rank,
+        emission=emission,
+        transitions=transitions,
     )
     options = {
         "restarts": restarts,
@@ -91,7 +104,11 @@ def fit(
     driver = choose_driver(chosen, method, settings)
     check_destination(out, overwrite)
     data = sonorant.load(
-        inputs, features=features, columns=_names(columns), sequence_column=sequence_column
+        inputs,
+        features=features,
+        columns=_names(columns),
+        sequence_column=sequence_column,
+        groups=groups,
     )
     typer.echo(f"Fitting {model} by {driver.name} to {data}", err=True)
     result = sonorant.fit(chosen, data, method, seed, **settings)

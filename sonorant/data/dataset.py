@@ -18,6 +18,7 @@ class LoadSettings:
     audio: AudioFeatures | None = None
     columns: tuple[str, ...] | None = None
     sequence_column: str | None = None
+    group_by_folder: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,10 +162,13 @@ def concatenate(parts: Sequence[Dataset], settings: LoadSettings) -> Dataset:
     named = next((part for part in parts if part.columns), None)
     if named:
         parts = [part.with_columns(named.columns, named.names[0]) for part in parts]
+    names = tuple(name for part in parts for name in part.names)
+    folders = tuple(name.rpartition("/")[0] or "." for name in names)
     return Dataset(
         tuple(frames for part in parts for frames in part),
-        tuple(name for part in parts for name in part.names),
+        names,
         named.columns if named else None,
         tuple(times for part in parts for times in part.times or [None] * len(part)),
         settings,
+        folders if settings.group_by_folder else None,
     )

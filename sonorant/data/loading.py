@@ -37,12 +37,13 @@ def load(
     if isinstance(columns, str):
         columns = [columns]
     chosen = tuple(map(str, columns)) if columns else None
-    data = as_dataset(source, LoadSettings(features, chosen, sequence_column))
-    if isinstance(groups, str):
-        if groups != "folder":
-            raise ValueError(f"groups must be 'folder' or one name per sequence, not {groups!r}")
-        return replace(data, groups=tuple(name.rpartition("/")[0] or "." for name in data.names))
-    return data if groups is None else replace(data, groups=tuple(map(str, groups)))
+    by_folder = isinstance(groups, str)
+    if by_folder and groups != "folder":
+        raise ValueError(f"groups must be 'folder' or one name per sequence, not {groups!r}")
+    data = as_dataset(source, LoadSettings(features, chosen, sequence_column, by_folder))
+    if by_folder and not data.settings.group_by_folder:
+        raise ValueError("groups='folder' needs files or folders; give arrays one name each")
+    return data if groups is None or by_folder else replace(data, groups=tuple(map(str, groups)))
 
 
 def as_dataset(source: Any, settings: LoadSettings | None = None) -> Dataset:

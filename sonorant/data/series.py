@@ -63,9 +63,9 @@ def _numbers_or_none(table: Table, column: str) -> np.ndarray | None:
 
 def _without_spacer_rows(table: Table, identified: bool) -> Table:
     """Where frames carry a time or a name, a row of empty cells is no frame. Otherwise it is."""
-    empty = (table.cells == "").all(axis=1)
     if identified:
-        return replace(table, cells=table.cells[~empty])
+        return replace(table, cells=table.cells[~table.rows_without_values()])
+    empty = (table.cells == "").all(axis=1)
     if empty.any():
         notify(
             f"{table.path}: rows of empty cells are read as missing frames "

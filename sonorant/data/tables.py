@@ -49,6 +49,14 @@ class Table:
             raise ValueError(f"{self.path}: has no column {name!r}; its columns are {columns}")
         return name if name in matches else matches[0]
 
+    def rows_without_values(self) -> np.ndarray:
+        """Which rows hold nothing but marks for a missing value."""
+        absent = self.cells.iloc[:, 0].str.lower().isin(_MISSING).to_numpy(copy=True)
+        absent[absent] = [
+            all(cell.lower() in _MISSING for cell in row) for row in self.cells[absent].to_numpy()
+        ]
+        return absent
+
     def is_text(self, column: str) -> bool:
         """Whether a column holds words and not a single number."""
         filled = (cell for cell in self.cells[column] if cell.lower() not in _MISSING)

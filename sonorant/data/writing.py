@@ -13,8 +13,12 @@ import numpy as np
 
 
 def check_free(path: Path, overwrite: bool) -> None:
-    """Raise if something, other than an empty folder, is at `path` and may not be replaced."""
-    if not overwrite and path.exists() and (not path.is_dir() or any(path.iterdir())):
+    """Raise if something that is not empty is at `path` and may not be replaced."""
+    if (
+        not overwrite
+        and path.exists()
+        and (any(path.iterdir()) if path.is_dir() else path.stat().st_size)
+    ):
         raise FileExistsError(
             f"{path}: already exists; choose another name, or overwrite it (--overwrite)"
         )

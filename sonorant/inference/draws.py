@@ -47,15 +47,22 @@ def draw_blocks(
 
 
 @eqx.filter_jit
-def draw_point(
-    problem: Problem, statistics: Statistics, memory: Memory, key: PRNGKeyArray
+def starting_point(
+    problem: Problem, statistics: Statistics, memory: Memory
 ) -> tuple[Point, Int[Array, "rows frames"]]:
-    """A draw from a variational posterior, and a path to go with it."""
-    block_key, path_key = jax.random.split(key)
-    point = Point(draw_blocks(problem, statistics, block_key), None)
+    """The mean of a variational posterior, and its best path as the reference for labels."""
+    priors = problem.priors()
+    point = Point(
+        {name: prior.update(statistics[name]).mean() for name, prior in priors.items()}, None
+    )
     process = problem.model.process(point.features(problem))
-    assignment, _ = process.draw(path_key, problem.batch, memory)
-    return point._replace(memory=assignment.memory), assignment.states
+    if memory:
+        # A draw remembers only values, under the names that a belief gives their means.
+        drawn, _ = jax.eval_shape(lambda: process.draw(jax.random.key(0), problem.batch, memory))
+        point = point._replace(
+            memory={n: memory[n].astype(v.dtype) for n, v in drawn.memory.items()}
+        )
+    return point, jnp.maximum(process.decode(problem.batch, memory).states, 0)
 
 
 def draw_features(

@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from numpyro.infer import autoguide
 from tqdm.auto import tqdm
 
-from sonorant.inference.draws import Point, align, check_finite, draw_point, observe
+from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
 from sonorant.inference.driver import AbstractDriver, begin_stage, new_key
 from sonorant.inference.optimizers import VI
 from sonorant.inference.parts import check_count, check_positive
@@ -62,7 +62,7 @@ class Guide(AbstractDriver):
 
     def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
         warm = VI(tolerance=1e-4, restarts=self.restarts).solve(problem, rng, bar)[0].position
-        point, reference = draw_point(problem, *warm[:2], new_key(rng))
+        point, reference = starting_point(problem, *warm[:2])
         begin_stage(bar, self.name)
         state, cuts = _init(self, problem, point, new_key(rng)), 0
         windows: list[np.ndarray] = []

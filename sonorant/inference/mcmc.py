@@ -13,7 +13,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from numpyro.infer.util import potential_energy
 from tqdm.auto import tqdm
 
-from sonorant.inference.draws import Point, align, check_finite, draw_point, in_use, observe
+from sonorant.inference.draws import Point, align, check_finite, in_use, observe, starting_point
 from sonorant.inference.driver import AbstractDriver, begin_stage, keys_like, new_key
 from sonorant.inference.model import reorder_states
 from sonorant.inference.optimizers import VI
@@ -27,7 +27,7 @@ _MOST_DIVERGENT_SHARE = 0.01
 
 
 class AbstractSampler(AbstractDriver):
-    """Each chain starts at its own draw from the best of `restarts` runs of `vi`."""
+    """Chains start at the posterior mean of the best of `restarts` runs of `vi`."""
 
     chains: eqx.AbstractVar[int]
     warmup: eqx.AbstractVar[int]
@@ -49,11 +49,10 @@ class AbstractSampler(AbstractDriver):
 
     def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
         warm = VI(tolerance=1e-4, restarts=self.restarts).solve(problem, rng, bar)[0].position
-        starts = [draw_point(problem, *warm[:2], new_key(rng)) for _ in range(self.chains)]
+        point, reference = starting_point(problem, *warm[:2])
         begin_stage(bar, self.name, self.chains * (self.warmup + self.draws))
         chains = [
-            self._chain(problem, point, starts[0][1], rng, bar, index)
-            for index, (point, _) in enumerate(starts)
+            self._chain(problem, point, reference, rng, bar, index) for index in range(self.chains)
         ]
         features, per_draw = align(problem, jax.tree.map(lambda *c: np.stack(c), *chains))
         trace = per_draw.pop("log_likelihood")

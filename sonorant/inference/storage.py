@@ -108,6 +108,7 @@ def _assemble(
             loading["audio"] and AudioFeatures(**loading["audio"]),
             loading["columns"] and tuple(loading["columns"]),
             loading["sequence_column"],
+            loading["group_by_folder"],
         ),
         description["groups"] and tuple(description["groups"]),
     )

@@ -4,14 +4,17 @@ from sonorant.models.emissions import Autoregressive, Categorical, Gaussian, Gau
 from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from sonorant.models.lds import LDS, FactorAnalyzer
 from sonorant.models.slds import SwitchingLDS
+from sonorant.models.supervector import SupervectorHMM
 from sonorant.models.transitions import (
     DirichletTransitions,
     HDPTransitions,
     StickBreakingTransitions,
 )
+from sonorant.models.tube.model import AcousticTube
 
 __all__ = [
     "LDS",
+    "AcousticTube",
     "Autoregressive",
     "Categorical",
     "DirichletTransitions",
@@ -23,5 +26,6 @@ __all__ = [
     "StickBreakingHMM",
     "StickBreakingTransitions",
     "StickyHDPHMM",
+    "SupervectorHMM",
     "SwitchingLDS",
 ]

@@ -3,15 +3,26 @@
 import dataclasses
 from typing import Any
 
+from sonorant.data.notices import notify
 from sonorant.inference.model import AbstractModel
 from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from sonorant.models.lds import LDS, FactorAnalyzer
 from sonorant.models.slds import SwitchingLDS
+from sonorant.models.supervector import SupervectorHMM
 
 MODELS: dict[str, Any] = {
     model.name: model
-    for model in (GaussianHMM, StickBreakingHMM, StickyHDPHMM, LDS, FactorAnalyzer, SwitchingLDS)
+    for model in (
+        GaussianHMM,
+        StickBreakingHMM,
+        StickyHDPHMM,
+        LDS,
+        FactorAnalyzer,
+        SwitchingLDS,
+        SupervectorHMM,
+    )
 }
+_SIZES = {"num_states": 4, "state_dim": 2}
 
 
 def build_model(name: str, **options: Any) -> AbstractModel:
@@ -31,7 +42,10 @@ def build_model(name: str, **options: Any) -> AbstractModel:
     arguments = {keywords[option]: value for option, value in given.items()}
     for keyword, field in fields.items():
         if field.default is dataclasses.MISSING and keyword not in arguments:
-            raise ValueError(f"{name} needs {_flag(keyword.removeprefix('num_'))}")
+            arguments[keyword] = _SIZES[keyword]
+            notify(
+                f"Using {_flag(keyword.removeprefix('num_'))} {_SIZES[keyword]}, since none was given."
+            )
     return MODELS[name](**arguments)
 
 

@@ -1,0 +1,25 @@
+"""Fits saved in every released format open, and say what they said. Never rewrite the fixtures."""
+
+import json
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+
+import sonorant
+
+FOLDERS = sorted((Path(__file__).parent / "saved_fits").glob("format-*/*"))
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+@pytest.mark.parametrize(
+    "folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}"
+)
+def test_an_old_fit_opens_whole(folder):
+    fit, expected = sonorant.load_fit(folder), json.loads((folder / "expected.json").read_text())
+    assert json.loads(json.dumps(fit.summary())) == json.loads(
+        (folder / "summary.json").read_text()
+    )
+    assert_allclose(fit.score(), expected.pop("score"), rtol=1e-6)
+    for name, values in expected.items():
+        assert_allclose(fit.parameters[name], values, rtol=1e-6, atol=1e-12)
