@@ -53,9 +53,10 @@ def main():
             for name in ("f0", "voiced_probability", "f0_low", "f0_high")
         )
         row(label, "sonorant", *errors(f0, truth))
-        # Every second reference time is midway between two of our frames; the earlier one is used.
-        later = matched([(one.time, one.f0) for one in analyses], 1e-6)
-        row(label, "sonorant, ties to the later frame", *errors(later, truth))
+        # Every second reference time is midway between two of our frames, and rounding picks one.
+        for side, nudge in (("earlier", -1e-6), ("later", 1e-6)):
+            tied = matched([(one.time, one.f0) for one in analyses], nudge)
+            row(label, f"sonorant, ties to the {side} frame", *errors(tied, truth))
         for name, peer in peers.items():
             row(label, name, *errors(matched(map(speech.remembered(peer), audio)), truth))
         covered = ((low <= truth) & (truth <= high))[np.isfinite(f0) & (truth > 0)]

@@ -45,7 +45,8 @@ def add_noise(rng, samples, kind, snr, **options):
 
 
 def nearest(times, values, wanted):
-    return values[np.searchsorted((times[1:] + times[:-1]) / 2 + 1e-9, wanted)]
+    after = np.searchsorted(times, wanted).clip(1, len(times) - 1)
+    return values[after - (abs(times[after - 1] - wanted) <= abs(times[after] - wanted))]
 
 
 def praat(samples):

@@ -1,4 +1,4 @@
-"""The acoustic tube's speed beside its peers. With --hour, its memory on an hour of audio."""
+"""The acoustic tube's speed beside its peers (--pyin adds one), or with --hour its memory."""
 
 import resource
 import subprocess
@@ -30,7 +30,8 @@ def speed(audio):
     header(f"fda, {seconds:.0f} s, warm", "times real time")
     for name, milliseconds in zip(contenders, race(*contenders.values()), strict=True):
         row(name, 1000 * seconds / milliseconds)
-    row("pYIN, one file", 1000 * len(audio[0]) / RATE / race(lambda: speech.pyin(audio[0]))[0])
+    if "--pyin" in sys.argv:
+        row("pYIN, one file", 1000 * len(audio[0]) / RATE / race(lambda: speech.pyin(audio[0]))[0])
     row("sonorant, full", 1000 * seconds / race(lambda: len(analyze(audio, RATE)), rounds=3)[0])
 
 

@@ -198,7 +198,7 @@ def _start(analysis: Analysis, frame: int, limits: np.ndarray, count: int) -> di
     )
     place = np.clip(np.log(f0 / limits[0]) / np.log(limits[1] / limits[0]), 1e-3, 1 - 1e-3)
     turn = values[:, DELAY] / (4 * np.pi) + 0.5
-    levels = np.array([[values[0, GAIN], np.log(shape.powers[row, 1] + 1e-8) / 2 - 1]])
+    levels = np.log(shape.powers[row : row + 1] + 1e-8) / 2
     noise = np.interp(program.KNOTS, background.FREQUENCIES, shape.channel.noise)
     return {
         "pitch_steps": np.log(place / (1 - place))[None],

@@ -21,8 +21,8 @@ FRAME_FREQUENCIES = np.fft.rfftfreq(FRAME_SIZE, 1 / RATE)
 KNOTS = np.array([0, 200, 500, 1000, 2000, 3000, 3600, 4000, 5000, 5500, 5750, 6000])
 _BETWEEN_KNOTS = np.stack([np.interp(FRAME_FREQUENCIES, KNOTS, row) for row in np.eye(len(KNOTS))])
 _TIMES = (np.arange(FRAME_SIZE) - FRAME_SIZE // 2) / RATE
-# Means and spreads of the log voiced and unvoiced amplitudes, in a recording of unit power.
-LEVEL_MEAN, LEVEL_SD = np.array([-0.5, -5.5]), np.array([1.0, 1.0])
+# Means and spreads of the log voiced and unvoiced RMS, in a recording of unit power.
+LEVEL_MEAN, LEVEL_SD = np.array([-0.3, -3.3]), np.array([0.7, 1.0])
 _SWITCH_PROBABILITY = 0.04
 _PITCH_PERSISTENCE, _LEVEL_PERSISTENCE = 0.9996, 0.99
 
@@ -112,23 +112,27 @@ def tube(frames: Frames, lowest: float, highest: float, harmonics: int) -> None:
     levels = LEVEL_MEAN[None] + LEVEL_SD[None] * levels
     delay = each_frame("delay", dist.Uniform(-2 * np.pi, 2 * np.pi))
     values = spectrum.natural(jnp.pad(shape, ((0, 0), (0, 2))))
-    values = values.at[:, GAIN].set(levels[:, 0]).at[:, spectrum.DELAY].set(delay)
+    values = values.at[:, spectrum.DELAY].set(delay)
+    orders = spectrum.harmonic_orders(count, harmonics)
+    frequencies, unit = f0[:, None] * orders, spectrum.voice(values, f0, orders)
+    fade = jax.nn.sigmoid((spectrum.CEILING - frequencies) / 30)
+    gain = levels[:, 0] - jnp.log(((fade * jnp.exp(unit.magnitude)) ** 2).sum(1) / 2) / 2
+    values = values.at[:, GAIN].set(gain)
+    ideal = unit._replace(magnitude=unit.magnitude + gain[:, None])
 
     # No real harmonic has quite the model's amplitude and phase.
-    orders = spectrum.harmonic_orders(count, harmonics)
-    frequencies, ideal = f0[:, None] * orders, spectrum.voice(values, f0, orders)
     stray = spectrum.magnitude_sd(jnp.minimum(frequencies, spectrum.CEILING))
     magnitude = numpyro.sample("log_magnitudes", dist.Normal(ideal.magnitude, stray).to_event(2))
     slips = dist.Normal(ideal.phase, spectrum.phase_sd(frequencies)).to_event(2)
     phase = jnp.asarray(numpyro.sample("phases", slips))
-    fade = jax.nn.sigmoid((spectrum.CEILING - frequencies) / 30) * voiced[:, None]
-    voice = polarity * periodic(glide, fade * jnp.exp(magnitude), phase)
+    voice = polarity * periodic(glide, voiced[:, None] * fade * jnp.exp(magnitude), phase)
 
     # Breath passes through the same tract, and the background does not.
     knots = numpyro.sample("log_background", dist.Normal(-13, 3).expand([len(KNOTS)]).to_event(1))
     grid = jnp.broadcast_to(FRAME_FREQUENCIES[None], (count, len(FRAME_FREQUENCIES)))
-    breath = jnp.exp(2 * (levels[:, 1:] + spectrum.tract(values, grid).magnitude))
+    breath = jnp.exp(2 * spectrum.tract(values, grid).magnitude)
     breath *= jax.nn.sigmoid((spectrum.CEILING - grid) / 100)
+    breath *= jnp.exp(2 * levels[:, 1:]) / breath.mean(1, keepdims=True)
     background = jnp.exp(matmul(jnp.asarray(knots)[None], jnp.asarray(_BETWEEN_KNOTS)))
 
     described = {
