@@ -67,6 +67,12 @@ def test_only_paths_are_required_and_a_misnamed_column_is_noticed(folder):
         assert rows(read_manifest(folder / "b.csv")) == [("a.wav", True, None, None)]
 
 
+def test_speakers_spelt_nearly_alike_are_noticed(folder):
+    write(folder, {"a.csv": "path,speaker\na,Zo\u00eb\nb,Zoe\u0308\nc,ZO\u00cb\n"})
+    with pytest.warns(SonorantWarning, match="different speakers"):
+        assert read_manifest(folder / "a.csv").groups("speaker") == [[0, 1], [2]]
+
+
 def test_kaldi_segments_cut_their_recording(folder):
     write(folder, {"wav.scp": "r wav/ann/a.wav\n", "segments": "x r 0.25 0.5\ny r 0.5 -1\n"})
     assert [u.seconds for u in read_manifest(folder).analyzed()] == [0.25, 0.5]

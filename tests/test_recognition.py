@@ -25,6 +25,7 @@ from sonorant.speech.recognition import (
     load_recognizer,
     read_manifest,
     train,
+    training,
     word_errors,
 )
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
@@ -132,11 +133,13 @@ def test_ivectors_tell_the_new_speakers_apart(tones, tmp_path):
     assert first[0, 0] * first[1, 0] < 0
 
 
-def test_whole_words_need_no_lexicon(tones):
+def test_whole_words_need_no_lexicon_and_many_groups_are_merged(tones, monkeypatch):
+    monkeypatch.setattr(training, "_MOST_GROUP_CELLS", 1)
     manifest = read_manifest(tones[0] / "train.csv").where(lambda u: u.name != "blip.wav")
-    recognizer = train(manifest, rank=0, states=5, normalize="speaker")
+    with pytest.warns(SonorantWarning, match="36 utterances are merged"):
+        recognizer = train(manifest, rank=0, states=5, normalize="speaker", group_by="utterance")
     test = read_manifest(tones[0] / "test.csv")
-    assert word_errors(test, recognizer.recognize(test, adapt="none")).rate < 0.1
+    assert word_errors(test, recognizer.recognize(test)).rate < 0.1
 
 
 def test_bad_input_is_named(tones, tmp_path):
@@ -222,9 +225,12 @@ def test_the_network_gives_every_sentence_its_probability(tmp_path):
             for words in itertools.product("ab", repeat=size):
                 labels = np.array([words[0], "", "", "", *words[1:]])
                 emission = np.where(labels[:, None] == network.words, 0, -np.inf)
+                padded = np.pad(emission, ((0, 3 - size), (0, 0)))
                 pairs = itertools.pairwise(("<s>", *words, "</s>"))
                 expected = 2 * sum(model.log_prob(*pair) for pair in pairs) - size / 2 - np.log(2)
-                assert_allclose(graph_viterbi(graph, emission).log_score, expected, atol=1e-5)
+                assert_allclose(
+                    graph_viterbi(graph, padded, len(labels)).log_score, expected, atol=1e-5
+                )
 
 
 def test_a_broken_arpa_file_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Lists of recordings: CSV manifests, and Kaldi's and Sphinx's data folders."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,17 @@ def read_manifest(source: str | Path | Manifest, part: str = "train") -> Manifes
         utterances = _read_csv(path)
     if not utterances:
         raise ValueError(f"{path}: lists no recordings")
+    _report_similar_speakers(path, utterances)
     return Manifest(tuple(utterances))
+
+
+def _report_similar_speakers(path: Path, utterances: list[Utterance]) -> None:
+    spellings: dict[str, list[str]] = {}
+    for name in dict.fromkeys(u.speaker for u in utterances if u.speaker):
+        key = unicodedata.normalize("NFKC", name).casefold().strip(".")
+        spellings.setdefault(key, []).append(name)
+    if similar := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        notify(f"{path}: these count as different speakers: {listing(similar)}.")
 
 
 def _lines(path: Path) -> dict[int, str]:
@@ -61,7 +72,7 @@ def _read_csv(path: Path) -> list[Utterance]:
         if not row["path"]:
             raise ValueError(f"{path}: line {line} has no path")
         file, text = _locate(row["path"], path.parent), row.get("text")
-        speaker = row.get("speaker") or None
+        speaker = unicodedata.normalize("NFC", row.get("speaker", "")) or None
         utterances.append(
             Utterance(row["path"], file, speaker, split_words(text) if text else None)
         )

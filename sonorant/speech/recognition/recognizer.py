@@ -79,7 +79,7 @@ class Recognizer:
     ) -> list[Alignment | None]:
         """The times of each transcript's words and phones; None where the audio is too short."""
         decoding, manifest = self._decoding(settings), read_manifest(manifest, "test")
-        check_transcripts(manifest, self.units.lexicon)
+        check_transcripts(manifest, self.units.lexicon, "the lexicon, or using untrained phones")
         manifest = manifest.analyzed(self.features)
         networks = [transcript_network(self.units, u.words or ()) for u in manifest]
         routes, _ = self._decode(manifest, networks, decoding, progress)

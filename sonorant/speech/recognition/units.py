@@ -77,7 +77,9 @@ class Units:
         return self.states_per_unit * phones or SILENCE_STATES
 
 
-def check_transcripts(manifest: Manifest, lexicon: Lexicon | None) -> None:
+def check_transcripts(
+    manifest: Manifest, lexicon: Lexicon | None, source: str = "the lexicon"
+) -> None:
     """Raise unless every utterance has a transcript whose words are all in the lexicon."""
     if untranscribed := [utterance.name for utterance in manifest if utterance.words is None]:
         raise ValueError(f"there is no text for {listing(untranscribed)}")
@@ -87,4 +89,4 @@ def check_transcripts(manifest: Manifest, lexicon: Lexicon | None) -> None:
             if word_key(word) not in (lexicon or ()):
                 unknown.setdefault(word_key(word), f"{word} (in {utterance.name})")
     if unknown:
-        raise ValueError(f"missing from the lexicon: {listing(list(unknown.values()), 20)}")
+        raise ValueError(f"missing from {source}: {listing(list(unknown.values()), 20)}")
