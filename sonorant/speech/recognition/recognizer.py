@@ -136,7 +136,7 @@ class Recognizer:
     def _decoding(self, settings: dict[str, Any]) -> Decoding:
         """A recogniser that pools a speaker's utterances to normalise them also adapts to them."""
         adapt = "speaker" if self.settings.normalize == "speaker" else "utterance"
-        return Decoding(**settings | {"adapt": settings.get("adapt") or adapt})
+        return Decoding(settings.pop("adapt", None) or adapt, **settings)
 
     def _adapter(self, decoding: Decoding) -> tuple[Acoustics, Callable[..., np.ndarray]]:
         if decoding.method == "map":

@@ -188,7 +188,7 @@ class _Trainer:
         np.add.at(pooled, (slice(None), self.units.parents), counts[..., : 1 + size].sum(2))
         belief = principal_belief(self.rng, pooled[..., :1], pooled[..., 1:], self.rank)
         statistics = self.position.statistics | _statistics_given(counts, belief)
-        start = Position(statistics, Memory(belief, counts))  # type: ignore[arg-type]
+        start = Position(statistics, Memory(belief, counts))
         return self._climb("supervector", start, self.settings.iterations).statistics
 
     def _acoustics(self, statistics: Statistics) -> Acoustics:
