@@ -18,6 +18,7 @@ from sonorant.models.tube.synthesis import HOP, NOISE_FREQUENCIES, RATE, WINDOW
 from sonorant.models.tube.tape import Signal, take
 from sonorant.speech.analysis import analysis_of
 
+_BLOCK = 2**20
 _PITCH_SCALES = 0.25, 4
 
 
@@ -38,11 +39,11 @@ def _breath_share(
     amplitudes: np.ndarray, noise: np.ndarray, f0: np.ndarray, top: float
 ) -> np.ndarray:
     """The aperiodic share of voiced frames' power at each frequency."""
-    harmonic = np.clip(
-        np.round(NOISE_FREQUENCIES / f0[:, None]).astype(int) - 1, 0, noise.shape[1] - 1
-    )
+    nearest = np.rint(NOISE_FREQUENCIES / f0[:, None]).astype(int)
+    harmonic = nearest.clip(1, noise.shape[1]) - 1
     breath = noise * np.asarray(periods(f0))[:, None] / 3  # type: ignore[arg-type]
-    share = np.take_along_axis(breath / (breath + abs(amplitudes) ** 2 + 1e-20), harmonic, 1)
+    total = np.abs(amplitudes) ** 2 + breath
+    share = np.take_along_axis(breath / total.clip(1e-20), harmonic, 1)
     # The model's harmonics already carry much of the breath's power.
     return np.where(top < NOISE_FREQUENCIES, 1, share**2)
 
@@ -82,10 +83,9 @@ def resynthesized_blocks(
 ) -> Iterator[np.ndarray]:
     import soxr
 
+    waveform = _render(analysis, pitch_scale, seed)
+    parts = [waveform[start : start + _BLOCK] for start in range(0, len(waveform), _BLOCK)]
     # A frame of silence after the end makes up for rounding in the resampler.
-    parts = np.split(
-        waveform := _render(analysis, pitch_scale, seed), range(2**20, len(waveform), 2**20)
-    )
     parts.append(np.zeros(HOP, np.float32))
     stream, left = soxr.ResampleStream(RATE, analysis.recording.rate, 1), analysis.recording.length
     for part in parts:
@@ -101,7 +101,8 @@ def _render(analysis: Analysis, pitch_scale: float, seed: int = 0) -> Float[np.n
     mono = analysis.recording.mono(RATE)
     np.subtract(mono, mono.mean(), out=original[HOP:][: len(mono)])
     del mono
-    original /= (gain := max(float(original.max()), -float(original.min()), 1e-30))
+    gain = max(float(original.max()), -float(original.min()), 1e-30)
+    original /= gain
     signal, smoother = Signal(original, RATE), _band_smoother()
     carrier = synthesis.running_carrier(analysis.f0 * pitch_scale, voiced)
     rows, top = (np.cumsum(voiced) - 1).clip(0), shape.channel.band[1]

@@ -24,7 +24,7 @@ from sonorant.models.tube.program import Frames
 from sonorant.models.tube.result import OPEN_QUOTIENT_SCALE, Analysis
 from sonorant.models.tube.spectrum import DELAY, GAIN
 from sonorant.models.tube.stages import harmonic_count
-from sonorant.models.tube.tape import Tape
+from sonorant.models.tube.tape import Tape, take
 
 QUANTITIES = ("f0", "f1", "f2", "f3", "open_quotient")
 
@@ -228,9 +228,8 @@ def check(analysis: Analysis, method: Any, most: int, limits: np.ndarray, seed: 
         for index, start in enumerate(starts):
             sites = {name: jnp.asarray(value, float) for name, value in start.items()}
             centre = ravel_pytree(sites)[0]
-            one = Frames._make(
-                [*(part[index : index + 1] for part in observed[:3]), observed.polarity]
-            )  # type: ignore[index]
+            one = take(observed._replace(polarity=None), slice(index, index + 1))
+            one = one._replace(polarity=observed.polarity)
             target = _rounded(
                 _Target(one, jnp.asarray(limits), sites, centre, jnp.eye(len(centre)))
             )

@@ -6,7 +6,7 @@ linear solve. What a common change of pitch and loudness leaves of those two mea
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +30,14 @@ type Frames = Float[Array, " frames"]
 
 
 class Glide(NamedTuple):
-    """Pitch at each frame's centre, and the relative change per second of pitch and amplitude."""
+    """Pitch at each frame's centre, and the relative change per second of pitch and amplitude.
 
-    f0: Frames
-    chirp: Frames
-    swell: Frames
+    They are arrays of either kind, as they pass between the host and compiled blocks.
+    """
+
+    f0: Any
+    chirp: Any
+    swell: Any
 
 
 class Harmonics(NamedTuple):

@@ -90,7 +90,9 @@ def expand(point: Parameters, evidence: Evidence, phase: bool) -> Expansion:
     return Expansion(point, cost, matmul(moments[:, SIZE, :SIZE], root), curvature)
 
 
-def solve(curvature: Array, ridge: Array, right: Float[Array, "frames size columns"]) -> Array:
+def solve(
+    curvature: Array, ridge: Array | np.ndarray, right: Float[Array, "frames size columns"]
+) -> Array:
     matrix = curvature + np.eye(SIZE, dtype=np.float32)[None] * ridge[:, :, None]
     return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), right)
 

@@ -30,7 +30,7 @@ _PITCH_PERSISTENCE, _LEVEL_PERSISTENCE = 0.9996, 0.99
 class StationaryNoise(dist.Distribution):
     """Gaussian samples around `loc` with a circulant covariance. White noise has `power` var."""
 
-    arg_constraints: ClassVar = {  # type: ignore[misc]
+    arg_constraints: ClassVar = {
         "loc": dist.constraints.real_vector,
         "power": dist.constraints.independent(dist.constraints.positive, 1),
     }
@@ -47,7 +47,7 @@ class StationaryNoise(dist.Distribution):
         white = jnp.fft.rfft(jax.random.normal(key, self.shape(sample_shape)))
         return self.loc + jnp.fft.irfft(white * jnp.sqrt(self.power), self.loc.shape[-1])
 
-    def log_prob(self, value: Array) -> Array:  # type: ignore[override]
+    def log_prob(self, value: Array) -> Array:
         size, bins = self.loc.shape[-1], np.arange(self.power.shape[-1])
         errors = jnp.fft.rfft(value - self.loc)
         terms = jnp.log(2 * np.pi * self.power) + (errors.real**2 + errors.imag**2) / (
@@ -75,7 +75,7 @@ def _drift(name: str, times: Array, persistence: np.ndarray) -> Float[Array, "fr
         state = frame[0] * state + jnp.sqrt(1 - frame[0] ** 2) * frame[1]
         return state, state
 
-    return jax.lax.scan(advance, jnp.zeros(len(persistence)), (kept, steps))[1]  # type: ignore[arg-type]
+    return jax.lax.scan(advance, jnp.zeros(len(persistence)), (kept, steps))[1]
 
 
 def _voicing(times: Array) -> Bool[Array, " frames"]:
@@ -109,7 +109,7 @@ def tube(frames: Frames, lowest: float, highest: float, harmonics: int) -> None:
 
     shape = _drift("shape_steps", times, PERSISTENCE[:GAIN])
     levels = _drift("level_steps", times, np.full(2, _LEVEL_PERSISTENCE))
-    levels = LEVEL_MEAN[None] + LEVEL_SD[None] * levels
+    levels = levels * LEVEL_SD[None] + LEVEL_MEAN[None]
     delay = each_frame("delay", dist.Uniform(-2 * np.pi, 2 * np.pi))
     values = spectrum.natural(jnp.pad(shape, ((0, 0), (0, 2))))
     values = values.at[:, spectrum.DELAY].set(delay)

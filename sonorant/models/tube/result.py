@@ -186,9 +186,8 @@ class Analysis:
         shape = self.full_shape()
         grid = np.broadcast_to(ENVELOPE_FREQUENCIES, shape.envelope_sd.shape)
         gain = np.asarray(spectrum.tract(shape.mean, grid).magnitude)  # type: ignore[arg-type]
-        return ENVELOPE_FREQUENCIES, *(
-            self.per_frame(_DECIBELS * v) for v in (gain, shape.envelope_sd)
-        )
+        gain, sd = (self.per_frame(_DECIBELS * part) for part in (gain, shape.envelope_sd))
+        return ENVELOPE_FREQUENCIES, gain, sd
 
     def background(self) -> tuple[np.ndarray, np.ndarray]:
         """Frequencies, and the background noise's power per Hz."""

@@ -51,9 +51,8 @@ def find_pitch(tape: Tape, lowest: float, highest: float) -> Pitch:
             signal = Signal(soxr.resample(signal.samples, 2, 1, "LQ"), signal.rate // 2)
         size = harmonics.window_size(lowest, signal.rate)
         slope = (grid.log_f0[voiced + 1] - grid.log_f0[voiced - 1]) * FRAME_RATE / 2
-        steady = (np.minimum(probability[voiced - 1], probability[voiced + 1]) >= 0.5) & (
-            abs(slope) < 6
-        )
+        inner = np.minimum(probability[voiced - 1], probability[voiced + 1]) >= 0.5
+        steady = inner & (abs(slope) < 6)
         start = Glide(np.exp(grid.log_f0[voiced]), slope * steady, 0 * slope)
 
         def refine(i: np.ndarray) -> Any:
@@ -61,12 +60,11 @@ def find_pitch(tape: Tape, lowest: float, highest: float) -> Pitch:
             return harmonics.refine(frames, take(start, i), grid.spread[voiced[i]], signal.rate)
 
         glide, error = in_blocks(refine, len(voiced), _BLOCK)
-        f0, reach = (
-            glide.f0.clip(lowest, highest),
-            INTERVAL_SDS * harmonics.pitch_sd(error, glide.chirp),
-        )
-        low = np.minimum(glide.f0 * np.exp(-reach), np.minimum(np.exp(grid.low[voiced]), f0))
-        high = np.maximum(glide.f0 * np.exp(reach), np.maximum(np.exp(grid.high[voiced]), f0))
+        f0 = glide.f0.clip(lowest, highest)
+        reach = np.exp(INTERVAL_SDS * harmonics.pitch_sd(error, glide.chirp))
+        below, above = np.exp(grid.low[voiced]), np.exp(grid.high[voiced])
+        low = np.min([glide.f0 / reach, below, f0], 0)
+        high = np.max([glide.f0 * reach, above, f0], 0)
         rows[:, voiced] = f0, low, high, glide.chirp, glide.swell
     return Pitch(probability, *rows)
 
@@ -84,7 +82,7 @@ def _weigh(
     periodic = (inside * (abs(found.amplitudes) ** 2 - found.noise)).sum(1) / 2
     breath = (inside * (found.noise - floor) * count / 3).sum(1)
     powers = jnp.maximum(jnp.stack([periodic, breath], 1), 0)
-    return laplace.as_evidence(found, f0, channel.band, floor), powers
+    return laplace.as_evidence(found, f0, jnp.asarray(channel.band), floor), powers
 
 
 def _in_order(values: np.ndarray, *others: np.ndarray) -> None:

@@ -47,7 +47,7 @@ def harmonic_frames(carrier: Carrier, amplitudes: LogSpectrum) -> Float[Array, "
         cycles = turns + f0 * _TIMES * (1 + chirp * _TIMES / 2)
         orders = jnp.arange(1.0, len(phase) + 1)
         waves = sine(orders[:, None] * cycles[None] + (phase / (2 * np.pi) + 0.25)[:, None])
-        return WINDOW * (jnp.exp(magnitude)[:, None] * waves).sum(0)
+        return (jnp.exp(magnitude)[:, None] * waves).sum(0) * WINDOW
 
     return jax.lax.map(one, (carrier, amplitudes))
 

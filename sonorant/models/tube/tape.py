@@ -113,7 +113,8 @@ def take[T](arrays: T, indices: Any) -> T:
 
 def batches(recordings: Sequence[Recording], seconds: float = 120) -> Iterator[list[Recording]]:
     """Consecutive recordings that are worth a tape together."""
-    batch, duration = [], 0.0
+    batch: list[Recording] = []
+    duration = 0.0
     for recording in recordings:
         if batch and duration + recording.duration > seconds:
             yield batch
