@@ -1,5 +1,6 @@
 """Speech from the tube's source and tract, at its own pitch or another."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,11 +40,14 @@ def _breath_share(
     amplitudes: np.ndarray, noise: np.ndarray, f0: np.ndarray, top: float
 ) -> np.ndarray:
     """The aperiodic share of voiced frames' power at each frequency."""
-    nearest = np.rint(NOISE_FREQUENCIES / f0[:, None]).astype(int)
-    harmonic = nearest.clip(1, noise.shape[1]) - 1
-    breath = noise * np.asarray(periods(f0))[:, None] / 3  # type: ignore[arg-type]
-    total = np.abs(amplitudes) ** 2 + breath
-    share = np.take_along_axis(breath / total.clip(1e-20), harmonic, 1)
+    ratios: np.ndarray = NOISE_FREQUENCIES / f0[:, None]
+    nearest: np.ndarray = np.rint(ratios).astype(int)
+    harmonic: np.ndarray = nearest.clip(1, noise.shape[1]) - 1
+    count: np.ndarray = np.asarray(periods(jnp.asarray(f0)))
+    breath: np.ndarray = noise * count[:, None] / 3
+    total: np.ndarray = np.abs(amplitudes) ** 2 + breath
+    shares: np.ndarray = breath / total.clip(1e-20)
+    share = shares[np.arange(len(f0))[:, None], harmonic]
     # The model's harmonics already carry much of the breath's power.
     return np.where(top < NOISE_FREQUENCIES, 1, share**2)
 
@@ -57,9 +61,11 @@ def _with_band_levels(ideal: LogSpectrum, f0: np.ndarray, power: np.ndarray) -> 
     frequencies = f0[:, None] * np.arange(1, magnitude.shape[1] + 1)
     bins = np.rint(frequencies / NOISE_FREQUENCIES[1]).astype(int).clip(0, HOP)
     members = bands.T[bins]
-    modelled = np.einsum("fh,fhb->fb", np.exp(2 * magnitude) / 2, members)
-    ratios = (power @ bands.T / HOP + 1e-12) / (modelled + 1e-12)
-    change = np.einsum("fb,fhb->fh", np.log(ratios).clip(-6, 3) / 2, members)
+    powers = np.exp(2 * magnitude) / 2
+    modelled = np.einsum("fh,fhb->fb", powers, members) + 1e-12
+    measured = power @ bands.T / HOP
+    logs = np.log((measured + 1e-12) / modelled).clip(-6, 3)
+    change = np.einsum("fb,fhb->fh", logs, members) / 2
     return ideal._replace(magnitude=jnp.asarray(magnitude + change, jnp.float32))
 
 
@@ -99,22 +105,31 @@ def _render(analysis: Analysis, pitch_scale: float, seed: int = 0) -> Float[np.n
     shape, voiced, count = analysis.full_shape(), analysis.voiced, len(analysis.f0)
     original = np.zeros((count + 2) * HOP, np.float32)
     mono = analysis.recording.mono(RATE)
-    np.subtract(mono, mono.mean(), out=original[HOP:][: len(mono)])
+    mono -= mono.mean()
+    original[HOP : HOP + len(mono)] = mono
     del mono
     gain = max(float(original.max()), -float(original.min()), 1e-30)
     original /= gain
     signal, smoother = Signal(original, RATE), _band_smoother()
     carrier = synthesis.running_carrier(analysis.f0 * pitch_scale, voiced)
-    rows, top = (np.cumsum(voiced) - 1).clip(0), shape.channel.band[1]
-    harmonics = 16 * int(np.ceil(spectrum.CEILING / carrier.f0.min() / 16))
+    rows = np.cumsum(voiced).clip(1) - 1
+    top = shape.channel.band[1]
+    lowest, energy = float(carrier.f0.min()), float(WINDOW @ WINDOW)
+    harmonics, voice_gain = (
+        16 * math.ceil(spectrum.CEILING / lowest / 16),
+        shape.polarity * shape.gain,
+    )
 
     def frames_at(i: np.ndarray) -> np.ndarray:
-        periodogram = abs(np.fft.rfft(signal.windows(i + 1, 2 * HOP) * WINDOW)) ** 2
-        power, voice = periodogram @ smoother / (WINDOW @ WINDOW), np.zeros(())
+        windowed = signal.windows(i + 1, 2 * HOP) * WINDOW
+        magnitudes: np.ndarray = np.abs(np.fft.rfft(windowed))
+        periodogram = magnitudes**2 / energy
+        power = periodogram @ smoother
+        voice: np.ndarray = np.zeros(1)
         if voiced[i].any():
             f0, row = carrier.f0[i] / np.float32(pitch_scale), rows[i]
             share = _breath_share(shape.amplitudes[row], shape.noise[row], f0, top)
-            levels = periodogram * (1 - share) / (WINDOW @ WINDOW)
+            levels = periodogram * (1 - share)
             power *= np.where(voiced[i, None], share, 1)
             ideal = synthesis.parametric(
                 shape.mean[row], f0, carrier.f0[i], top * voiced[i], harmonics
@@ -122,6 +137,6 @@ def _render(analysis: Analysis, pitch_scale: float, seed: int = 0) -> Float[np.n
             ideal = _with_band_levels(ideal, carrier.f0[i], levels * (gain / shape.gain) ** 2)
             voice = np.asarray(synthesis.harmonic_frames(take(carrier, i), ideal))
         noise = synthesis.noise_frames(i, power, seed)
-        return shape.polarity * shape.gain * voice + gain * noise
+        return voice_gain * voice + gain * noise
 
     return synthesis.overlap_add(frames_at, count)
