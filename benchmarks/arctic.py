@@ -70,12 +70,12 @@ def held_out(folder):
         "LDS, state of 8": LDS(8, "full"),
         "LDS, state of 13": LDS(13),
         "autoregressive HMM, 8 states": GaussianHMM(8, "ar"),
-        "switching LDS, 8 regimes, state of 8": SwitchingLDS(8, 8, "full", shared_emission=False),
         "switching LDS, 8 regimes, state of 13": SwitchingLDS(8, 13),
     }
     header("model", "held-out nats per frame", "standard error")
     for name, model in models.items():
-        scores = sonorant.fit(model, train).score(test)
+        settings = {"tolerance": 2e-3} if isinstance(model, SwitchingLDS) else {}
+        scores = sonorant.fit(model, train, **settings).score(test)
         mean = scores.sum() / test.num_frames
         error = (scores - mean * test.lengths).std() * len(test) ** 0.5 / test.num_frames
         row(name, f"{mean:.2f}", f"{error:.2f}")

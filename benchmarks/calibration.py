@@ -16,18 +16,17 @@ MODELS = {
     "supervector HMM": SupervectorHMM(2, 1),
 }
 SETTINGS = {
-    "gibbs": {"chains": 1, "warmup": 200, "draws": 400},
+    "gibbs": {"chains": 1, "warmup": 50, "draws": 100},
     "nuts": {"chains": 1, "warmup": 150, "draws": 150},
     "vi": {},
 }
 
 
-def measure(name, method, replicates, **options):
-    result = calibrate(
-        MODELS[name], 2, [8, 8], method, replicates, restarts=1, **SETTINGS[method], **options
-    )
+def measure(name, method, replicates, note="", **options):
+    settings = SETTINGS[method] | options
+    result = calibrate(MODELS[name], 2, [8, 8], method, replicates, restarts=1, **settings)
     coverage = ", ".join(f"{100 * share:.0f}" for share in result.coverage())
-    row(name + ", data scaled by 1.5" * bool(options), method, f"{result.p_value:.2g}", coverage)
+    row(name + note, method, f"{result.p_value:.2g}", coverage)
 
 
 if __name__ == "__main__":
@@ -37,4 +36,5 @@ if __name__ == "__main__":
     for method in sys.argv[2:] or SETTINGS:
         for name in MODELS:
             measure(name, method, replicates)
-    measure("HMM", "gibbs", replicates, distort=lambda values: 1.5 * values)
+    measure("LDS", "gibbs", replicates, ", ten times longer", thin=100)
+    measure("HMM", "gibbs", replicates, ", data scaled by 1.5", distort=lambda values: 1.5 * values)

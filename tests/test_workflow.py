@@ -16,7 +16,14 @@ from sonorant import SonorantWarning
 from sonorant.cli import app
 from sonorant.data.synthetic import FIVE_STATES
 from sonorant.inference import calibrate
-from sonorant.models import LDS, Categorical, GaussianHMM, GaussianMixture, StickBreakingHMM
+from sonorant.models import (
+    LDS,
+    Categorical,
+    GaussianHMM,
+    GaussianMixture,
+    StickBreakingHMM,
+    SupervectorHMM,
+)
 
 FRAMES, LABELS = base_data()
 SHORT = FIVE_STATES.sample(0, 120, 8)[0]
@@ -70,9 +77,10 @@ def test_arviz_works_on_the_export_unchanged(sampled, tmp_path):
     )
 
 
-def test_groups_are_the_unit_of_the_likelihood():
+@pytest.mark.parametrize("model", [LDS(2), SupervectorHMM(2, 1)], ids=["lds", "supervector"])
+def test_groups_are_the_unit_of_the_likelihood(model):
     data = sonorant.load(np.split(rotations(0)[0], 4), groups=["a", "b", "a", "c"])
-    fit = sonorant.fit(LDS(2), data, "em", restarts=1)
+    fit = sonorant.fit(model, data, "em", restarts=1)
     pointwise, scores = fit.to_arviz().log_likelihood["observations"], fit.score()
     assert_allclose(pointwise.sel(group="a").item(), scores[0] + scores[2])
 

@@ -19,7 +19,7 @@ MAX_SAMPLES = 2**31
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def open_audio(path: Path) -> Iterator[Any]:
     import soundfile
 
     try:
@@ -30,7 +30,7 @@ def _open(path: Path) -> Iterator[Any]:
 
 
 def sample_rate(path: Path) -> int:
-    with _open(path) as file:
+    with open_audio(path) as file:
         return file.samplerate
 
 
@@ -38,7 +38,7 @@ def read_audio(
     path: str | Path, rate: int | None = None
 ) -> tuple[Float[np.ndarray, "samples channels"], int]:
     """Samples on a scale of ±1 and their rate, resampled to `rate` if that is given."""
-    with _open(Path(path)) as file:
+    with open_audio(Path(path)) as file:
         if file.frames * file.channels > MAX_SAMPLES:
             raise ValueError(f"{path}: has over {MAX_SAMPLES:,} samples; cut it into parts")
         samples, own_rate = file.read(dtype="float32", always_2d=True), file.samplerate

@@ -161,7 +161,8 @@ def _load_table(path: Path, name: str, settings: LoadSettings) -> Dataset:
         from sonorant.data.series import table_sequences
         from sonorant.data.tables import read_table
 
-        return table_sequences(read_table(path), name, settings.columns, settings.sequence_column)
+        table = read_table(path, units=True)
+        return table_sequences(table, name, settings.columns, settings.sequence_column)
     if settings.sequence_column:
         raise ValueError(f"{path}: a .npy file has no sequence column")
     try:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.audio import AUDIO_SUFFIXES, _open, to_mono
+from sonorant.data.audio import AUDIO_SUFFIXES, open_audio, to_mono
 from sonorant.data.loading import find_files
 from sonorant.data.notices import notify
 from sonorant.data.writing import atomically
@@ -45,7 +45,7 @@ class Recording:
         """The samples from `start` to `stop`, with zeros beyond the recording's ends."""
         first, last = max(start, 0), min(stop, self.length)
         if isinstance(self.source, Path):
-            with _open(self.source) as file:
+            with open_audio(self.source) as file:
                 file.seek(first)
                 inside = file.read(last - first, dtype="float32", always_2d=True)
         else:
@@ -90,7 +90,7 @@ def as_recording(audio: Any, rate: int | None = None) -> Recording:
 
 
 def _from_file(name: str, path: Path) -> Recording:
-    with _open(path) as file:
+    with open_audio(path) as file:
         return Recording(name, path, file.samplerate, file.frames, file.channels)
 
 

@@ -98,8 +98,11 @@ class Table:
         )
 
 
-def read_table(path: Path) -> Table:
-    """Read a table, finding its delimiter and header and passing over titles and comments."""
+def read_table(path: Path, units: bool = False) -> Table:
+    """Read a table, finding its delimiter and header and passing over titles and comments.
+
+    With `units`, words between the header and the numbers are passed over too.
+    """
     text = read_text(path)
     delimiter = _delimiter(text)
     if delimiter == " ":
@@ -116,7 +119,7 @@ def read_table(path: Path) -> Table:
     if has_header:
         del rows[first_line]
         second = next(iter(rows), first_line)
-        if _is_units(rows.get(second, []), list(rows.values())[1:2]):
+        if units and _is_units(rows.get(second, []), list(rows.values())[1:2]):
             del rows[second]
         while not first[width - 1]:
             width -= 1

@@ -5,6 +5,7 @@ from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from sonorant.models.lds import LDS, FactorAnalyzer
 from sonorant.models.slds import SwitchingLDS
 from sonorant.models.supervector import SupervectorHMM
+from sonorant.models.supervector_posterior import ivectors
 from sonorant.models.transitions import (
     DirichletTransitions,
     HDPTransitions,
@@ -28,4 +29,5 @@ __all__ = [
     "StickyHDPHMM",
     "SupervectorHMM",
     "SwitchingLDS",
+    "ivectors",
 ]

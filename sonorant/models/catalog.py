@@ -43,9 +43,7 @@ def build_model(name: str, **options: Any) -> AbstractModel:
     for keyword, field in fields.items():
         if field.default is dataclasses.MISSING and keyword not in arguments:
             arguments[keyword] = _SIZES[keyword]
-            notify(
-                f"Using {_flag(keyword.removeprefix('num_'))} {_SIZES[keyword]}, since none was given."
-            )
+            notify(f"By default, using {_flag(keyword.removeprefix('num_'))} {_SIZES[keyword]}.")
     return MODELS[name](**arguments)
 
 

@@ -11,6 +11,7 @@ from sonorant.plots.graph import transition_graph
 from sonorant.plots.hinton import hinton, transition_diagram
 from sonorant.plots.report import write_report
 from sonorant.plots.states import segmentation, states_over_signal, trajectories
+from sonorant.plots.voice import pitch_track, spectrogram
 
 __all__ = [
     "autocorrelation_check",
@@ -18,7 +19,9 @@ __all__ = [
     "distribution_check",
     "hinton",
     "objective_trace",
+    "pitch_track",
     "segmentation",
+    "spectrogram",
     "states_over_signal",
     "states_used",
     "trajectories",

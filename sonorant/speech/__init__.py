@@ -1,1 +1,7 @@
-"""Tasks built on the models: recognition and analysis."""
+"""Tasks built on the models. Recognition is in `sonorant.speech.recognition`."""
+
+from sonorant.speech.analysis import analyze
+from sonorant.speech.enhancement import enhance
+from sonorant.speech.resynthesis import resynthesize
+
+__all__ = ["analyze", "enhance", "resynthesize"]
