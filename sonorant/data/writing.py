@@ -24,6 +24,18 @@ def check_free(path: Path, overwrite: bool) -> None:
         )
 
 
+def check_run_free(path: Path, overwrite: bool, marker: str, kind: str) -> None:
+    """Raise unless a folder may be saved at `path`. Only one of its own `kind`, which holds the
+    file `marker`, is ever replaced.
+    """
+    check_free(path, overwrite)
+    if path.is_file() or (path.is_dir() and any(path.iterdir()) and not (path / marker).exists()):
+        raise FileExistsError(f"{path}: is not a {kind}, so it will not be overwritten")
+    blocker = next(parent for parent in path.resolve().parents if parent.exists())
+    if not blocker.is_dir():
+        raise NotADirectoryError(f"{path}: cannot be made, because {blocker} is a file")
+
+
 def check_files_free(paths: Iterable[Path], overwrite: bool) -> None:
     for path in paths:
         if path.is_dir():

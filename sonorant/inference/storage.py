@@ -11,7 +11,7 @@ import numpy as np
 from sonorant.data.dataset import Dataset, LoadSettings
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
-from sonorant.data.writing import atomically, check_free
+from sonorant.data.writing import atomically, check_run_free
 from sonorant.inference.parts import from_spec, to_spec
 from sonorant.inference.problem import Outcome
 from sonorant.inference.result import Fit
@@ -20,15 +20,7 @@ FORMAT_VERSION = 1
 
 
 def check_destination(path: Path, overwrite: bool) -> None:
-    """Raise unless a fit may be saved at `path`. Only an earlier fit is ever replaced."""
-    check_free(path, overwrite)
-    if path.is_file() or (
-        path.is_dir() and any(path.iterdir()) and not (path / "fit.json").exists()
-    ):
-        raise FileExistsError(f"{path}: is not a saved fit, so it will not be overwritten")
-    blocker = next(parent for parent in path.resolve().parents if parent.exists())
-    if not blocker.is_dir():
-        raise NotADirectoryError(f"{path}: cannot be made, because {blocker} is a file")
+    check_run_free(path, overwrite, "fit.json", "saved fit")
 
 
 def save_fit(fit: Fit, path: Path, overwrite: bool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
-from sonorant.data.writing import atomically, check_free
+from sonorant.data.writing import atomically, check_run_free
 from sonorant.speech.recognition.acoustics import Acoustics
 from sonorant.speech.recognition.language import Bigram
 from sonorant.speech.recognition.recognizer import Recognizer
@@ -25,13 +25,7 @@ _MODELS = ("independent", "supervector", "eigenvoices")
 
 
 def check_destination(path: Path, overwrite: bool) -> None:
-    """Raise unless a recogniser may be saved at `path`. Only an earlier one is ever replaced."""
-    check_free(path, overwrite)
-    if not (path / _DESCRIPTION).exists() and path.exists():
-        if path.is_file() or any(path.iterdir()):
-            raise FileExistsError(f"{path}: is not a recogniser, so it will not be overwritten")
-    elif not (blocker := next(filter(Path.exists, path.resolve().parents))).is_dir():
-        raise NotADirectoryError(f"{path}: cannot be made, because {blocker} is a file")
+    check_run_free(path, overwrite, _DESCRIPTION, "recogniser")
 
 
 def save_recognizer(recognizer: Recognizer, path: Path, overwrite: bool) -> None:
