@@ -239,8 +239,9 @@ def test_gewekes_test_catches_a_planted_error():
 
 def test_gibbs_and_nuts_agree(name):
     data = sequences(name, [40, 24])
-    if name == "autoregressive":
-        # One random walk explains steps in level nearly as well as two states: make them clear.
+    if name in ("autoregressive", "slds-per-regime"):
+        # A random walk explains steps in level as well as two states do, and short chains
+        # wander between those modes. Steps in variance leave only one.
         data = [frames * 20 ** (np.arange(len(frames)) // 8 % 2)[:, None] for frames in data]
     fits = [
         sonorant.fit(MODELS[name], data, method, chains=1, warmup=200, draws=draws, restarts=1)
