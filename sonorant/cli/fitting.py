@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -24,6 +24,11 @@ Columns = Annotated[
 ]
 SequenceColumn = Annotated[str | None, Option(help="The column that splits a long table.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that the user set, so that the others keep the library's defaults."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 @app.command()
@@ -93,14 +98,9 @@ def fit(
         emission=emission,
         transitions=transitions,
     )
-    options = {
-        "restarts": restarts,
-        "max_iterations": max_iterations,
-        "chains": chains,
-        "warmup": warmup,
-        "draws": draws,
-    }
-    settings: dict = {name: value for name, value in options.items() if value is not None}
+    settings = given(
+        restarts=restarts, max_iterations=max_iterations, chains=chains, warmup=warmup, draws=draws
+    )
     driver = choose_driver(chosen, method, settings)
     check_destination(out, overwrite)
     data = sonorant.load(

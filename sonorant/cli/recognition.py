@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from sonorant.cli.fitting import Overwrite
+from sonorant.cli.fitting import Overwrite, given
 
 app = typer.Typer()
 
@@ -20,10 +20,6 @@ Adapt = Annotated[
     Option(help="What shares adapted means; by default what is normalised together."),
 ]
 Grouping = Literal["utterance", "speaker"]
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 @app.command()
@@ -53,8 +49,8 @@ def train(
     from sonorant.speech import recognition
     from sonorant.speech.recognition.storage import check_destination
 
-    settings = _given(components=components, rank=rank, states=states, iterations=iterations)
-    settings |= _given(context_count=context_count, normalize=normalize, group_by=group_by)
+    settings = given(components=components, rank=rank, states=states, iterations=iterations)
+    settings |= given(context_count=context_count, normalize=normalize, group_by=group_by)
     check_destination(out, overwrite)
     utterances = recognition.read_manifest(manifest, "train")
     typer.echo(f"Training {model} on {utterances}", err=True)
@@ -84,7 +80,7 @@ def recognize(
 
     check_files_free([out], overwrite)
     recognizer, utterances = _open(run, manifest)
-    settings = _given(adapt=adapt, method=method, lm_weight=lm_weight, word_penalty=word_penalty)
+    settings = given(adapt=adapt, method=method, lm_weight=lm_weight, word_penalty=word_penalty)
     texts = recognizer.recognize(utterances, lm=lm, single_word=single_word, **settings)
     rows = ((as_text(u.name), as_text(text)) for u, text in zip(utterances, texts, strict=True))
     write_csv(out, ["path", "text"], rows)

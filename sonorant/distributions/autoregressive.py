@@ -18,8 +18,8 @@ from sonorant.distributions.emissions import (
 )
 from sonorant.distributions.process import Assignment
 from sonorant.distributions.quadratic import conditional_shift, with_ones
-from sonorant.distributions.regression import LOG_2PI, regression_moments
-from sonorant.kernels.numerics import cholesky, matmul
+from sonorant.distributions.regression import regression_moments
+from sonorant.kernels.numerics import LOG_2PI, cholesky, matmul
 from sonorant.kernels.ragged import frame_mask, preceding
 
 

@@ -13,8 +13,8 @@ from jax.scipy.special import digamma, gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant.distributions.prior import AbstractConjugate
-from sonorant.distributions.regression import LOG_2PI, Regression
-from sonorant.kernels.numerics import cholesky, diagonal, invert_lower, matmul
+from sonorant.distributions.regression import Regression
+from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, invert_lower, matmul
 
 
 class Terms(NamedTuple):

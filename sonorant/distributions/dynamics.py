@@ -11,9 +11,9 @@ from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import Scores, States
 from sonorant.distributions.quadratic import with_ones
 from sonorant.distributions.readout import AbstractReadout, Latent
-from sonorant.distributions.regression import LOG_2PI, regression_moments
+from sonorant.distributions.regression import regression_moments
 from sonorant.kernels import tridiagonal
-from sonorant.kernels.numerics import cholesky, einsum, matmul
+from sonorant.kernels.numerics import LOG_2PI, cholesky, einsum, matmul
 from sonorant.kernels.ragged import FrameMask, following, frame_mask, preceding
 from sonorant.kernels.small import rows_first, rows_last
 from sonorant.kernels.switching import Quadratic, Regimes

@@ -17,9 +17,8 @@ from sonorant.distributions import quadratic
 from sonorant.distributions.emissions import has_partial_frames
 from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import map_leading
-from sonorant.distributions.regression import LOG_2PI
 from sonorant.distributions.sequences import observed_batch
-from sonorant.kernels.numerics import logsumexp
+from sonorant.kernels.numerics import LOG_2PI, logsumexp
 from sonorant.kernels.ragged import check_lengths
 
 

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sonorant.data.batch import Gaps
-from sonorant.distributions.regression import LOG_2PI
-from sonorant.kernels.numerics import cholesky, diagonal, einsum, invert_lower, matmul
+from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, einsum, invert_lower, matmul
 
 _BLOCK_ELEMENTS = 2**18
 

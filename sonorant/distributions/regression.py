@@ -17,9 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant.distributions.gamma import log_gamma_draw
 from sonorant.distributions.prior import AbstractConjugate
-from sonorant.kernels.numerics import cholesky, diagonal, invert_lower, matmul
-
-LOG_2PI = math.log(2 * math.pi)
+from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, invert_lower, matmul
 
 
 def _quadratic(whitener: Array, log_root_determinant: Array, num_outputs: int) -> Array:

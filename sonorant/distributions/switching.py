@@ -17,8 +17,8 @@ from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import map_leading
 from sonorant.distributions.process import AbstractProcess, Assignment, Decoding, blank
 from sonorant.distributions.readout import Latent
-from sonorant.distributions.regression import LOG_2PI
 from sonorant.kernels.hmm import evidence_and_marginals
+from sonorant.kernels.numerics import LOG_2PI
 from sonorant.kernels.ragged import frame_mask
 from sonorant.kernels.switching import Quadratic, switching_filter
 

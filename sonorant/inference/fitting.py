@@ -31,7 +31,7 @@ from sonorant.inference.result import Fit
 from sonorant.inference.stochastic import SVI
 
 DRIVERS: dict[str, Any] = {driver.name: driver for driver in (EM, VI, SVI, Gibbs, NUTS, Guide)}
-_SMALL_DATA_VALUES = 100_000
+_MOST_VALUES_IN_FLOAT64 = 100_000
 
 
 def fit(
@@ -120,7 +120,7 @@ def _run(
 ) -> Fit:
     model, encoding, driver = job.model, job.encoding, job.driver
     sequences = [encoding.apply(frames) for frames in data]
-    large = data.num_frames * data.num_features > _SMALL_DATA_VALUES and model.single_precision
+    large = data.num_frames * data.num_features > _MOST_VALUES_IN_FLOAT64 and model.single_precision
     dtypes = {"auto": ["float32"] * large + ["float64"]}.get(job.precision, [job.precision])
     hidden = None if progress is None else not progress
     with jax.enable_x64(True), tqdm(disable=hidden, leave=False) as bar:

@@ -4,14 +4,12 @@ Square roots of singular covariances have no derivatives, but these recursions d
 evaluated at accurate filtered moments, so their own rounding does not build up.
 """
 
-import math
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from sonorant.kernels.linear_gaussian import KalmanFiltered, KalmanSmoothed, Observed
-from sonorant.kernels.numerics import cholesky, diagonal, invert_lower, matmul
+from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, invert_lower, matmul
 
 
 def _sandwich(outer: Array, inner: Array) -> Array:
@@ -39,7 +37,7 @@ def _forward(data: Observed, accurate: KalmanFiltered) -> tuple[KalmanFiltered, 
             jnp.where(data.valid[frame], own + lax.stop_gradient(target[frame] - own), 0)
             for own, target in zip(found, accurate[1:3], strict=True)
         )
-        value = jnp.log(diagonal(root)) - jnp.where(seen, white**2 + math.log(2 * math.pi), 0) / 2
+        value = jnp.log(diagonal(root)) - jnp.where(seen, white**2 + LOG_2PI, 0) / 2
         backward = (
             now.dynamics,
             keep,

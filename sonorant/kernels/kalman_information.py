@@ -4,7 +4,6 @@ It needs invertible noise, and loses digits as J_ii Var(x_i) grows, which bounds
 number of the scaled precision. Callers fall back on the square-root form when that is large.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -17,12 +16,10 @@ from jaxtyping import Array, Bool, Float
 
 from sonorant.kernels import small, tridiagonal
 from sonorant.kernels.linear_gaussian import KalmanSmoothed, LinearGaussian, Observed
-from sonorant.kernels.numerics import cholesky, diagonal, einsum, invert_lower, matmul
+from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, einsum, invert_lower, matmul
 from sonorant.kernels.ragged import following, preceding
 from sonorant.kernels.small import product, rows_first, rows_last, transpose
 from sonorant.kernels.tridiagonal import Tridiagonal
-
-_LOG_2PI = math.log(2 * math.pi)
 
 
 class Pattern(NamedTuple):
@@ -71,7 +68,7 @@ def _evidence(data: Observed, separable: bool | Array, states: Array | None) -> 
         root = invert_lower(cholesky(system.emission_cov))
         loading, white = matmul(root, system.emission), _times(root, residual)
         weights = seen.astype(white.dtype)
-        constants = (jnp.log(diagonal(root)) - _LOG_2PI / 2)[..., None, :]
+        constants = (jnp.log(diagonal(root)) - LOG_2PI / 2)[..., None, :]
         value = _times(constants, weights)[..., 0] - (white**2).sum(-1) / 2
         if separable is True:
             precision = weights[..., :1, None] * matmul(loading.mT, loading)
@@ -96,7 +93,7 @@ def _masked_evidence(data: Observed, residual: Array) -> _Evidence:
         root = invert_lower(cholesky(covariance))
         loading = matmul(root, jnp.where(seen[..., None], now(data.system.emission), 0))
         white = (root * now(residual)[:, None]).sum(-1)
-        value = jnp.log(diagonal(root)) - jnp.where(seen, _LOG_2PI + white**2, 0) / 2
+        value = jnp.log(diagonal(root)) - jnp.where(seen, LOG_2PI + white**2, 0) / 2
         return _Evidence(
             value.sum(-1), (loading * white[..., None]).sum(1), matmul(loading.mT, loading)
         )

@@ -6,7 +6,6 @@ so also gives ξ_{t-1} in terms of those. The smoother runs on ξ and inverts no
 which may therefore be singular or very vague.
 """
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from sonorant.kernels.linear_gaussian import KalmanFiltered, KalmanSmoothed, Observed
-from sonorant.kernels.numerics import diagonal, matmul
+from sonorant.kernels.numerics import LOG_2PI, diagonal, matmul
 from sonorant.kernels.ragged import following
 
 
@@ -78,7 +77,7 @@ def _forward(data: Observed) -> _Frames:
         value = -jnp.log(abs(diagonal(innovation[:, :observed]))) - white**2 / 2
         mean, root = mean + matmul(state_rows[:, :observed], white), state_rows[:, observed:-size]
         shift, gain, rest = jnp.split(earlier, [observed, observed + size], 1)
-        value = jnp.where(seen, value - math.log(2 * math.pi) / 2, 0).sum()
+        value = jnp.where(seen, value - LOG_2PI / 2, 0).sum()
         state = _hold(data.valid[frame], (mean, root))
         return state, _Frames(value, *state, matmul(shift, white), gain, rest)
 

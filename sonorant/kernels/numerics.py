@@ -1,5 +1,6 @@
 """Numerical building blocks that the kernels share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
+
+LOG_2PI = math.log(2 * math.pi)
 
 
 def matmul(left: Array, right: Array) -> Array:

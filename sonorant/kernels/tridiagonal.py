@@ -4,7 +4,6 @@ Arrays are time-major with the rows of the batch last. Where all rows share J, i
 size one, and the costly half of the work is done once.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from sonorant.kernels.numerics import LOG_2PI
 from sonorant.kernels.ragged import following, preceding
 from sonorant.kernels.small import (
     apply,
@@ -161,7 +161,7 @@ def log_integral(chain: Tridiagonal, moments: Moments) -> Float[Array, " rows"]:
     """log ∫ exp(-x'Jx/2 + h'x) dx."""
     frames, size = chain.linear.shape[:2]
     peak = (chain.linear * moments.means).sum((0, 1))
-    return (peak - moments.log_determinant + frames * size * math.log(2 * math.pi)) / 2
+    return (peak - moments.log_determinant + frames * size * LOG_2PI) / 2
 
 
 @jax.custom_jvp

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from sonorant.distributions.regression import LOG_2PI
+from sonorant.kernels.numerics import LOG_2PI
 
 
 class Counts(NamedTuple):
