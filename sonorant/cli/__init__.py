@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from sonorant.cli import analysis, fitting, recognition, workflow
+from sonorant.cli import analysis, articulation, fitting, recognition, separation, workflow
 
 app = typer.Typer(
     help="Bayesian sequence models for speech and other time series.",
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (fitting, workflow, recognition, analysis):
+for commands in (fitting, workflow, recognition, analysis, separation, articulation):
     app.add_typer(commands.app)
 
 

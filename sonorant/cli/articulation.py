@@ -1,0 +1,5 @@
+"""The commands `train-inversion` and `invert`."""
+
+import typer
+
+app = typer.Typer()

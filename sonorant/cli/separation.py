@@ -1,0 +1,5 @@
+"""The commands `separate` and `train-separation`."""
+
+import typer
+
+app = typer.Typer()
