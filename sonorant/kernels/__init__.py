@@ -24,6 +24,16 @@ from sonorant.kernels.kalman import (
     kalman_smoother,
 )
 from sonorant.kernels.linear_gaussian import KalmanFiltered, KalmanSmoothed, LinearGaussian
+from sonorant.kernels.semi_markov import (
+    SegmentPath,
+    SegmentPosterior,
+    segment_sums,
+    semi_markov_forward,
+    semi_markov_log_likelihood,
+    semi_markov_posterior,
+    semi_markov_sample,
+    semi_markov_viterbi,
+)
 
 __all__ = [
     "Arcs",
@@ -33,6 +43,8 @@ __all__ = [
     "KalmanFiltered",
     "KalmanSmoothed",
     "LinearGaussian",
+    "SegmentPath",
+    "SegmentPosterior",
     "graph_log_likelihood",
     "graph_posterior",
     "graph_viterbi",
@@ -45,5 +57,11 @@ __all__ = [
     "kalman_log_likelihood",
     "kalman_sample",
     "kalman_smoother",
+    "segment_sums",
+    "semi_markov_forward",
+    "semi_markov_log_likelihood",
+    "semi_markov_posterior",
+    "semi_markov_sample",
+    "semi_markov_viterbi",
     "stack_graphs",
 ]
