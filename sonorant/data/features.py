@@ -1,6 +1,6 @@
-"""Mel cepstra and log-mel spectra, by Kaldi's conventions with a Hamming window."""
+"""Mel cepstra, PLP cepstra and log-mel spectra, by Kaldi's conventions with a Hamming window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -14,9 +14,9 @@ _BLOCK_FRAMES = 2048
 class AudioFeatures:
     """How audio becomes frames.
 
-    `kind` is "mfcc" (log energy and 12 cepstra) or "log-mel". `deltas` is the number of orders of
-    differences to append: by default two for cepstra, which makes 39 features, and none for
-    log-mel. `rate` defaults to the lowest among the recordings, and at most 16 kHz. `center`
+    `kind` is "mfcc" or "plp" (log energy and 12 cepstra), or "log-mel". `deltas` is the number of
+    orders of differences to append: by default two for cepstra, which makes 39 features, and none
+    for log-mel. `rate` defaults to the lowest among the recordings, and at most 16 kHz. `center`
     subtracts each recording's mean, which removes a fixed channel.
     """
 
@@ -30,20 +30,20 @@ class AudioFeatures:
     center: bool = False
 
     def __post_init__(self) -> None:
-        if self.kind not in ("mfcc", "log-mel"):
-            raise ValueError(f"features must be 'mfcc' or 'log-mel', not {self.kind!r}")
-        if self.kind == "mfcc" and not 1 <= self.num_cepstra <= self.num_bands:
+        if self.kind not in ("mfcc", "plp", "log-mel"):
+            raise ValueError(f"features must be 'mfcc', 'plp' or 'log-mel', not {self.kind!r}")
+        if self.kind != "log-mel" and not 1 <= self.num_cepstra <= self.num_bands:
             raise ValueError("num_cepstra must be from 1 to num_bands")
         if min(self.window_seconds, self.hop_seconds) <= 0:
             raise ValueError("window_seconds and hop_seconds must be positive")
 
     @property
     def _orders(self) -> int:
-        return (2 if self.kind == "mfcc" else 0) if self.deltas is None else self.deltas
+        return (0 if self.kind == "log-mel" else 2) if self.deltas is None else self.deltas
 
     @property
     def columns(self) -> tuple[str, ...]:
-        if self.kind == "mfcc":
+        if self.kind != "log-mel":
             static = ["energy", *(f"c{index}" for index in range(1, self.num_cepstra))]
         else:
             static = [f"mel{index}" for index in range(self.num_bands)]
@@ -63,9 +63,28 @@ class AudioFeatures:
         """The spectrum that the features describe; from cepstra it is smoothed."""
         if self.kind == "log-mel":
             return frames[:, : self.num_bands]
-        basis = _liftered_dct(self.num_bands, self.num_cepstra)[:, 1:]
-        shape = frames[:, 1 : self.num_cepstra] @ np.linalg.pinv(basis)
+        cepstra = frames[:, 1 : self.num_cepstra]
+        if self.kind == "plp":
+            # Cepstra are those of the amplitude, and of the cube root of the power.
+            waves = _band_cosines(self.num_bands, self.num_cepstra)[1:-1] / _lifter(
+                self.num_cepstra
+            )
+            loudness = _equal_loudness(self.rate or 16000, self.num_bands)
+            shape = 6 * cepstra @ waves[:, 1:].T - np.log(loudness)
+        else:
+            shape = cepstra @ np.linalg.pinv(_liftered_dct(self.num_bands, self.num_cepstra)[:, 1:])
         return frames[:, :1] + shape - np.logaddexp.reduce(shape, 1, keepdims=True)
+
+    def log_spectrum(
+        self, cepstra: Float[np.ndarray, "frames cepstra"], rate: int, bins: int
+    ) -> Float[np.ndarray, "frames bins"]:
+        """The log power from 0 to half the rate, up to a constant, given cepstra without energy."""
+        bands = replace(self, rate=rate).log_mel(np.pad(cepstra, ((0, 0), (1, 0))))
+        centers = _band_frequencies(rate, self.num_bands)
+        emphasis = abs(1 - _PRE_EMPHASIS * np.exp(2j * np.pi * centers / rate)) ** 2
+        # A mel band's width grows as its frequency plus 700 Hz.
+        densities = bands - np.log(emphasis * (centers + 700))
+        return np.array([np.interp(np.linspace(0, rate / 2, bins), centers, d) for d in densities])
 
     def __call__(
         self, signal: Float[np.ndarray, " samples"], rate: int
@@ -81,6 +100,9 @@ class AudioFeatures:
         static = logs[:, 1:]
         if self.kind == "mfcc":
             static = static @ _liftered_dct(self.num_bands, self.num_cepstra)
+        elif self.kind == "plp":
+            static = _plp(np.exp(static), rate, self.num_cepstra)
+        if self.kind != "log-mel":
             static[:, 0] = logs[:, 0]
         orders = [static - static.mean(0) if self.center else static]
         for _ in range(self._orders):
@@ -97,8 +119,19 @@ def differences(frames: Float[np.ndarray, "frames features"]) -> np.ndarray:
 def mel_filters(rate: int, fft_size: int, num_bands: int) -> Float[np.ndarray, "bins bands"]:
     """Triangles evenly spaced in mel from 20 Hz to half the rate."""
     mels = np.log1p(np.fft.rfftfreq(fft_size, 1 / rate) / 700)
-    edges, step = np.linspace(np.log1p(20 / 700), mels[-1], num_bands + 2, retstep=True)
-    return np.maximum(0, 1 - abs(mels[:, None] - edges[1:-1]) / step)
+    centers, step = _mel_centers(rate, num_bands)
+    return np.maximum(0, 1 - abs(mels[:, None] - centers) / step)
+
+
+def _mel_centers(rate: int, num_bands: int) -> tuple[np.ndarray, float]:
+    low, high = np.log1p(20 / 700), np.log1p(rate / 1400)
+    edges, step = np.linspace(low, high, num_bands + 2, retstep=True)
+    return edges[1:-1], step
+
+
+def _band_frequencies(rate: int, num_bands: int) -> Float[np.ndarray, " bands"]:
+    """The centre of each mel band, in hertz."""
+    return 700 * np.expm1(_mel_centers(rate, num_bands)[0])
 
 
 def _band_power(frames: np.ndarray, rate: int, num_bands: int) -> np.ndarray:
@@ -114,4 +147,39 @@ def _band_power(frames: np.ndarray, rate: int, num_bands: int) -> np.ndarray:
 def _liftered_dct(num_bands: int, num_cepstra: int) -> Float[np.ndarray, "bands cepstra"]:
     order = np.arange(num_cepstra)
     basis = np.cos(np.pi * np.outer(np.arange(num_bands) + 0.5, order) / num_bands)
-    return np.sqrt(2 / num_bands) * basis * (1 + _LIFTER / 2 * np.sin(np.pi * order / _LIFTER))
+    return np.sqrt(2 / num_bands) * basis * _lifter(num_cepstra)
+
+
+def _lifter(num_cepstra: int) -> Float[np.ndarray, " cepstra"]:
+    return 1 + _LIFTER / 2 * np.sin(np.pi * np.arange(num_cepstra) / _LIFTER)
+
+
+def _equal_loudness(rate: int, num_bands: int) -> Float[np.ndarray, " bands"]:
+    square = _band_frequencies(rate, num_bands) ** 2
+    return (square / (square + 1.6e5)) ** 2 * (square + 1.44e6) / (square + 9.61e6)
+
+
+def _band_cosines(num_bands: int, count: int) -> Float[np.ndarray, "bands+2 count"]:
+    return np.cos(np.outer(np.linspace(0, np.pi, num_bands + 2), np.arange(count)))
+
+
+def _plp(
+    power: Float[np.ndarray, "frames bands"], rate: int, count: int
+) -> Float[np.ndarray, "frames cepstra"]:
+    """Perceptual linear prediction (Hermansky, 1990): the cepstra of an all-pole fit to loudness.
+
+    The first is left at zero.
+    """
+    loudness = np.cbrt(power * _equal_loudness(rate, power.shape[1]))
+    # The end bands are repeated at zero and half the rate, where the trapezoid rule halves them.
+    spectrum = np.column_stack([loudness[:, 0] / 2, loudness, loudness[:, -1] / 2])
+    lags = (spectrum @ _band_cosines(power.shape[1], count)).T
+    weights, cepstra, error = np.zeros_like(lags), np.zeros_like(lags), lags[0]
+    for order in range(1, count):
+        reflection = (lags[order] - (weights[1:order] * lags[order - 1 : 0 : -1]).sum(0)) / error
+        weights[1:order] -= reflection * weights[order - 1 : 0 : -1]
+        weights[order], error = reflection, error * (1 - reflection**2)
+    for order in range(1, count):
+        earlier = np.arange(1, order)[:, None] / order * cepstra[1:order]
+        cepstra[order] = weights[order] + (earlier * weights[order - 1 : 0 : -1]).sum(0)
+    return cepstra.T * _lifter(count)

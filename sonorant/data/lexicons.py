@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from sonorant.data.tables import read_text
@@ -26,6 +28,16 @@ def split_words(text: str) -> tuple[str, ...]:
     return tuple(filter(None, words))
 
 
+def usual_spellings(transcripts: Iterable[Iterable[str]]) -> dict[str, str]:
+    """Each word's commonest spelling, by its `word_key`."""
+    counts = Counter(word for words in transcripts for word in words)
+    return {word_key(word): word for word, _ in reversed(counts.most_common())}
+
+
+def unstressed(phone: str) -> str:
+    return phone[:-1] if _STRESSED_VOWEL.fullmatch(phone) else phone
+
+
 def read_lexicon(path: str | Path) -> Lexicon:
     """Lines of a word and its phones. A repeated word, or WORD(2), is another pronunciation.
 
@@ -44,7 +56,7 @@ def read_lexicon(path: str | Path) -> Lexicon:
                 f"{path}: line {number} must be a word and its phones, separated by spaces, "
                 f"but is {line.strip()!r}"
             )
-        plain = tuple(p[:-1] if _STRESSED_VOWEL.fullmatch(p) else p for p in phones)
+        plain = tuple(map(unstressed, phones))
         found.setdefault(word_key(re.sub(r"(?<=.)\(\d+\)$", "", word)), {})[plain] = None
     if not found:
         raise ValueError(f"{path}: holds no pronunciations")

@@ -16,7 +16,8 @@ from sonorant.data.utterances import Manifest, Utterance
 def read_manifest(source: str | Path | Manifest, part: str = "train") -> Manifest:
     """A table of `path`, `speaker` and `text`, a Kaldi or Sphinx folder, or a .fileids file.
 
-    Only `path` is required. `part` chooses among a Sphinx folder's lists.
+    Only `path` is required, and a table may add `labels`, each recording's file of phone labels.
+    `part` chooses among a Sphinx folder's lists.
     """
     if isinstance(source, Manifest):
         return source
@@ -64,7 +65,7 @@ def _read_csv(path: Path) -> list[Utterance]:
     table = read_table(path)
     table.find("path")
     cells = table.cells[(table.cells != "").any(axis=1)].rename(columns=column_key)
-    unused = [column for column in cells if column not in ("path", "speaker", "text")]
+    unused = [column for column in cells if column not in ("path", "speaker", "text", "labels")]
     if unused and (absent := [name for name in ("speaker", "text") if name not in cells]):
         notify(f"{path}: has no column {listing(absent)}, and {listing(unused)} is not used.")
     utterances = []
@@ -73,9 +74,9 @@ def _read_csv(path: Path) -> list[Utterance]:
             raise ValueError(f"{path}: line {line} has no path")
         file, text = _locate(row["path"], path.parent), row.get("text")
         speaker = unicodedata.normalize("NFC", row.get("speaker", "")) or None
-        utterances.append(
-            Utterance(row["path"], file, speaker, split_words(text) if text else None)
-        )
+        words = split_words(text) if text else None
+        labels = _locate(row["labels"], path.parent) if row.get("labels") else None
+        utterances.append(Utterance(row["path"], file, speaker, words, labels=labels))
     return utterances
 
 

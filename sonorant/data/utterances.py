@@ -1,16 +1,18 @@
 """Recordings with their speakers and transcripts, and their features."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from sonorant.data.audio import read_audio, sample_rate, to_mono
 from sonorant.data.features import AudioFeatures
+from sonorant.data.labels import Label, choose_tier, read_tiers
 from sonorant.data.notices import listing, notify
 
 _MOST_OVERRUN_SECONDS = 0.5
@@ -20,7 +22,8 @@ _MOST_OVERRUN_SECONDS = 0.5
 class Utterance:
     """`name` is what the manifest calls it. `span` picks seconds from a longer recording.
 
-    Without a `speaker` it is its own. `words` is None if there is no transcript.
+    Without a `speaker` it is its own. `words` is None if there is no transcript. `labels` is a
+    file of timed phone labels.
     """
 
     name: str
@@ -30,6 +33,7 @@ class Utterance:
     span: tuple[float, float] | None = None
     frames: Float[np.ndarray, "frames features"] | None = field(default=None, repr=False)
     seconds: float = 0.0
+    labels: Path | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,8 +73,36 @@ class Manifest:
         if missing and not self.features:
             raise FileNotFoundError(f"no such audio file: {listing(missing)}")
 
-    def analyzed(self, features: AudioFeatures | None = None) -> "Manifest":
+    def read_labels(self, tier: str | None = None) -> list[list[Label]]:
+        """Each utterance's phone labels. A master label file is searched for the audio's name."""
+        if unlabelled := [u.name for u in self if u.labels is None]:
+            raise ValueError(f"there is no label file for {listing(unlabelled)}")
+        read, found = cache(read_tiers), []
+        for utterance in self:
+            assert utterance.labels
+            path, suffix = utterance.labels, utterance.labels.suffix.lower()
+            tiers = read(path, rate=sample_rate(utterance.file)) if suffix == ".phn" else read(path)
+            wanted = {".mlf": str(utterance.file.absolute()), ".textgrid": tier}.get(suffix)
+            found.append(tiers[choose_tier(path, list(tiers), wanted)])
+            end = found[-1][-1].end if found[-1] else 0
+            seconds = utterance.seconds if self.features and not utterance.span else np.inf
+            if end > seconds + _MOST_OVERRUN_SECONDS:
+                raise ValueError(
+                    f"{path}: runs to {end:.2f} s, but {utterance.file} lasts {seconds:.2f} s"
+                )
+        return found
+
+    def frame_edges(self, index: int, labels: Sequence[Label]) -> Int[np.ndarray, "labels 2"]:
+        """In an analysed utterance, the first frame of each label and the frame after its last."""
+        utterance = self.utterances[index]
+        assert self.features and self.features.rate and utterance.frames is not None
+        times = self.features.times(len(utterance.frames), self.features.rate)
+        times += utterance.span[0] if utterance.span else 0
+        return np.searchsorted(times, np.reshape([label[:2] for label in labels], (-1, 2)))
+
+    def analyzed(self, features: AudioFeatures | str | None = None) -> "Manifest":
         """The manifest with every utterance's frames, which are computed only once."""
+        features = AudioFeatures(features) if isinstance(features, str) else features
         features = features or self.features or AudioFeatures()
         if self.features and self.features == replace(
             features, rate=features.rate or self.features.rate

@@ -1,0 +1,224 @@
+"""Timed labels from Praat, Festival, HTK and TIMIT files."""
+
+import codecs
+import math
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from sonorant.data.lexicons import unstressed
+from sonorant.data.notices import listing
+
+MAX_BYTES = 1 << 28
+SILENCES = frozenset({"", "sil", "sp", "pau", "h#", "epi", "<sil>", "<p:>", "silb", "sile"})
+_PHONE_TIERS = ("phones", "phone", "phonemes", "phoneme", "segments", "mau", "phon")
+_TIMIT_SUFFIXES = (".phn", ".wrd")
+_HTK_RATE, _TIMIT_RATE = 1e7, 16000
+# Both of Praat's text forms are one stream of strings and free-standing numbers. praatio is not
+# used to read them, since it drops minus signs and accepts files that are cut short.
+_PRAAT_TOKEN = re.compile(r'"((?:[^"]|"")*)"|![^\n]*|(?<![^\s=])([-+]?\.?\d[-+.\deE]*)(?!\S)')
+
+
+class Label(NamedTuple):
+    """An interval in seconds."""
+
+    start: float
+    end: float
+    text: str
+
+
+def phone_name(text: str) -> str:
+    """A label as one token, without ARPAbet's stress. Every name for silence becomes ""."""
+    return "" if text.casefold() in SILENCES else unstressed("_".join(text.split()))
+
+
+def read_labels(
+    path: str | Path, tier: str | None = None, *, rate: float = _TIMIT_RATE
+) -> list[Label]:
+    """The intervals of a TextGrid, a Festival or HTK label file, or a TIMIT .phn or .wrd file.
+
+    `tier` names a TextGrid's tier, or an utterance in an HTK master label file. By default it is
+    the only one, or that of the phones. `rate` is the sampling rate of a TIMIT file's audio.
+    """
+    tiers = read_tiers(path, rate=rate)
+    return tiers[choose_tier(Path(path), list(tiers), tier)]
+
+
+def read_tiers(path: str | Path, *, rate: float = _TIMIT_RATE) -> dict[str, list[Label]]:
+    """Every interval tier by name, or every utterance of a master label file by its pattern.
+
+    The other formats have one tier, named "".
+    """
+    path = Path(path)
+    try:
+        tiers = _parse(_text(path), path.suffix.lower(), rate)
+        for labels in tiers.values():
+            # In TIMIT, two words may share a phone.
+            _check_order(labels, overlap=path.suffix.lower() == ".wrd")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return tiers
+
+
+def choose_tier(path: Path, names: list[str], wanted: str | None) -> str:
+    if wanted in names:
+        return wanted
+    if wanted is not None:
+        stem = (
+            PurePosixPath(wanted.replace("\\", "/")).with_suffix("") if wanted else PurePosixPath()
+        )
+        found = [name for name in names if stem.name in name and _covers(name, stem)]
+        found = found or [name for name in names if name.casefold() == wanted.casefold()]
+    elif len(names) == 1:
+        return names[0]
+    else:
+        options = ([n for n in names if n.casefold().split(" - ")[-1] == p] for p in _PHONE_TIERS)
+        found = next(filter(None, options), [])
+    if len(found) != 1:
+        problem = "several tiers, so name one" if wanted is None else f"no single tier {wanted!r}"
+        raise ValueError(f"{path}: has {problem}; it has {listing(list(map(repr, names)))}")
+    return found[0]
+
+
+def _covers(pattern: str, stem: PurePosixPath) -> bool:
+    """Whether a master label file's pattern is for the recording at `stem`."""
+    if not pattern.lower().endswith((".lab", ".rec", ".phn")):
+        return False
+    return fnmatchcase(f"/{stem}", "*/" + pattern[:-4].removeprefix("*").lstrip("/"))
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"is over {MAX_BYTES >> 20} MiB, which is too large for labels")
+    content = path.read_bytes()
+    if content.startswith(b"ooBinaryFile"):
+        raise ValueError("is a binary Praat file; save it again as a text file")
+    if content.startswith(b"EST_File"):
+        raise ValueError("is an EST track or utterance, such as pitch marks, and not a label file")
+    # Praat itself writes UTF-16 whenever a label is not ASCII.
+    wide = content.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF16_LE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ValueError("is not UTF-8 or UTF-16 text; save it again as UTF-8")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _parse(text: str, suffix: str, rate: float) -> dict[str, list[Label]]:
+    lines = {n: line.strip() for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    first = next(iter(lines.values()), "")
+    if "ooTextFile" in first:
+        return _textgrid(text)
+    if first == "#!MLF!#":
+        return _master(lines)
+    if "#" in lines.values():
+        labels = _festival(lines)
+    else:
+        labels = _spans(lines, rate if suffix in _TIMIT_SUFFIXES else None)
+    if not labels:
+        raise ValueError("holds no labels")
+    return {"": labels}
+
+
+def _textgrid(text: str) -> dict[str, list[Label]]:
+    tokens = (match for match in _PRAAT_TOKEN.finditer(text) if match.lastindex)
+
+    def take(group: int) -> str:
+        if (match := next(tokens, None)) is None:
+            raise ValueError("is cut short")
+        if match.lastindex != group:
+            line, kind = text.count("\n", 0, match.start()) + 1, ("text", "a number")[group - 1]
+            raise ValueError(f"line {line} has {match[0][:40]} where {kind} belongs")
+        return match[group].replace('""', '"').strip()
+
+    def numbers(count: int) -> list[float]:
+        return [float(take(2)) + 0.0 for _ in range(count)]
+
+    if (kind := [take(1), take(1)][1]) != "TextGrid":
+        raise ValueError(f"is a Praat {kind}, which holds no labels")
+    tiers: dict[str, list[Label]] = {}
+    for position in range(int(numbers(3)[2])):
+        kind, name, count = take(1), take(1), int(numbers(3)[2])
+        entries = [(*numbers(2 if kind == "IntervalTier" else 1), take(1)) for _ in range(count)]
+        if kind == "IntervalTier":
+            tiers[f"{name} ({position + 1})" if name in tiers else name] = [
+                *map(Label._make, entries)
+            ]
+    if next(tokens, None):
+        raise ValueError("holds more intervals or tiers than it says")
+    if not tiers:
+        raise ValueError("has no interval tier")
+    return tiers
+
+
+def _festival(lines: dict[int, str]) -> list[Label]:
+    """Lines of an end time, a colour and a label, below a header that ends with #."""
+    mark = next(number for number, line in lines.items() if line == "#")
+    header = dict(line.partition(" ")[::2] for number, line in lines.items() if number < mark)
+    separator, labels = header.get("separator", "").strip(), list[Label]()
+    for number in filter(mark.__lt__, lines):
+        match = re.fullmatch(r"([-+.\deE]+)\s+-?\d+(?:\s+(.*))?", lines[number])
+        if not match:
+            raise ValueError(
+                f"line {number} is not a time, a colour and a label: {lines[number]!r}"
+            )
+        text = (match[2] or "").split(separator or " ;")[0].strip()
+        labels.append(Label(labels[-1].end if labels else 0.0, float(match[1]), text))
+    return labels
+
+
+def _spans(lines: dict[int, str], rate: float | None) -> list[Label]:
+    """Lines of a start, an end and a label: in samples at `rate`, or else in HTK's 100 ns."""
+    labels = []
+    for number, line in lines.items():
+        if line == "///":
+            raise ValueError(f"line {number} begins another alternative; keep only one")
+        match = re.fullmatch(r'(\d+)\s+(\d+)\s+(?:"([^"]*)"|(\S+))(\s.*)?', line)
+        if not match:
+            raise ValueError(
+                f"line {number} is not a start, an end and a label, with times in whole "
+                f"{'samples' if rate else 'units of 100 ns'}: {line[:60]!r}"
+            )
+        text = _unescaped(match[4] or match[3]) if rate is None else match[4] or match[3]
+        start, end = (int(match[group]) / (rate or _HTK_RATE) for group in (1, 2))
+        labels.append(Label(start, end, text))
+    if rate is None and labels and labels[-1].end < 0.005 * sum(s < e for s, e, _ in labels):
+        raise ValueError("its times are too small for HTK's 100 ns; name a file of samples .phn")
+    return labels
+
+
+def _unescaped(text: str) -> str:
+    """HTK writes bytes beyond ASCII in octal, and a backslash before a leading quote."""
+    octal = re.sub(rb"\\([0-3][0-7]{2})", lambda m: bytes([int(m[1], 8)]), text.encode())
+    return re.sub(r"""\\(['"\\])""", r"\1", octal.decode())
+
+
+def _master(lines: dict[int, str]) -> dict[str, list[Label]]:
+    tiers: dict[str, list[Label]] = {}
+    rest: Iterator[tuple[int, str]] = iter(list(lines.items())[1:])
+    for number, pattern in rest:
+        if not re.fullmatch(r'"[^"]+"', pattern) or pattern[1:-1] in tiers:
+            raise ValueError(f"line {number} is not a new file name in quotes: {pattern!r}")
+        body: dict[int, str] = {}
+        for number, line in rest:
+            if line == ".":
+                break
+            body[number] = line
+        else:
+            raise ValueError(f"is cut short, since {pattern} does not end with a full stop")
+        tiers[pattern[1:-1]] = _spans(body, None)
+    if not tiers:
+        raise ValueError("holds no labels")
+    return tiers
+
+
+def _check_order(labels: list[Label], overlap: bool) -> None:
+    reached = -math.inf
+    for start, end, text in labels:
+        if not reached - 1e-6 <= start <= end < math.inf:
+            raise ValueError(f"{text!r}, from {start} to {end} s, is out of order")
+        reached = start if overlap else end
