@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from sonorant.models import moves
 from sonorant.models.blocks import ProbabilityBlock
 from sonorant.models.guesses import guess_states
 from sonorant.models.ordering import swap_neighbours
-from sonorant.models.transitions import AbstractTransitions
+from sonorant.models.transitions import AbstractTransitions, ExplicitDurations
 
 MAX_STATES = 4096
 
@@ -27,12 +27,17 @@ MAX_STATES = 4096
 class AbstractChainModel(AbstractModel):
     """A model whose blocks include "initial" and "transition"."""
 
+    takes_durations: ClassVar[bool] = False
     if TYPE_CHECKING:
         # Declared as fields, these would come first in every subclass's constructor.
         @property
         def num_states(self) -> int: ...
         @property
         def transitions(self) -> AbstractTransitions: ...
+
+    def __check_init__(self) -> None:
+        if isinstance(self.transitions, ExplicitDurations) and not self.takes_durations:
+            raise ValueError(f"{type(self).__name__} has no explicit durations; GaussianHMM has")
 
     @abc.abstractmethod
     def landmarks(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:

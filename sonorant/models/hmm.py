@@ -13,24 +13,32 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
 from sonorant.distributions.markov import HiddenChain
-from sonorant.distributions.process import Assignment, Memory
-from sonorant.inference.model import AbstractBlock, Features, Move
+from sonorant.distributions.process import AbstractProcess, Assignment, Memory
+from sonorant.distributions.semi_markov import HiddenSegments
+from sonorant.inference.model import AbstractBlock, Features, Move, Statistics
 from sonorant.inference.parts import check_count
 from sonorant.models import moves
+from sonorant.models.blocks import ProbabilityBlock
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
 from sonorant.models.emissions import AbstractEmission, Autoregressive, as_emission
 from sonorant.models.transitions import (
     AbstractTransitions,
+    ExplicitDurations,
     HDPTransitions,
     StickBreakingTransitions,
     as_transitions,
 )
+
+# Inference holds about 150 bytes for each segment that a state might emit.
+_MOST_SEGMENTS = 20_000_000
 
 
 class AbstractHMM(AbstractChainModel):
@@ -42,7 +50,7 @@ class AbstractHMM(AbstractChainModel):
     def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
         return self.chain_blocks() | self.emission.blocks({"state": self.num_states}, encoding)
 
-    def process(self, features: Features) -> HiddenChain:
+    def process(self, features: Features) -> AbstractProcess:
         return HiddenChain(self.chain(features), self.emission.given(features))
 
     def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
@@ -75,17 +83,66 @@ class GaussianHMM(AbstractHMM):
     """The finite Bayesian HMM.
 
     `emission` is "full", "diagonal", "mixture", "categorical", "ar", or a part with its own
-    settings. `transitions` is "dirichlet", "sticky", "left-to-right", a matrix that is zero where
-    a move is forbidden, or a part.
+    settings. `transitions` is "dirichlet", "sticky", "left-to-right", "explicit-durations", a
+    matrix that is zero where a move is forbidden, or a part.
     """
 
     name: ClassVar[str] = "hmm"
+    takes_durations: ClassVar[bool] = True
     num_states: int
     emission: AbstractEmission = eqx.field(default="full", converter=as_emission)
     transitions: AbstractTransitions = eqx.field(default="dirichlet", converter=as_transitions)
 
     def __check_init__(self) -> None:
         check_count("num_states", self.num_states, most=MAX_STATES)
+
+    @property
+    def _durations(self) -> ExplicitDurations | None:
+        return self.transitions if isinstance(self.transitions, ExplicitDurations) else None
+
+    def chain_blocks(self) -> dict[str, AbstractBlock]:
+        if not self._durations:
+            return super().chain_blocks()
+        prior = self._durations.duration_prior(self.num_states)
+        block = ProbabilityBlock(prior, ("state", "duration"), "durations")
+        return super().chain_blocks() | {"durations": block}
+
+    def process(self, features: Features) -> AbstractProcess:
+        if not self._durations:
+            return super().process(features)
+        return HiddenSegments(
+            self.chain(features), features["durations"], self.emission.given(features)
+        )
+
+    def check(self, data: Dataset, encoding: Encoding) -> None:
+        super().check(data, encoding)
+        size = data.num_frames * self.num_states * getattr(self._durations, "max_duration", 0)
+        if size > _MOST_SEGMENTS:
+            raise ValueError(
+                f"frames times states times max_duration is {size:,}, but explicit durations allow "
+                f"{_MOST_SEGMENTS:,}; use less of one of them"
+            )
+
+    def loosen(self, statistics: Statistics) -> Statistics:
+        """A guess flickers between states, so its durations are blended with flat ones."""
+        if self._durations:
+            counts = statistics["durations"]
+            statistics = statistics | {"durations": (counts + counts.mean(1, keepdims=True)) / 2}
+        return super().loosen(statistics)
+
+    def likeliest_states(self, features: Features, marginals: Array, batch: Batch) -> Array:
+        if self._durations:
+            stays = np.eye(self.num_states, dtype=bool)
+            features = features | {"transition": jnp.where(stays, 0, features["transition"])}
+        return super().likeliest_states(features, marginals, batch)
+
+    def occupancy(self, statistics: Statistics) -> np.ndarray:
+        """With explicit durations the chain counts visits, so observed frames are counted."""
+        if not self._durations:
+            return super().occupancy(statistics)
+        if self.discrete or "weights" in statistics:
+            return statistics["emission" if self.discrete else "weights"].sum(1)
+        return statistics["emission"][..., 0, 0].reshape(self.num_states, -1).max(1)
 
 
 class AbstractNonparametricHMM(AbstractHMM):

@@ -9,7 +9,7 @@ import numpy as np
 
 from sonorant.distributions import Dirichlet, HDPRows, Sticks
 from sonorant.distributions.prior import AbstractPrior
-from sonorant.inference.parts import Part, check_positive
+from sonorant.inference.parts import Part, check_count, check_positive
 
 
 class AbstractTransitions(Part):
@@ -79,6 +79,44 @@ class DirichletTransitions(AbstractTransitions):
         )
 
 
+class ExplicitDurations(AbstractTransitions):
+    """A visit lasts a time drawn from its state's own histogram, and then the state changes.
+
+    The histogram holds 1 to `max_duration` frames, and "longer": that many, and then a further
+    draw. Each outcome has `duration_concentration` pseudo-counts. The other fields are those of
+    `DirichletTransitions`; a state from which no other may be reached lasts for ever.
+    """
+
+    nonparametric: ClassVar[bool] = False
+    max_duration: int = 30
+    duration_concentration: float = 0.5
+    concentration: float = 1.0
+    topology: Any = eqx.field(default=None, converter=_frozen_mask, static=True)
+    may_start: Any = eqx.field(default=None, converter=_frozen_mask, static=True)
+
+    def __check_init__(self) -> None:
+        check_count("max_duration", self.max_duration, most=1000)
+        check_positive("duration_concentration", self.duration_concentration)
+        self._markov  # noqa: B018 (building the part checks its settings)
+
+    @property
+    def _markov(self) -> DirichletTransitions:
+        return DirichletTransitions(self.concentration, 0.0, self.topology, self.may_start)
+
+    def _exits(self, num_states: int) -> np.ndarray:
+        return self._markov.allowed(num_states)[1] & ~np.eye(num_states, dtype=bool)
+
+    def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
+        exits = self._exits(num_states)
+        rows = (exits | np.diag(~exits.any(1))) * float(self.concentration)
+        return self._markov.priors(num_states)[0], Dirichlet(jnp.asarray(rows))
+
+    def duration_prior(self, num_states: int) -> AbstractPrior:
+        longer = np.arange(self.max_duration + 1) == self.max_duration
+        possible = self._exits(num_states).any(1, keepdims=True) | longer
+        return Dirichlet(jnp.asarray(possible * float(self.duration_concentration)))
+
+
 class StickBreakingTransitions(AbstractTransitions):
     """The initial distribution and each row are independent Stick(`concentration`) draws."""
 
@@ -120,6 +158,7 @@ TRANSITIONS: dict[str, AbstractTransitions] = {
     "dirichlet": DirichletTransitions(),
     "sticky": DirichletTransitions(stickiness=50.0),
     "left-to-right": DirichletTransitions(topology="left-to-right"),
+    "explicit-durations": ExplicitDurations(),
     "stick-breaking": StickBreakingTransitions(),
     "hdp": HDPTransitions(),
 }
