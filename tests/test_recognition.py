@@ -12,10 +12,9 @@ import pytest
 import soundfile
 from numpy.testing import assert_allclose
 from praatio import textgrid
-from typer.testing import CliRunner
+from tones import RATE, WORDS, run, speak, write_manifest
 
 from sonorant import SonorantWarning
-from sonorant.cli import app
 from sonorant.kernels.graph import graph_viterbi
 from sonorant.speech.recognition import (
     Manifest,
@@ -34,31 +33,6 @@ from sonorant.speech.recognition.scoring import errors_removed
 from sonorant.speech.recognition.units import Units
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
-RATE = 8000
-TONES = {"l": 500, "m": 1200, "h": 2400}
-WORDS = {"up": ["lh"], "down": ["hl", "hml"], "mid": ["m"]}
-
-
-def speak(rng, words, scale):
-    """Audio, and the time at which each phone begins."""
-    parts, onsets = [np.zeros(1200)], []
-    for word in words:
-        for phone in rng.choice(WORDS[word]):
-            onsets.append((sum(map(len, parts)) / RATE, phone))
-            time = np.arange(rng.integers(800, 1300)) / RATE
-            parts.append(0.3 * np.sin(2 * np.pi * TONES[phone] * scale * time))
-        parts.append(np.zeros(1200))
-    signal = np.concatenate(parts)
-    return signal + 0.02 * rng.normal(size=len(signal)), onsets
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
-
-
-def write_manifest(path, rows):
-    path.write_text("".join(f"{','.join(row)}\n" for row in [("path", "speaker", "text"), *rows]))
-    return path
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,10 @@ def train(
     lexicon: Annotated[
         Path | None, Option(help="Pronunciations. Without them each word has its own model.")
     ] = None,
-    model: Literal["supervector-hmm"] = "supervector-hmm",
+    model: Literal["supervector-hmm", "ldm", "structure"] = "supervector-hmm",
+    features: Annotated[
+        Literal["mfcc", "plp", "log-mel"] | None, Option(help="By default mfcc.")
+    ] = None,
     components: Annotated[int | None, Option(help="Gaussians per state.")] = None,
     rank: Annotated[int | None, Option(help="The size of a speaker's vector.")] = None,
     states: Annotated[int | None, Option(help="States per phone, or per whole word.")] = None,
@@ -42,19 +45,41 @@ def train(
     ] = None,
     group_by: Annotated[Grouping | None, Option(help="What shares a vector in training.")] = None,
     iterations: Annotated[int | None, Option(help="Sweeps per stage.")] = None,
+    state_dim: Annotated[int | None, Option(help="ldm: the size of the continuous state.")] = None,
+    regions: Annotated[
+        int | None, Option(help="ldm: regions per phone; by default by its class.")
+    ] = None,
+    dynamics: Annotated[
+        Literal["reset", "pass", "none"] | None,
+        Option(help="ldm: the state between regions; none is a factor analyser."),
+    ] = None,
+    noise: Annotated[
+        Literal["full", "diagonal"] | None, Option(help="ldm: the frames' noise.")
+    ] = None,
+    durations: Annotated[
+        Literal["gamma", "histogram"] | None, Option(help="ldm: their law.")
+    ] = None,
+    max_duration: Annotated[int | None, Option(help="ldm: the frames in a segment.")] = None,
+    passes: Annotated[int | None, Option(help="ldm: realignments of the transcripts.")] = None,
+    tier: Annotated[str | None, Option(help="ldm: the TextGrids' tier of phones.")] = None,
+    events: Annotated[int | None, Option(help="structure: events per utterance.")] = None,
+    width: Annotated[int | None, Option(help="structure: cepstra per stream.")] = None,
     seed: int = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a speech recogniser from transcripts."""
+    """Train a speech recogniser from transcripts, or an ldm from a column of label files."""
     from sonorant.speech import recognition
     from sonorant.speech.recognition.storage import check_destination
 
     settings = given(components=components, rank=rank, states=states, iterations=iterations)
     settings |= given(context_count=context_count, normalize=normalize, group_by=group_by)
+    settings |= given(state_dim=state_dim, regions=regions, dynamics=dynamics, noise=noise)
+    settings |= given(durations=durations, max_duration=max_duration, passes=passes, tier=tier)
+    settings |= given(events=events, width=width, features=features)
     check_destination(out, overwrite)
     utterances = recognition.read_manifest(manifest, "train")
     typer.echo(f"Training {model} on {utterances}", err=True)
-    recognizer = recognition.train(utterances, lexicon, seed=seed, **settings)
+    recognizer = recognition.train(utterances, lexicon, model=model, seed=seed, **settings)
     recognizer.save(out, overwrite=overwrite)
     typer.echo(f"{recognizer}\nSaved to {out}")
 
@@ -76,17 +101,17 @@ def recognize(
 ) -> None:
     """Write the words of each utterance, and print the word error if there are transcripts."""
     from sonorant.data.writing import as_text, check_files_free, write_csv
-    from sonorant.speech import recognition
 
     check_files_free([out], overwrite)
     recognizer, utterances = _open(run, manifest)
     settings = given(adapt=adapt, method=method, lm_weight=lm_weight, word_penalty=word_penalty)
+    utterances = recognizer.transcribed(utterances)
     texts = recognizer.recognize(utterances, lm=lm, single_word=single_word, **settings)
     rows = ((as_text(u.name), as_text(text)) for u, text in zip(utterances, texts, strict=True))
     write_csv(out, ["path", "text"], rows)
     typer.echo(f"Wrote the text of {len(texts)} utterances to {out}", err=True)
     if any(utterance.words for utterance in utterances):
-        typer.echo(recognition.word_errors(utterances, texts))
+        typer.echo(recognizer.errors(utterances, texts))
 
 
 @app.command()

@@ -1,20 +1,28 @@
-"""Small-vocabulary speech recognition that adapts to a speaker from one utterance."""
+"""Small-vocabulary speech recognition by supervector HMMs, segment models or structures."""
 
 from sonorant.data.lexicons import read_lexicon
 from sonorant.data.manifests import read_manifest
 from sonorant.data.utterances import Manifest, Utterance
 from sonorant.speech.recognition.alignment import Alignment
+from sonorant.speech.recognition.catalog import train
+from sonorant.speech.recognition.ldm.recognizer import SegmentRecognizer
+from sonorant.speech.recognition.ldm.settings import SegmentDecoding, SegmentTraining
 from sonorant.speech.recognition.recognizer import Recognizer
 from sonorant.speech.recognition.scoring import WordErrors, word_errors
 from sonorant.speech.recognition.settings import Decoding, Training
 from sonorant.speech.recognition.storage import load_recognizer
-from sonorant.speech.recognition.training import train
+from sonorant.speech.recognition.structural import StructureRecognizer, StructureTraining
 
 __all__ = [
     "Alignment",
     "Decoding",
     "Manifest",
     "Recognizer",
+    "SegmentDecoding",
+    "SegmentRecognizer",
+    "SegmentTraining",
+    "StructureRecognizer",
+    "StructureTraining",
     "Training",
     "Utterance",
     "WordErrors",

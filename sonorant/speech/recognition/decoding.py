@@ -27,12 +27,20 @@ class Route(NamedTuple):
     onsets: Int[np.ndarray, " words"]
     labels: tuple[str, ...]
 
+    @classmethod
+    def through(
+        cls, network: Network, score: np.ndarray, nodes: np.ndarray, entered: np.ndarray
+    ) -> "Route":
+        nodes, onsets = nodes[nodes >= 0], np.flatnonzero(entered)
+        labels = tuple(network.words[node] for node in nodes[onsets])
+        return cls(float(score), nodes, network.states[nodes], onsets, labels)
+
     @property
     def words(self) -> tuple[str, ...]:
         return tuple(filter(None, self.labels))
 
 
-def _padded(array: np.ndarray, steps_per_octave: int = 1) -> np.ndarray:
+def padded(array: np.ndarray, steps_per_octave: int = 1) -> np.ndarray:
     """The array at one of a few sizes, so that few programs are compiled."""
     step = max(64, (1 << len(array).bit_length()) // (2 * steps_per_octave))
     padding = [(0, -len(array) % step)] + [(0, 0)] * (array.ndim - 1)
@@ -53,14 +61,10 @@ def best_routes(
 ) -> list[Route]:
     coefficients, routes = jax.device_put(model.coefficients()), []
     for network, values in zip(networks, frames, strict=True):
-        graph, states = jax.tree.map(_padded, (network.graph, network.states))
-        padded = np.nan_to_num(_padded(values, 2), neginf=0)
-        score, nodes, entered = jax.device_get(
-            _viterbi(coefficients, model.log_durations, graph, states, padded, len(values))
-        )
-        nodes, onsets = nodes[nodes >= 0], np.flatnonzero(entered)
-        labels = tuple(network.words[node] for node in nodes[onsets])
-        routes.append(Route(float(score), nodes, network.states[nodes], onsets, labels))
+        graph, states = jax.tree.map(padded, (network.graph, network.states))
+        filled = np.nan_to_num(padded(values, 2), neginf=0)
+        path = _viterbi(coefficients, model.log_durations, graph, states, filled, len(values))
+        routes.append(Route.through(network, *jax.device_get(path)))
     return routes
 
 

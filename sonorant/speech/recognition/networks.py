@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sonorant.data.lexicons import word_key
 from sonorant.kernels.graph import Arcs, Graph
 from sonorant.speech.recognition.language import END, START, Bigram
-from sonorant.speech.recognition.units import SILENCE_STATES, Units
+from sonorant.speech.recognition.units import Units
 
 _LOG_PAUSE = math.log(0.5)
 type Chain = tuple[int, int]
@@ -56,12 +55,12 @@ class _Builder:
         return first, self.ends[-1]
 
     def word(self, word: str) -> list[Chain]:
-        variants = self.units.lexicon[word_key(word)]
+        variants = self.units.pronunciations(word)
         return [self._chain(word, phones, self.units.states(phones)) for phones in variants]
 
     def pause(self, junction: int) -> list[Chain]:
         """Optional silence, which returns to where it began."""
-        chains = [self._chain("", [""], range(SILENCE_STATES))]
+        chains = [self._chain("", [""], range(self.units.silence_states))]
         self.enter(junction, chains, _LOG_PAUSE)
         self.leave(chains, junction, 0)
         return chains

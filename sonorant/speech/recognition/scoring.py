@@ -34,18 +34,23 @@ class WordErrors(NamedTuple):
         )
 
 
-def word_errors(manifest: Manifest, texts: Sequence[str]) -> WordErrors:
-    """Compare `texts` with the manifest's transcripts, whatever their case."""
+def word_errors(manifest: Manifest, texts: Sequence[str], exact: bool = False) -> WordErrors:
+    """Compare `texts` with the manifest's transcripts.
+
+    Case and punctuation count only if `exact`, as they must in phones.
+    """
     import jiwer
 
-    def count(said: tuple[str, ...] | None, heard: tuple[str, ...]) -> tuple[int, ...]:
+    key, split = (str, str.split) if exact else (word_key, split_words)
+
+    def count(said: tuple[str, ...] | None, heard: Sequence[str]) -> tuple[int, ...]:
         if not said:
             return 0, 0, 0, 0 if said is None else len(heard)
-        found = jiwer.process_words(word_key(" ".join(said)), word_key(" ".join(heard)))
+        found = jiwer.process_words(key(" ".join(said)), key(" ".join(heard)))
         return len(said), found.substitutions, found.deletions, found.insertions
 
     pairs = zip(manifest, texts, strict=True)
-    return WordErrors(*np.array([count(u.words, split_words(text)) for u, text in pairs]).T)
+    return WordErrors(*np.array([count(u.words, split(text)) for u, text in pairs]).T)
 
 
 def errors_removed(

@@ -9,13 +9,20 @@ from sonorant.data.utterances import Manifest
 from sonorant.inference.parts import check_count, check_positive
 
 METHODS = ("supervector", "map", "mllr", "eigenvoice")
+NORMALIZATIONS = ("utterance", "speaker", "none")
 MLLR_STRENGTH = 300.0
 _SPEAKERS_FOR_MIXTURES = 8
 
 
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {listing(choices)}, not {value!r}")
+
+
+def default_normalization(manifest: Manifest) -> str:
+    """The mean of an isolated word is much of what identifies it, so it must not be subtracted."""
+    isolated = np.mean([len(utterance.words or ()) for utterance in manifest]) < 2
+    return "speaker" if isolated else "utterance"
 
 
 @dataclass(frozen=True)
@@ -42,21 +49,19 @@ class Training:
         check_count("seed", self.seed, least=0)
         check_positive("tying", self.tying)
         check_positive("loading_tying", self.loading_tying)
-        _check_choice("normalize", self.normalize or "none", ("utterance", "speaker", "none"))
-        _check_choice("group_by", self.group_by, ("speaker", "utterance"))
+        check_choice("normalize", self.normalize or "none", NORMALIZATIONS)
+        check_choice("group_by", self.group_by, ("speaker", "utterance"))
 
     def suited_to(self, manifest: Manifest) -> "Training":
         """The settings with those that depend on the data settled.
 
-        With few speakers, mixtures learn the speakers and not the sounds. The mean of an isolated
-        word is much of what identifies it, so it must not be subtracted.
+        With few speakers, mixtures learn the speakers and not the sounds.
         """
         many = len(manifest.groups("speaker")) >= _SPEAKERS_FOR_MIXTURES
-        isolated = np.mean([len(utterance.words or ()) for utterance in manifest]) < 2
         return replace(
             self,
             components=self.components or (4 if many else 1),
-            normalize=self.normalize or ("speaker" if isolated else "utterance"),
+            normalize=self.normalize or default_normalization(manifest),
         )
 
 
@@ -75,8 +80,8 @@ class Decoding:
     mllr_strength: float = MLLR_STRENGTH
 
     def __post_init__(self) -> None:
-        _check_choice("adapt", self.adapt, ("none", "utterance", "speaker"))
-        _check_choice("method", self.method, METHODS)
+        check_choice("adapt", self.adapt, ("none", "utterance", "speaker"))
+        check_choice("method", self.method, METHODS)
         check_count("rounds", self.rounds)
         for name in ("lm_weight", "vector_strength", "map_strength", "mllr_strength"):
             check_positive(name, getattr(self, name))

@@ -1,9 +1,8 @@
 """Saved recognisers. The format is described in docs/recognition.md."""
 
 import json
-import math
 import zipfile
-from dataclasses import asdict
+from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,38 +11,45 @@ import numpy as np
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
 from sonorant.data.writing import atomically, check_run_free
+from sonorant.kernels import LinearGaussian
+from sonorant.kernels.linear_gaussian import own_shapes
 from sonorant.speech.recognition.acoustics import Acoustics
 from sonorant.speech.recognition.language import Bigram
+from sonorant.speech.recognition.ldm.recognizer import SegmentRecognizer
+from sonorant.speech.recognition.ldm.search import SegmentAcoustics
+from sonorant.speech.recognition.ldm.settings import SegmentTraining
 from sonorant.speech.recognition.recognizer import Recognizer
 from sonorant.speech.recognition.settings import Training
+from sonorant.speech.recognition.structural import (
+    Discriminant,
+    StructureRecognizer,
+    StructureTraining,
+)
 from sonorant.speech.recognition.units import Units
 
 FORMAT_VERSION = 1
-MODEL = "supervector-hmm"
 _DESCRIPTION, _ARRAYS = "recognizer.json", "acoustics.npz"
 _MODELS = ("independent", "supervector", "eigenvoices")
+type Arrays = dict[str, np.ndarray]
 
 
 def check_destination(path: Path, overwrite: bool) -> None:
     check_run_free(path, overwrite, _DESCRIPTION, "recogniser")
 
 
-def save_recognizer(recognizer: Recognizer, path: Path, overwrite: bool) -> None:
+def save_recognizer(recognizer: Any, path: Path, overwrite: bool) -> None:
+    """Fields that are tuples of arrays go to the archive, and the others to the description."""
     check_destination(path, overwrite)
-    description = {
-        "format_version": FORMAT_VERSION,
-        "model": MODEL,
-        **{name: asdict(getattr(recognizer, name)) for name in ("settings", "features", "units")},
-        "spellings": recognizer.spellings,
-        "bigram": recognizer.bigram._asdict(),
-        "traces": recognizer.traces,
-    }
-    arrays: dict[str, Any] = {
-        f"{group}/{name}": values
-        for group in ("encoding", *_MODELS)
-        for name, values in getattr(recognizer, group)._asdict().items()
-        if values is not None
-    }
+    description = {"format_version": FORMAT_VERSION, "model": recognizer.model}
+    arrays: dict[str, Any] = {}
+    for field in fields(recognizer):
+        value = getattr(recognizer, field.name)
+        if isinstance(value, Bigram):
+            description[field.name] = value._asdict()
+        elif hasattr(value, "_fields"):
+            arrays |= _flattened(field.name, value)
+        else:
+            description[field.name] = asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
     with atomically(path) as draft:
         draft.mkdir()
         np.savez(draft / _ARRAYS, allow_pickle=False, **arrays)
@@ -51,8 +57,15 @@ def save_recognizer(recognizer: Recognizer, path: Path, overwrite: bool) -> None
         (draft / _DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
 
-def load_recognizer(path: str | Path) -> Recognizer:
-    """Open a recogniser that `Recognizer.save` or `sonorant train` wrote."""
+def _flattened(name: str, value: Any) -> Arrays:
+    if not hasattr(value, "_fields"):
+        return {} if value is None else {name: value}
+    parts = (_flattened(f"{name}/{part}", own) for part, own in value._asdict().items())
+    return {key: values for part in parts for key, values in part.items()}
+
+
+def load_recognizer(path: str | Path) -> Any:
+    """Open a recogniser of any model, which its `save` or `sonorant train` wrote."""
     path = Path(path)
     if not (path / _DESCRIPTION).is_file():
         raise FileNotFoundError(f"{path}: is not a recogniser, since it has no {_DESCRIPTION}")
@@ -61,31 +74,70 @@ def load_recognizer(path: str | Path) -> Recognizer:
         if description["format_version"] > FORMAT_VERSION:
             raise ValueError(f"it has format {description['format_version']}; upgrade sonorant")
         with (path / _ARRAYS).open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return _assemble(description, dict(archive))
+            arrays = dict(archive)
+        if broken := [name for name, values in arrays.items() if not np.isfinite(values).all()]:
+            raise ValueError(f"{broken[0]} is not finite")
+        if description["model"] not in _ASSEMBLERS:
+            raise ValueError(f"there is no model {description['model']!r}; upgrade sonorant")
+        return _ASSEMBLERS[description["model"]](description, arrays)
     except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{path}: cannot be opened as a recogniser: {cause}") from None
 
 
-def _assemble(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Recognizer:
+def _group(kind: Any, name: str, arrays: Arrays) -> Any:
+    return kind(*(arrays[f"{name}/{part}"] for part in kind._fields))
+
+
+def _search_parts(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
     saved = description["units"]
-    units = Units(
-        {word: tuple(map(tuple, variants)) for word, variants in saved["lexicon"].items()},
-        tuple(saved["phones"]),
-        tuple(map(tuple, saved["contexts"])),
-        saved["states_per_unit"],
-    )
-    models = {m: Acoustics(*(arrays[f"{m}/{name}"] for name in Acoustics._fields)) for m in _MODELS}
-    for name, model in models.items():
-        if any(len(part) != len(units.parents) or not math.isfinite(part.sum()) for part in model):
+    lexicon = {word: tuple(map(tuple, variants)) for word, variants in saved["lexicon"].items()}
+    frozen = {"phones": tuple(saved["phones"]), "contexts": tuple(map(tuple, saved["contexts"]))}
+    return {
+        "features": AudioFeatures(**description["features"]),
+        "encoding": Encoding(*(arrays[f"encoding/{n}"] for n in ("center", "scale", "noise"))),
+        "units": Units(**saved | frozen | {"lexicon": lexicon}),
+        "spellings": description["spellings"],
+        "bigram": Bigram(**description["bigram"]),
+        "traces": description["traces"],
+    }
+
+
+def _supervector(description: dict[str, Any], arrays: Arrays) -> Recognizer:
+    parts = _search_parts(description, arrays)
+    for name in _MODELS:
+        parts[name] = _group(Acoustics, name, arrays)
+        if any(len(part) != len(parts["units"].parents) for part in parts[name]):
             raise ValueError(f"the arrays of its {name} model do not fit its units")
-    return Recognizer(
-        Training(**description["settings"]),
-        AudioFeatures(**description["features"]),
-        Encoding(*(arrays[f"encoding/{name}"] for name in ("center", "scale", "noise"))),
-        units,
-        description["spellings"],
-        Bigram(**description["bigram"]),
-        traces=description["traces"],
-        **models,
+    return Recognizer(Training(**description["settings"]), **parts)
+
+
+def _segments(description: dict[str, Any], arrays: Arrays) -> SegmentRecognizer:
+    parts, settings = _search_parts(description, arrays), SegmentTraining(**description["settings"])
+    systems = _group(LinearGaussian, "acoustics/systems", arrays)
+    regions, durations = arrays["acoustics/regions"], arrays["acoustics/log_durations"]
+    shapes = own_shapes(settings.state_dim, len(parts["features"].columns))
+    if not len(regions) == len(durations) == len(parts["units"].parents) or any(
+        part.shape != (regions.sum(), *shape) for part, shape in zip(systems, shapes, strict=True)
+    ):
+        raise ValueError("its systems do not fit its units")
+    acoustics = SegmentAcoustics(systems, regions, durations)
+    return SegmentRecognizer(
+        settings, acoustics=acoustics, of_phones=description["of_phones"], **parts
     )
+
+
+def _structures(description: dict[str, Any], arrays: Arrays) -> StructureRecognizer:
+    settings, texts = StructureTraining(**description["settings"]), description["texts"]
+    features = AudioFeatures(**description["features"])
+    discriminant = _group(Discriminant, "discriminant", arrays)
+    if discriminant.weights.shape != (settings.vector_size(features), len(texts)):
+        raise ValueError("its weights do not fit its words")
+    return StructureRecognizer(settings, features, texts, discriminant)
+
+
+_ASSEMBLERS: dict[str, Any] = {
+    Recognizer.model: _supervector,
+    SegmentRecognizer.model: _segments,
+    StructureRecognizer.model: _structures,
+}

@@ -1,6 +1,5 @@
 """From transcripts to a recogniser: a flat start, contexts, mixtures, then the supervector."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from tqdm.auto import tqdm
 
 from sonorant.data.clustering import cluster
 from sonorant.data.features import AudioFeatures
-from sonorant.data.lexicons import Lexicon, read_lexicon, word_key
+from sonorant.data.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
 from sonorant.data.manifests import read_manifest
 from sonorant.data.notices import listing, notify
 from sonorant.data.utterances import Manifest
@@ -32,6 +31,7 @@ from sonorant.inference.driver import begin_stage
 from sonorant.inference.model import Statistics
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.adaptation import eigenvoices
+from sonorant.speech.recognition.base import check_settings
 from sonorant.speech.recognition.embedded import (
     Bucket,
     EmbeddedProblem,
@@ -55,18 +55,19 @@ _MOST_EIGENVOICE_GROUPS = 200
 _MOST_GROUP_CELLS = 20_000_000
 
 
-def train(
+def train_supervector(
     manifest: str | Path | Manifest,
     lexicon: str | Path | Lexicon | None = None,
     *,
-    features: AudioFeatures | None = None,
+    features: AudioFeatures | str | None = None,
     progress: bool | None = None,
     **settings: Any,
 ) -> Recognizer:
-    """Train a recogniser. With no `lexicon`, each word gets its own model.
+    """Train a supervector HMM. With no `lexicon`, each word gets its own model.
 
     `settings` are the fields of `Training`.
     """
+    check_settings(Recognizer.model, Training, settings)
     return next(train_sizes(manifest, lexicon, Training(**settings), (), features, progress))
 
 
@@ -75,7 +76,7 @@ def train_sizes(
     lexicon: str | Path | Lexicon | None,
     settings: Training,
     sizes: Sequence[int],
-    features: AudioFeatures | None = None,
+    features: AudioFeatures | str | None = None,
     progress: bool | None = None,
 ) -> Iterator[Recognizer]:
     """A recogniser for each number of Gaussians per state. They share their early stages."""
@@ -85,7 +86,7 @@ def train_sizes(
     check_transcripts(manifest, lexicon)
     settings = replace(settings, components=max(sizes, default=settings.components))
     settings = settings.suited_to(manifest)
-    manifest, units = _usable(manifest.analyzed(features), lexicon, settings)
+    manifest, units = usable(manifest.analyzed(features), lexicon, settings)
     with tqdm(disable=None if progress is None else not progress, leave=False) as bar:
         with jax.enable_x64(True):
             trainer = _Trainer(manifest, units, settings, bar)
@@ -96,7 +97,7 @@ def train_sizes(
             yield recognizer
 
 
-def _usable(
+def usable(
     manifest: Manifest, lexicon: Lexicon | None, settings: Training
 ) -> tuple[Manifest, Units]:
     """The utterances that are long enough for their transcripts, and the units that they train."""
@@ -113,7 +114,7 @@ def _usable(
     if len(short) == len(manifest):
         raise ValueError(f"all the audio is too short for its transcripts: {names}")
     notify(f"Left out, as too short for its transcript: {names}.")
-    return _usable(manifest.where(lambda utterance: utterance not in short), lexicon, settings)
+    return usable(manifest.where(lambda utterance: utterance not in short), lexicon, settings)
 
 
 class _Trainer:
@@ -201,14 +202,13 @@ class _Trainer:
         sample = self.position.memory.counts[:: 1 + self.num_groups // _MOST_EIGENVOICE_GROUPS]
         speakers = [Counts(counts[..., 0], counts[..., 1 : 1 + size]) for counts in sample]
         transcripts = [utterance.words or () for utterance in self.manifest]
-        spellings = Counter(word for words in transcripts for word in words).most_common()
         assert self.manifest.features
         return Recognizer(
             replace(self.settings, components=independent.means.shape[1], rank=self.rank),
             self.manifest.features,
             self.encoding,
             self.units,
-            {word_key(word): word for word, _ in reversed(spellings)},
+            usual_spellings(transcripts),
             estimate_bigram(list(map(word_key, words)) for words in transcripts),
             independent,
             adaptive,

@@ -32,6 +32,7 @@ class Units:
     phones: tuple[str, ...]
     contexts: tuple[Context, ...]
     states_per_unit: int
+    silence_states: int = SILENCE_STATES
 
     @classmethod
     def of(
@@ -50,6 +51,10 @@ class Units:
         usable = {word: variants for word, variants in known.items() if variants}
         return cls(usable, tuple(sorted(totals)), tuple(sorted(contexts)), states_per_unit)
 
+    def pronunciations(self, word: str) -> tuple[tuple[str, ...], ...]:
+        """The exact spelling comes first, since phones such as s and S may stand as words."""
+        return self.lexicon.get(word) or self.lexicon[word_key(word)]
+
     def without_context(self) -> "Units":
         return replace(self, contexts=())
 
@@ -59,7 +64,7 @@ class Units:
         return {unit: index for index, unit in enumerate(units)}
 
     def _states(self, unit: str | Context) -> range:
-        first = SILENCE_STATES + self.states_per_unit * self._positions[unit]
+        first = self.silence_states + self.states_per_unit * self._positions[unit]
         return range(first, first + self.states_per_unit)
 
     def states(self, phones: tuple[str, ...]) -> list[int]:
@@ -70,11 +75,11 @@ class Units:
     def parents(self) -> Int[np.ndarray, " states"]:
         """Each state's counterpart without context."""
         phones = *self.phones, *(phone for _, phone, _ in self.contexts)
-        return np.r_[:SILENCE_STATES, [state for p in phones for state in self._states(p)]]
+        return np.r_[: self.silence_states, [state for p in phones for state in self._states(p)]]
 
     def least_frames(self, words: Iterable[str]) -> int:
-        phones = sum(min(map(len, self.lexicon[word_key(word)])) for word in words)
-        return self.states_per_unit * phones or SILENCE_STATES
+        phones = sum(min(map(len, self.pronunciations(word))) for word in words)
+        return self.states_per_unit * phones or self.silence_states
 
 
 def check_transcripts(
@@ -86,7 +91,7 @@ def check_transcripts(
     unknown: dict[str, str] = {}
     for utterance in manifest if lexicon is not None else ():
         for word in utterance.words or ():
-            if word_key(word) not in (lexicon or ()):
+            if word not in (lexicon or ()) and word_key(word) not in (lexicon or ()):
                 unknown.setdefault(word_key(word), f"{word} (in {utterance.name})")
     if unknown:
         raise ValueError(f"missing from {source}: {listing(list(unknown.values()), 20)}")

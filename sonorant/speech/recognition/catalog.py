@@ -1,0 +1,36 @@
+"""Recognisers by the names that the command line uses."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sonorant.data.features import AudioFeatures
+from sonorant.data.lexicons import Lexicon
+from sonorant.speech.recognition.base import Source
+from sonorant.speech.recognition.ldm.training import train_ldm
+from sonorant.speech.recognition.settings import check_choice
+from sonorant.speech.recognition.structural import train_structure
+from sonorant.speech.recognition.training import train_supervector
+
+TRAINERS: dict[str, Callable[..., Any]] = {
+    "supervector-hmm": train_supervector,
+    "ldm": train_ldm,
+    "structure": train_structure,
+}
+
+
+def train(
+    manifest: Source,
+    lexicon: str | Path | Lexicon | None = None,
+    *,
+    model: str = "supervector-hmm",
+    features: AudioFeatures | str | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> Any:
+    """Train a recogniser. With no `lexicon`, each word gets its own model.
+
+    `settings` are the fields of `Training`, `SegmentTraining` ("ldm") or `StructureTraining`.
+    """
+    check_choice("model", model, tuple(TRAINERS))
+    return TRAINERS[model](manifest, lexicon, features=features, progress=progress, **settings)

@@ -1,0 +1,1 @@
+"""The segment model: a linear dynamic model for each phone (Frankel & King, 2007)."""

@@ -1,0 +1,201 @@
+"""The segment model with known boundaries, as a problem for the shared ascent loop.
+
+A *piece* is a stretch of frames over which the state runs unbroken: a whole segment if the state
+passes between regions, and otherwise one region of it. Each is a sequence of an LDS.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from sonorant.data.batch import Batch
+from sonorant.distributions.dynamics import informative
+from sonorant.distributions.prior import AbstractPrior, Fixed
+from sonorant.distributions.regression import Regression, regression_features, regression_moments
+from sonorant.inference.model import Features, Statistics
+from sonorant.kernels import LinearGaussian
+from sonorant.models.lds import linear_dynamics
+from sonorant.speech.recognition.ldm.segments import Segments, region_starts
+from sonorant.speech.recognition.ldm.settings import SegmentTraining
+
+_ROWS = 16
+# The first guess: the share of the leading components that the state explains, and how it persists.
+_EXPLAINED, _PERSISTENCE = 0.8, 0.7
+# In frames: how firmly the state is held to that guess, and a region's mean to that of all speech.
+_STATE_STRENGTH, _MEAN_STRENGTH = 5.0, 0.1
+
+
+class Blocks(NamedTuple):
+    """Rows of pieces end to end. Those in a block share `regions`, which their labels index."""
+
+    batch: Batch
+    regions: Int[np.ndarray, "blocks regimes"]
+
+
+def make_blocks(
+    frames: np.ndarray,
+    segments: Segments,
+    counts: np.ndarray,
+    settings: SegmentTraining,
+    least: int,
+) -> Blocks:
+    """At least `least` blocks, so that a realignment can keep its compiled program."""
+    width, firsts = settings.max_duration, np.cumsum(counts) - counts
+    regimes = int(counts.max()) if settings.dynamics == "pass" else 1
+    rows: dict[int, list[list[tuple[int, int, bool]]]] = {}
+    for model, start, end in segments[np.argsort(segments[:, 1] - segments[:, 2], kind="stable")]:
+        edges = start + region_starts(np.arange(counts[model] + 1), counts[model], end - start)
+        pieces = [edges] if regimes > 1 else np.column_stack([edges[:-1], edges[1:]])
+        for region, piece in enumerate(pieces, firsts[model]):
+            labels = np.repeat(np.arange(len(piece) - 1), np.diff(piece)).tolist()
+            own = rows.setdefault(region, [[]])
+            if len(own[-1]) + len(labels) > width:
+                own.append([])
+            own[-1] += [(piece[0] + i, label, i == 0) for i, label in enumerate(labels)]
+    blocks = [(r, own[i : i + _ROWS]) for r, own in rows.items() for i in range(0, len(own), _ROWS)]
+    size = least if least >= len(blocks) else len(blocks) + len(blocks) // 16 + 1
+    cells, lengths = np.zeros((size, _ROWS, width, 3), np.int32), np.zeros((size, _ROWS), np.int32)
+    regions = np.zeros((size, regimes), np.int32)
+    for block, (region, own) in enumerate(blocks):
+        regions[block] = np.minimum(region + np.arange(regimes), counts.sum() - 1)
+        for index, row in enumerate(own):
+            lengths[block, index], cells[block, index, : len(row)] = (
+                len(row),
+                np.reshape(row, (-1, 3)),
+            )
+    batch = Batch(frames[cells[..., 0]], lengths, cells[..., 2] > 0, labels=cells[..., 1])
+    return Blocks(batch, regions)
+
+
+class SegmentProblem(eqx.Module):
+    """Its blocks are those of `LDS`, with an axis of regions."""
+
+    parts: dict[str, AbstractPrior]
+    blocks: Blocks
+    noise: str = eqx.field(static=True)
+
+    @property
+    def num_frames(self) -> int:
+        return int(np.asarray(self.blocks.batch.lengths).sum())
+
+    def priors(self) -> dict[str, AbstractPrior]:
+        return self.parts
+
+    def expected_statistics(
+        self, features: Features, memory: None
+    ) -> tuple[Array, Statistics, None]:
+        def log_likelihood(own: Features, batch: Batch) -> Array:
+            dynamics = linear_dynamics(own | {"opening": own["opening"][0]}, self.noise)
+            batch = batch._replace(values=batch.values.astype(float))
+            weights = jax.nn.one_hot(batch.labels, len(dynamics.steps))
+            evidence = dynamics.readout.evidence(batch)
+            return dynamics.infer(informative(batch), weights, evidence)[0].sum()
+
+        def add(sums: Statistics, block: Blocks) -> tuple[Statistics, Array]:
+            own = {name: part[block.regions] for name, part in features.items()}
+            value, found = jax.value_and_grad(log_likelihood)(own, block.batch)
+            return {name: sums[name].at[block.regions].add(found[name]) for name in sums}, value
+
+        sums, values = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, features), self.blocks)
+        return values.sum(), sums, None
+
+
+def first_guess(
+    blocks: Blocks, counts: np.ndarray, settings: SegmentTraining
+) -> tuple[dict[str, AbstractPrior], Statistics]:
+    """The priors, and the statistics of a state that follows each piece's principal components.
+
+    Every region's noise is tied to the pooled one, so that a rare phone's cannot collapse.
+    """
+    size, total = settings.state_dim, int(counts.sum())
+    scatter = _scatter_by_region(blocks, total)
+    observed, frames = scatter.shape[-1] - 1, scatter[:, :1, :1]
+    means = scatter[:, 1:, :1] / (frames + _MEAN_STRENGTH)
+    within = scatter[:, 1:, 1:] - (frames + _MEAN_STRENGTH) * means * means.mT
+    pooled = within.sum(0) / frames.sum() + 1e-4 * np.eye(observed)
+    covariances = (within + settings.tying * pooled) / (frames + settings.tying)
+    shared = covariances
+    if settings.dynamics == "pass":
+        # The regions of a phone must agree on the state's coordinates.
+        sums = np.add.reduceat(covariances, np.cumsum(counts) - counts)
+        shared = np.repeat(sums / counts[:, None, None], counts, 0)
+    spreads, directions = (part[..., ::-1][..., :size] for part in np.linalg.eigh(shared))
+    scores = directions.mT / np.sqrt(spreads)[..., None]
+    whitened = np.linalg.inv(np.linalg.cholesky(scores @ covariances @ scores.mT)) @ scores
+    loadings = _EXPLAINED**0.5 * covariances @ whitened.mT
+    noise = covariances - loadings @ loadings.mT
+    weights = np.concatenate([means, loadings], -1)
+    pooled_noise = (frames * noise).sum(0) / frames.sum()
+    strengths = np.r_[_MEAN_STRENGTH, np.full(size, _STATE_STRENGTH)]
+    emission = np.zeros((total, 1 + size + observed, 1 + size + observed))
+    emission[:, : 1 + size, : 1 + size] = np.diag(strengths)
+    emission[:, 1 + size :, 1 + size :] = settings.tying * pooled_noise
+    guess, outputs = frames * _moments(weights, noise), observed
+    if settings.noise == "diagonal":
+        emission, guess, outputs = _by_output(emission, size), _by_output(guess, size), 1
+    priors: dict[str, AbstractPrior] = {"emission": _prior(emission, settings.tying, outputs)}
+    statistics = {"emission": guess}
+    persistence, unit = 0 if settings.dynamics == "none" else _PERSISTENCE, np.eye(size)[None]
+    steps = np.c_[np.zeros(size), persistence * unit[0]][None], (1 - persistence**2) * unit
+    for name, parameters in (("opening", (np.zeros((1, size, 1)), unit)), ("dynamics", steps)):
+        moments = _moments(*parameters).repeat(total, 0)
+        statistics[name] = frames * moments
+        if settings.dynamics == "none":
+            priors[name] = Fixed(regression_features(*jax.device_put(parameters)).repeat(total, 0))
+        else:
+            priors[name] = _prior(_STATE_STRENGTH * moments, _STATE_STRENGTH, size)
+    return priors, statistics
+
+
+def _scatter_by_region(blocks: Blocks, total: int) -> Float[np.ndarray, "regions size size"]:
+    """The sum of zz' over each region's frames, where z = (1, y)."""
+    batch, size = blocks.batch, blocks.batch.values.shape[-1] + 1
+    scatter = np.zeros((total, size, size))
+    for values, lengths, labels, regions in zip(
+        batch.values, batch.lengths, np.asarray(batch.labels), blocks.regions, strict=True
+    ):
+        for label, region in enumerate(regions):
+            own = values[(np.arange(values.shape[1]) < lengths[:, None]) & (labels == label)]
+            vectors = np.column_stack([np.ones(len(own)), own])
+            scatter[region] += vectors.T @ vectors
+    return scatter
+
+
+def _moments(weights: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """E zz' for z = (1, inputs, outputs), where the inputs are standard normal."""
+    unit = np.tile(np.eye(weights.shape[-1]), (len(weights), 1, 1))
+    return np.block([[unit, weights.mT], [weights, weights @ weights.mT + noise]])
+
+
+def _by_output(scatter: np.ndarray, size: int) -> np.ndarray:
+    """The scatter of a separate regression for each output."""
+    kept = np.array([[*range(size + 1), output] for output in range(size + 1, scatter.shape[-1])])
+    return scatter[:, kept[:, :, None], kept[:, None]]
+
+
+def _prior(scatter: np.ndarray, strength: float, outputs: int) -> Regression:
+    """The degrees of freedom are such that the mode divides by `strength` more than the count."""
+    inputs = scatter.shape[-1] - outputs
+    degrees = np.full(scatter.shape[:-2], strength + outputs + 1.0 - inputs)
+    return Regression(jax.device_put(scatter), jax.device_put(degrees), outputs)
+
+
+@eqx.filter_jit
+def systems_of(priors: dict[str, AbstractPrior], statistics: Statistics) -> LinearGaussian:
+    """Each region's system at the posterior mode."""
+
+    def mode(name: str, outputs: int) -> tuple[Array, Array]:
+        prior = priors[name]
+        return regression_moments(prior.features(prior.mode(statistics[name])[0]), outputs)
+
+    size = statistics["opening"].shape[-1] - 1
+    (start, start_cov), (steps, step_cov) = mode("opening", size), mode("dynamics", size)
+    readout, noise = mode("emission", statistics["emission"].shape[-1] - size - 1)
+    if readout.ndim == 4:
+        readout, noise = readout[:, :, 0], jax.vmap(jnp.diag)(noise[..., 0, 0])
+    matrices = steps[..., 1:], step_cov, readout[..., 1:], noise
+    return LinearGaussian(start[..., 0], start_cov, *matrices, steps[..., 0], readout[..., 0])

@@ -1,0 +1,139 @@
+"""A trained segment model, and what can be asked of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from sonorant.data.encoding import Encoding
+from sonorant.data.features import AudioFeatures
+from sonorant.data.labels import Label, phone_name
+from sonorant.data.manifests import read_manifest
+from sonorant.data.notices import notify
+from sonorant.data.utterances import Manifest
+from sonorant.speech.recognition.base import (
+    AbstractSearchRecognizer,
+    Source,
+    check_searchable,
+    check_settings,
+)
+from sonorant.speech.recognition.decoding import Route
+from sonorant.speech.recognition.language import Bigram
+from sonorant.speech.recognition.ldm.search import Search, SegmentAcoustics
+from sonorant.speech.recognition.ldm.segments import divided
+from sonorant.speech.recognition.ldm.settings import SegmentDecoding, SegmentTraining
+from sonorant.speech.recognition.networks import Network
+from sonorant.speech.recognition.normalization import normalized
+from sonorant.speech.recognition.scoring import WordErrors, word_errors
+from sonorant.speech.recognition.units import Units
+
+# The first frames of a segment score badly, so without a reward phones are deleted.
+_PHONE_PENALTY = -12.0
+
+
+def with_phones_as_words(manifest: Manifest, tier: str | None) -> Manifest:
+    """The manifest in which each labelled utterance's words are its phones."""
+    if not any(utterance.labels for utterance in manifest):
+        return manifest
+    labelled = manifest.where(lambda utterance: utterance.labels is not None)
+    phones = {
+        utterance: tuple(filter(None, (phone_name(label.text) for label in labels)))
+        for utterance, labels in zip(labelled, labelled.read_labels(tier), strict=True)
+    }
+    utterances = tuple(replace(u, words=phones.get(u, u.words)) for u in manifest)
+    return replace(manifest, utterances=utterances)
+
+
+def check_size(manifest: Manifest, networks: Sequence[Network], models: int, longest: int) -> None:
+    check_searchable(manifest, [len(n.states) + 2 * models * longest for n in networks])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SegmentRecognizer(AbstractSearchRecognizer):
+    """If `of_phones`, it was trained on label files with no lexicon, and its words are phones.
+
+    `traces` holds each pass's objective per frame, and the best routes' score before each pass.
+    """
+
+    model: ClassVar[str] = "ldm"
+    settings: SegmentTraining
+    features: AudioFeatures
+    encoding: Encoding
+    units: Units
+    spellings: dict[str, str]
+    bigram: Bigram
+    acoustics: SegmentAcoustics
+    of_phones: bool
+    traces: dict[str, list[float]]
+
+    def classify(self, manifest: Source, **settings: Any) -> list[list[Label]]:
+        """The intervals of each label file, with the phone that each sounds most like.
+
+        Silence is "". A phone's prior is its frequency in training.
+        """
+        if not self.of_phones or self.units.states_per_unit > 1:
+            raise ValueError("to classify, train on label files with no lexicon and one state")
+        decoding = self._decoding(settings)
+        manifest = read_manifest(manifest, "test").analyzed(self.features)
+        check_searchable(manifest, [2 * self.acoustics.log_durations.size] * len(manifest))
+        names, keys = ("", *self.units.phones), {p: key for key, p in self.spellings.items()}
+        # The end of an utterance stands in for silence.
+        prior = np.array([self.bigram.unigrams[keys.get(name, "</s>")] for name in names])
+        search, results = self._search(decoding), []
+        labels = manifest.read_labels(self.settings.tier)
+        for index, frames in enumerate(self._frames(manifest)):
+            (table,), best = search.tables([frames]), []
+            for start, end in manifest.frame_edges(index, labels[index]):
+                # An interval too short to hold a frame takes the next one.
+                first = min(start, len(frames) - 1)
+                _, starts, ends = divided([([0], first, max(end, first + 1))], search.longest).T
+                scores = table[ends - 1, ends - starts - 1].sum(0)
+                best.append(names[np.argmax(scores + decoding.duration_weight * prior)])
+            results.append(
+                [old._replace(text=n) for old, n in zip(labels[index], best, strict=True)]
+            )
+        return results
+
+    def transcribed(self, manifest: Source) -> Manifest:
+        manifest = read_manifest(manifest, "test")
+        return with_phones_as_words(manifest, self.settings.tier) if self.of_phones else manifest
+
+    def errors(self, manifest: Source, texts: Sequence[str]) -> WordErrors:
+        return word_errors(self.transcribed(manifest), texts, exact=self.of_phones)
+
+    @property
+    def num_parameters(self) -> int:
+        """The numbers in the systems, with nothing taken off for the state's free basis."""
+        regions, observed, size = self.acoustics.systems.emission.shape
+        noise = observed * (observed + 1) // 2 if self.settings.noise == "full" else observed
+        moving = 0 if self.settings.dynamics == "none" else size * (2 * size + 3)
+        return regions * (observed * (size + 1) + noise + moving)
+
+    def __repr__(self) -> str:
+        return (
+            f"SegmentRecognizer({len(self.spellings)} {'phones' if self.of_phones else 'words'}, "
+            f"{len(self.acoustics.regions)} models in {self.acoustics.regions.sum()} regions, "
+            f"state of {self.settings.state_dim}, {self.features.rate} Hz)"
+        )
+
+    def _decoding(self, settings: dict[str, Any]) -> SegmentDecoding:
+        if settings.pop("adapt", None) not in (None, "none"):
+            notify("An ldm recogniser does not adapt, so adapt has no effect.")
+        check_settings(self.model, SegmentDecoding, settings)
+        return SegmentDecoding(**{"word_penalty": _PHONE_PENALTY * self.of_phones} | settings)
+
+    def _frames(self, manifest: Manifest) -> list[np.ndarray]:
+        return normalized(manifest, self.settings.normalize, self.encoding)
+
+    def _search(self, decoding: SegmentDecoding) -> Search:
+        return Search(self.acoustics, self.settings.dynamics == "pass", decoding.duration_weight)
+
+    def _routes(
+        self, manifest: Manifest, networks: Sequence[Network], decoding: Any, progress: bool | None
+    ) -> list[Route]:
+        check_size(manifest, networks, *self.acoustics.log_durations.shape)
+        found = self._search(decoding).routes(networks, self._frames(manifest))
+        hidden = None if progress is None else not progress
+        return [route for route, _ in tqdm(found, "decoding", len(manifest), False, disable=hidden)]

@@ -1,0 +1,139 @@
+"""From structure to speech: one speaker gives the distances, and another a few sounds."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from sonorant.data.notices import notify
+from sonorant.inference.parts import check_count, check_positive
+from sonorant.speech.structure.events import Events, bhattacharyya, streams
+
+# Towards a plain shift, in units of the target's variance within events.
+_RIDGE = 10.0
+
+
+class Imitation(NamedTuple):
+    """`events` are all the target's, in the imitator's voice. `baseline` is the same by an affine
+    map alone. `misfit` is the root mean square error left in the distances.
+    """
+
+    events: Events
+    baseline: Events
+    anchors: tuple[str, ...]
+    misfit: float
+
+
+def imitate(
+    target: Events,
+    anchors: Events,
+    *,
+    width: int | None = None,
+    strength: float = 0.1,
+    covariances: Float[np.ndarray, "events features features"] | None = None,
+    restarts: int = 3,
+    seed: int = 0,
+) -> Imitation:
+    """Place the `target`'s other events around the `anchors`, so as to keep its structure.
+
+    The anchors are events of the same names in the imitator's voice. `strength` holds each mean to
+    the baseline, in units of the spread within events. `covariances`, in the target's order, are
+    by default the target's own, recoloured to have the anchors' pooled covariance.
+    """
+    from scipy.optimize import least_squares
+
+    check_positive("strength", strength, or_zero=True)
+    check_count("restarts", restarts)
+    known = target.only(anchors.names)
+    if not len(anchors) or anchors.means.shape != known.means.shape:
+        raise ValueError("there must be at least one anchor, with as many features as the target")
+    blocks = streams(target.means.shape[1], width)
+    if not strength and len(anchors) <= blocks.shape[1]:
+        notify(f"{blocks.shape[1] + 1} anchors are needed to fix the means, or some strength.")
+    fixed = [target.names.index(name) for name in anchors.names]
+    baseline = _mapped(target, known, anchors, fixed)
+    if covariances is not None:
+        baseline = replace(baseline, covariances=np.asarray(covariances, float))
+    problem = _Placement(target, baseline, fixed, blocks, strength)
+    best = np.zeros(problem.size)
+    if problem.size:
+        noise = np.random.default_rng(seed).normal(size=(restarts - 1, problem.size))
+        runs = (
+            least_squares(problem.residuals, start, problem.jacobian, method="lm", max_nfev=100)
+            for start in [best, *noise]
+        )
+        best = min(runs, key=lambda run: run.cost).x
+    events = replace(baseline, means=problem.means(best))
+    misfit = np.sqrt(np.mean((events.vector(width) - target.vector(width)) ** 2))
+    return Imitation(events, baseline, anchors.names, float(misfit))
+
+
+def _pooled(events: Events) -> np.ndarray:
+    return np.average(events.covariances, 0, events.counts)
+
+
+def _power(covariance: np.ndarray, exponent: float) -> np.ndarray:
+    spreads, directions = np.linalg.eigh(covariance)
+    return directions * spreads**exponent @ directions.T
+
+
+def _mapped(target: Events, known: Events, anchors: Events, fixed: list[int]) -> Events:
+    """The target under the ridge-regularised affine map that takes `known` to `anchors`."""
+    before, after = (events.means - events.means.mean(0) for events in (known, anchors))
+    change = np.linalg.solve(
+        before.T @ before + _RIDGE * _pooled(target), before.T @ (after - before)
+    )
+    offsets = target.means - known.means.mean(0)
+    means = anchors.means.mean(0) + offsets + offsets @ change
+    colour = _power(_pooled(anchors), 0.5) @ _power(_pooled(known), -0.5)
+    covariances = colour @ target.covariances @ colour.T
+    means[fixed], covariances[fixed] = anchors.means, anchors.covariances
+    return replace(target, means=means, covariances=covariances)
+
+
+class _Placement:
+    """Least squares over the free means' steps from the baseline, in whitened units."""
+
+    def __init__(
+        self,
+        target: Events,
+        baseline: Events,
+        fixed: list[int],
+        blocks: np.ndarray,
+        strength: float,
+    ) -> None:
+        self.start, self.blocks, self.pull = baseline.means, blocks, strength**0.5
+        self.free = np.setdiff1d(range(len(target)), fixed)
+        self.root = np.linalg.cholesky(_pooled(baseline))
+        self.size = len(self.free) * len(self.root)
+        first, second = np.triu_indices(len(target), 1)
+        moving = np.isin(first, self.free) | np.isin(second, self.free)
+        self.first, self.second = first, second = first[moving], second[moving]
+        self.wanted = target.structure(blocks.shape[1])[:, first, second].T
+        spreads = baseline.covariances[:, blocks[:, :, None], blocks[:, None]]
+        self.precisions = np.linalg.inv(spreads[first] + spreads[second]) / 4
+        origin = np.zeros(blocks.shape[1])
+        self.floors = bhattacharyya(origin, spreads[first], origin, spreads[second]) + 1e-12
+
+    def means(self, steps: np.ndarray) -> np.ndarray:
+        means = self.start.copy()
+        means[self.free] += steps.reshape(-1, len(self.root)) @ self.root.T
+        return means
+
+    def _distances(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each pair's distance in each stream, and its slope in the first one's mean."""
+        means = self.means(steps)
+        gaps = (means[self.first] - means[self.second])[:, self.blocks]
+        pulls = (self.precisions @ gaps[..., None])[..., 0]
+        distances = np.sqrt((gaps * pulls).sum(-1) + self.floors)
+        return distances, pulls / distances[..., None]
+
+    def residuals(self, steps: np.ndarray) -> np.ndarray:
+        return np.r_[(self._distances(steps)[0] - self.wanted).ravel(), self.pull * steps]
+
+    def jacobian(self, steps: np.ndarray) -> np.ndarray:
+        slopes = np.einsum("psw,swf->psf", self._distances(steps)[1], self.root[self.blocks])
+        signs = 1.0 * (self.first[:, None] == self.free) - (self.second[:, None] == self.free)
+        rows = (signs[:, None, :, None] * slopes[:, :, None]).reshape(-1, self.size)
+        return np.vstack([rows, self.pull * np.eye(self.size)])
