@@ -1,5 +1,68 @@
 """The commands `separate` and `train-separation`."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
+from typer import Argument, Option
+
+from sonorant.cli.analysis import Overwrite
 
 app = typer.Typer()
+
+
+@app.command()
+def separate(
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Audio files or folders.")],
+    out: Annotated[Path, Option(help="A folder for each song's voice, accompaniment and melody.")],
+    model: Annotated[
+        Path | None, Option(metavar="RUN", help="A tracker from train-separation.")
+    ] = None,
+    melody: Annotated[
+        Path | None,
+        Option(help="The sung pitch, as a table of time and f0; or a folder with one per song."),
+    ] = None,
+    plot: Annotated[bool, Option("--plot", help="Also draw the first 30 s of each.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Split songs into voice and accompaniment, and write the sung melody."""
+    from tqdm.auto import tqdm
+
+    from sonorant.data.recording import as_recordings
+    from sonorant.speech.separation.files import separate_files
+
+    recordings = as_recordings(inputs)
+    results = separate_files(recordings, out, model, melody, overwrite, [".png"] if plot else [])
+    for stem, outputs in tqdm(
+        results, total=len(recordings), unit="song", disable=None, leave=False
+    ):
+        if plot:
+            from sonorant.plots.separation import write_picture
+
+            write_picture(Path(f"{stem}.png"), outputs)
+    typer.echo(f"Wrote the voice, accompaniment and melody of {len(recordings)} songs to {out}")
+
+
+@app.command()
+def train_separation(
+    manifest: Annotated[
+        Path,
+        Argument(help="A table of path and melody, or of voice and accompaniment, or all four."),
+    ],
+    out: Annotated[Path, Option(metavar="RUN", help="The folder to save the tracker in.")],
+    voice_channel: Annotated[
+        str | None, Option(metavar="left|right", help="The channel that holds the voice alone.")
+    ] = None,
+    steps: Annotated[int, Option(help="Gradient steps, each on five seconds of song.")] = 1500,
+    seed: Annotated[int, Option(help="Seeds the remixing.")] = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Adapt the melody tracker to labelled songs, for `separate --model`."""
+    from sonorant.speech.separation import storage, training
+
+    storage.check_destination(out, overwrite)
+    tracker = training.train_separation(
+        manifest, voice_channel=voice_channel, steps=steps, seed=seed
+    )
+    storage.save_tracker(tracker, out, overwrite)
+    typer.echo(f"Trained on {tracker.training['songs']} songs and saved the tracker to {out}")

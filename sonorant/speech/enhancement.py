@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from sonorant.data.recording import Recording
+from sonorant.data.spectra import ShortTime, mean_power
 from sonorant.kernels.numerics import matmul
 from sonorant.models.tube.background import quiet_frames, thin, triangles
 from sonorant.models.tube.model import AcousticTube
@@ -17,7 +17,7 @@ from sonorant.models.tube.result import Analysis
 from sonorant.models.tube.tape import FRAME_RATE
 from sonorant.speech.analysis import analysis_of
 
-_HOP_SECONDS, _OVERLAP = 0.01, 4
+_HOP_SECONDS = 0.01
 _BLOCK, _MARGIN = 256, 16
 # The background is estimated from the pauses within this many frames of each block.
 _NOISE_REACH = 1000
@@ -46,47 +46,12 @@ def enhance(
     return samples[:, 0] if samples.shape[1] == 1 else samples, analysis.recording.rate
 
 
-class ShortTime:
-    """A recording's short-time Fourier transform, a block of frames at a time."""
-
-    def __init__(self, recording: Recording) -> None:
-        self.recording, self.hop = recording, round(recording.rate * _HOP_SECONDS)
-        self.size = _OVERLAP * self.hop
-        self.window = np.sqrt(np.hanning(self.size + 1)[:-1]).astype(np.float32)
-        self.frequencies = np.fft.rfftfreq(self.size, 1 / recording.rate).astype(np.float32)
-        self.count = -(-recording.length // self.hop)
-
-    def spectra(self, first: int, count: int) -> np.ndarray:
-        """(channels, frames, bins), with frame i centred on sample i * hop."""
-        from scipy.fft import rfft
-
-        start = first * self.hop - self.size // 2
-        samples = self.recording.read(start, start + (count - 1) * self.hop + self.size).T
-        frames = np.lib.stride_tricks.sliding_window_view(samples, self.size, 1)[:, :: self.hop]
-        return rfft(frames * self.window)
-
-    def invert(self, spectra: np.ndarray) -> Float[np.ndarray, "samples channels"]:
-        """The samples from the centre of the first frame to that of the one after the last."""
-        from scipy.fft import irfft
-
-        frames = irfft(spectra, self.size) * self.window * (2 / _OVERLAP)
-        parts = frames.reshape(*frames.shape[:2], _OVERLAP, self.hop)
-        summed = np.zeros_like(parts[:, :, 0])
-        for index in range(_OVERLAP):
-            summed += np.roll(parts[:, :, index], index - _OVERLAP // 2, 1)
-        return summed.reshape(len(frames), -1).T
-
-
-def _power(spectra: np.ndarray) -> np.ndarray:
-    return (abs(spectra).astype(float) ** 2).mean(0)
-
-
 def _background(transform: ShortTime, first: int, voiced: np.ndarray) -> np.ndarray:
     """The noise's mean periodogram around a block."""
     from scipy.ndimage import median_filter, uniform_filter1d
 
     start, stop = max(0, first - _NOISE_REACH), min(transform.count, first + _BLOCK + _NOISE_REACH)
-    power = _power(transform.spectra(start, stop - start))
+    power = mean_power(transform.spectra(start, stop - start))
     # Frames that hang over an end are too quiet.
     inner = slice(2, -2) if len(power) > 8 else slice(None)
     power, voiced = power[inner], voiced[start:stop][inner]
@@ -138,7 +103,8 @@ def enhanced_blocks(
     analysis: Analysis, settings: Settings | None = None
 ) -> Iterator[Float[np.ndarray, "samples channels"]]:
     """Consecutive parts of the result. Every channel gets the same gains."""
-    recording, pitch, transform = analysis.recording, analysis.pitch, ShortTime(analysis.recording)
+    recording, pitch = analysis.recording, analysis.pitch
+    transform = ShortTime(recording, _HOP_SECONDS)
     hop, basis = transform.hop, triangles(transform.frequencies, 1500, 9)
     rows = np.round(np.arange(transform.count) * hop / recording.rate * FRAME_RATE).astype(int)
     rows = rows.clip(0, len(pitch.f0) - 1)
@@ -152,7 +118,7 @@ def enhanced_blocks(
             noise = _background(transform, first, voiced)
         spectra = transform.spectra(first - _MARGIN, _BLOCK)
         power, frames = (
-            _power(spectra),
+            mean_power(spectra),
             (np.arange(_BLOCK) + first - _MARGIN).clip(0, len(rows) - 1),
         )
         # In these units float32 holds any recording level.

@@ -1,0 +1,1 @@
+"""The melody tracker: a hidden Markov chain over pitches, scored by a small network."""

@@ -1,0 +1,63 @@
+"""Reading the melody from an unconstrained source-filter NMF, to compare with the tracker."""
+
+from typing import Any, Literal
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from sonorant.data.melodies import Melody, hertz
+from sonorant.data.recording import as_recording
+from sonorant.data.spectra import ShortTime, blocks
+from sonorant.kernels.hmm import hmm_viterbi
+from sonorant.models.melody.cues import HOP_SECONDS, NOTES, STEPS_PER_SEMITONE
+from sonorant.models.melody.tracker import BLOCK
+from sonorant.models.source_filter import SPACING, SourceFilterNMF, glottal_spectra
+from sonorant.speech.separation.masking import modelled_power
+
+_MARGIN = 32
+# The published range, from 76 to 604 Hz.
+_NOTES = NOTES[(NOTES > 38.4) & (NOTES < 74.6)].astype(np.float32)
+_OCTAVE = 12 * STEPS_PER_SEMITONE
+_COST_PER_SEMITONE = 1.4
+_QUIET_SHARE = 0.005
+
+
+@eqx.filter_jit
+def _factorize(model: SourceFilterNMF, start: Any, power: Any, audible: Any) -> tuple[Any, Any]:
+    """The power that each pitch has in each frame, up to a factor per frame, and their total."""
+    # Each spectrum is blurred to fill the gap to its neighbours.
+    sources = glottal_spectra(jnp.asarray(hertz(_NOTES)), jnp.full(len(_NOTES), 0.015, jnp.float32))
+    factors = model.fit(start, sources, power, audible)
+    return factors.excitation, model.variances(factors, sources)[0].sum(1)
+
+
+def nmf_melody(
+    audio: Any,
+    rate: int | None = None,
+    *,
+    compensation: Literal["none", "octave", "density"] = "density",
+    model: SourceFilterNMF | None = None,
+) -> Melody:
+    """The best smooth path through the pitches' activations, voiced where they are not faint.
+
+    `compensation` is for the bias to high pitches. "octave" is Durrieu's, which adds half of the
+    activation an octave up. "density" is Wang and Ou's, which divides by the grid's step in Hz.
+    """
+    if compensation not in ("none", "octave", "density"):
+        raise ValueError(f"compensation must be none, octave or density, not {compensation!r}")
+    transform, model = ShortTime(as_recording(audio, rate), HOP_SECONDS), model or SourceFilterNMF()
+    start, parts = model.initialize(BLOCK, len(_NOTES)), []
+    moves = -_COST_PER_SEMITONE * abs(_NOTES[:, None] - _NOTES)
+    for block in blocks(transform.count, BLOCK, _MARGIN):
+        power = modelled_power(transform.spectra(block.first, BLOCK))
+        activations, level = map(np.array, _factorize(model, start, *power))
+        if compensation == "octave":
+            activations[:, :-_OCTAVE] += activations[:, _OCTAVE:] / 2
+        elif compensation == "density":
+            activations /= hertz(_NOTES)
+        scores = np.log(activations / (activations.max(1, keepdims=True) + 1e-30) + 1e-3)
+        path = np.asarray(hmm_viterbi(np.zeros_like(_NOTES), moves, scores))
+        f0 = np.where(level > _QUIET_SHARE * level.max(), hertz(_NOTES[path]), np.nan)
+        parts.append(f0[block.kept])
+    return Melody(transform.times, np.concatenate(parts) * transform.frequencies[1] / SPACING)
