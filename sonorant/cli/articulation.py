@@ -1,5 +1,123 @@
-"""The commands `train-inversion` and `invert`."""
+"""The commands `train-inversion`, `invert`, `articulate` and `repair-sensors`."""
+
+from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Argument, Option
+
+from sonorant.cli.fitting import Overwrite, _names, given
 
 app = typer.Typer()
+
+Run = Annotated[Path, Argument(help="A folder that `sonorant train-inversion` wrote.")]
+Movements = Annotated[
+    list[Path], Argument(metavar="INPUT...", help="Tables with a time column, or a corpus's files.")
+]
+Coordinates = Annotated[
+    list[str] | None, Option(help="The coordinates to use, separated by commas; by default all.")
+]
+
+
+@app.command()
+def train_inversion(
+    manifest: Annotated[Path, Argument(help="A CSV with the columns path and articulation.")],
+    out: Annotated[Path, Option(help="A new folder for the model.")],
+    columns: Coordinates = None,
+    components: Annotated[int | None, Option(help="The size of each mixture.")] = None,
+    members: Annotated[int | None, Option(help="How many mixtures to average.")] = None,
+    seed: int = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Learn how one speaker's sound and movements go together."""
+    from sonorant.speech import articulation
+    from sonorant.speech.articulation.storage import check_destination
+
+    check_destination(out, overwrite)
+    settings = given(columns=_names(columns), components=components, members=members)
+    inverter = articulation.train_inversion(manifest, seed=seed, **settings)
+    inverter.save(out, overwrite=overwrite)
+    typer.echo(f"{inverter}\nSaved to {out}")
+
+
+@app.command()
+def invert(
+    run: Run,
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Audio files or folders.")],
+    out: Annotated[Path, Option(help="A folder for a CSV file per recording.")],
+    truth: Annotated[
+        Path | None, Option(help="A manifest of measured movements, to score and draw against.")
+    ] = None,
+    plot: Annotated[bool, Option("--plot", help="Also draw the first 20 s of each.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the movements behind each recording every 10 ms, with standard deviations."""
+    from tqdm.auto import tqdm
+
+    from sonorant.speech.articulation import Accuracy, load_inverter
+    from sonorant.speech.articulation.corpus import measured_tracks, recordings_of
+
+    inverter, recordings = load_inverter(run), recordings_of(inputs)
+    _check_folder(out, [one.name for one in recordings], ["csv"] + ["png"] * plot, overwrite)
+    tracks = measured_tracks(truth, recordings, inverter.columns) if truth else {}
+    scored, movements = [], inverter.movements(recordings)
+    for movement in tqdm(movements, total=len(recordings), unit="file", disable=None, leave=False):
+        movement.save(out / f"{movement.name}.csv")
+        if track := tracks.get(movement.name):
+            scored.append((movement, movement.truth(track)))
+        if plot:
+            from sonorant.plots.movement import write_picture
+
+            write_picture(out / f"{movement.name}.png", movement, track)
+    typer.echo(f"Wrote the movements of {len(recordings)} recordings to {out}")
+    if scored:
+        typer.echo(Accuracy.of(*zip(*scored, strict=True)))
+
+
+@app.command()
+def articulate(
+    run: Run,
+    inputs: Movements,
+    out: Annotated[Path, Option(help="A folder for a WAV file per input.")],
+    pitch: Annotated[float | None, Option(help="A steady pitch in Hz, or else a whisper.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the sound that movements would make."""
+    from sonorant.data.recording import write_audio
+    from sonorant.speech.articulation import load_articulation, load_inverter
+
+    inverter = load_inverter(run)
+    data = load_articulation(inputs, inverter.columns)
+    _check_folder(out, list(data.names), ["wav"], overwrite)
+    for index, name in enumerate(data.names):
+        ((samples, rate),) = inverter.synthesize(data[[index]], pitch)
+        write_audio(out / f"{name}.wav", [samples], rate, 1)
+    typer.echo(f"Wrote {len(data)} recordings to {out}")
+
+
+@app.command()
+def repair_sensors(
+    inputs: Movements,
+    out: Annotated[Path, Option(help="A folder for a CSV file per input.")],
+    columns: Coordinates = None,
+    axes: Annotated[
+        int | None, Option(help="Columns per sensor, if they are not named like tip_x.")
+    ] = None,
+    seed: int = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Undo swaps and fill in lost sensors in one speaker's movements."""
+    from sonorant.speech.articulation import learn_shapes, load_articulation
+    from sonorant.speech.articulation.repair import write_repairs
+
+    data = load_articulation(inputs, _names(columns))
+    _check_folder(out, list(data.names), ["csv"], overwrite)
+    typer.echo(write_repairs(out, data, learn_shapes(data, axes=axes, seed=seed).repair(data)))
+
+
+def _check_folder(out: Path, names: list[str], suffixes: list[str], overwrite: bool) -> None:
+    from sonorant.data.writing import check_files_free
+
+    if out.is_file():
+        raise NotADirectoryError(f"{out}: is a file, but --out names a folder")
+    check_files_free((out / f"{name}.{suffix}" for name in names for suffix in suffixes), overwrite)

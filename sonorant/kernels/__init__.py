@@ -34,6 +34,7 @@ from sonorant.kernels.semi_markov import (
     semi_markov_sample,
     semi_markov_viterbi,
 )
+from sonorant.kernels.warping import warp_template
 
 __all__ = [
     "Arcs",
@@ -64,4 +65,5 @@ __all__ = [
     "semi_markov_sample",
     "semi_markov_viterbi",
     "stack_graphs",
+    "warp_template",
 ]

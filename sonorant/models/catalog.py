@@ -5,6 +5,7 @@ from typing import Any
 
 from sonorant.data.notices import notify
 from sonorant.inference.model import AbstractModel
+from sonorant.models.factors import MixtureOfFactorAnalyzers, ProbabilisticPCA
 from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from sonorant.models.lds import LDS, FactorAnalyzer
 from sonorant.models.slds import SwitchingLDS
@@ -18,6 +19,8 @@ MODELS: dict[str, Any] = {
         StickyHDPHMM,
         LDS,
         FactorAnalyzer,
+        ProbabilisticPCA,
+        MixtureOfFactorAnalyzers,
         SwitchingLDS,
         SupervectorHMM,
     )

@@ -9,6 +9,7 @@ from sonorant.plots.checks import (
 )
 from sonorant.plots.graph import transition_graph
 from sonorant.plots.hinton import hinton, transition_diagram
+from sonorant.plots.movement import recovered_movement
 from sonorant.plots.report import write_report
 from sonorant.plots.states import segmentation, states_over_signal, trajectories
 from sonorant.plots.voice import pitch_track, spectrogram
@@ -20,6 +21,7 @@ __all__ = [
     "hinton",
     "objective_trace",
     "pitch_track",
+    "recovered_movement",
     "segmentation",
     "spectrogram",
     "states_over_signal",

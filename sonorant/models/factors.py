@@ -1,0 +1,135 @@
+"""Probabilistic PCA and mixtures of factor analysers: densities of single frames.
+
+    weights ~ Dirichlet
+    z ~ weights;   x ~ N(0, I);   y ~ N(emission[z] x + emission_bias[z], emission_variances[z])
+
+Any of a frame's values may be missing.
+"""
+
+from dataclasses import replace
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from sonorant.data.batch import Batch
+from sonorant.data.clustering import cluster
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding, standardize
+from sonorant.distributions import Dirichlet
+from sonorant.distributions.factor_mixture import FactorMixture
+from sonorant.distributions.isotropic_regression import IsotropicRegression
+from sonorant.distributions.process import Assignment
+from sonorant.distributions.readout import DiagonalReadout
+from sonorant.inference.model import AbstractBlock, AbstractModel, Features, Statistics
+from sonorant.inference.parts import check_count
+from sonorant.models import lds
+from sonorant.models.blocks import ProbabilityBlock
+from sonorant.models.chain import MAX_STATES
+from sonorant.models.guesses import _agree
+
+
+class ProbabilisticPCA(AbstractModel):
+    """`state_dim` factors, and one noise variance for all features in the data's own units."""
+
+    name: ClassVar[str] = "ppca"
+    single_precision: ClassVar[bool] = False
+    identified: ClassVar[bool] = False
+    state_dim: int
+
+    def __check_init__(self) -> None:
+        lds.check_settings(self.state_dim, "diagonal")
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        return self, _one_scale(standardize(data))
+
+    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
+        return {"emission": _emission_block(encoding, self.state_dim, "isotropic", {})}
+
+    def process(self, features: Features) -> FactorMixture:
+        return FactorMixture(jnp.zeros(1), DiagonalReadout(features["emission"][None]))
+
+    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+        return _local_components(rng, batch, 1, self.state_dim)
+
+
+class MixtureOfFactorAnalyzers(AbstractModel):
+    """`num_states` components of `state_dim` factors each.
+
+    `emission` says whether a component's noise is "diagonal", or "isotropic" as in PCA.
+    """
+
+    name: ClassVar[str] = "factor-mixture"
+    single_precision: ClassVar[bool] = False
+    identified: ClassVar[bool] = False
+    num_states: int
+    state_dim: int
+    emission: str = "diagonal"
+
+    def __check_init__(self) -> None:
+        check_count("num_states", self.num_states, most=MAX_STATES)
+        lds.check_settings(self.state_dim, "diagonal")
+        if self.emission not in ("diagonal", "isotropic"):
+            raise ValueError(f"emission must be 'diagonal' or 'isotropic', not {self.emission!r}")
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        encoding = standardize(data)
+        return self, _one_scale(encoding) if self.emission == "isotropic" else encoding
+
+    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
+        states = {"state": self.num_states}
+        return {
+            "weights": ProbabilityBlock(
+                Dirichlet(jnp.ones(self.num_states)), ("state",), "weights"
+            ),
+            "emission": _emission_block(encoding, self.state_dim, self.emission, states),
+        }
+
+    def process(self, features: Features) -> FactorMixture:
+        return FactorMixture(features["weights"], DiagonalReadout(features["emission"]))
+
+    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+        return _local_components(rng, batch, self.num_states, self.state_dim)
+
+    def occupancy(self, statistics: Statistics) -> np.ndarray:
+        return statistics["weights"]
+
+
+def _one_scale(encoding: Encoding) -> Encoding:
+    """Scale all features alike, so that equal variances stay equal."""
+    largest = encoding.scale.max()
+    scale = largest * np.sqrt(np.mean((encoding.scale / largest) ** 2))
+    noise = encoding.noise * (encoding.scale / scale) ** 2
+    return encoding._replace(scale=np.full_like(encoding.scale, scale), noise=noise)
+
+
+def _emission_block(
+    encoding: Encoding, size: int, noise: str, states: dict[str, int]
+) -> AbstractBlock:
+    block = lds.emission_block(encoding, size, "diagonal", states)
+    if noise == "diagonal":
+        return block
+    return replace(block, prior=IsotropicRegression.tying(block.prior))  # type: ignore[arg-type]
+
+
+def _local_components(
+    rng: np.random.Generator, batch: Batch, num_states: int, size: int
+) -> Assignment:
+    """k-means, and then each cluster's whitened principal components."""
+    used = np.asarray(batch.valid) & ~np.isnan(np.asarray(batch.values)).all(-1)
+    frames = np.array(batch.values[used], float)
+    found = cluster(rng, frames, num_states, runs=1)
+    if batch.labels is not None:
+        found = _agree(found, np.asarray(batch.labels)[used], num_states)
+    # Factors that match the frames exactly would start the noise at zero, where EM barely moves.
+    factors = 0.3 * rng.normal(size=(len(frames), size))
+    for state in np.unique(found):
+        members = frames[found == state]
+        center = np.nansum(members, 0) / np.maximum((~np.isnan(members)).sum(0), 1)
+        members = np.nan_to_num(members - center)
+        variances, axes = np.linalg.eigh(members.T @ members / len(members))
+        scores = (members @ axes / np.sqrt(abs(variances) + 1e-6))[:, ::-1][:, :size]
+        factors[found == state, : scores.shape[1]] += 0.95 * scores
+    states, latent = np.zeros(used.shape, np.int32), np.zeros((*used.shape, size))
+    states[used], latent[used] = found, factors
+    return Assignment(states, belief={"latent": latent.astype(batch.values.dtype)})  # type: ignore[arg-type]

@@ -1,0 +1,183 @@
+"""Roweis's (1999) constrained HMM, whose states are the cells of a lattice.
+
+    z_1 ~ uniform;   z_t ~ uniform over the neighbours of z_{t-1};   y_t ~ emission(θ[z_t])
+
+Only the emissions are learnt, so a fit lays the data out as a map.
+"""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from sonorant.data.batch import Batch
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding, standardize
+from sonorant.distributions import emissions as densities
+from sonorant.distributions.hidden_markov import safe_log
+from sonorant.distributions.markov import HiddenChain
+from sonorant.distributions.prior import AbstractPrior, Fixed
+from sonorant.distributions.process import Assignment, Memory
+from sonorant.inference.model import AbstractBlock, Features, Statistics
+from sonorant.inference.parts import check_count
+from sonorant.kernels.numerics import matmul
+from sonorant.models.blocks import Names, ProbabilityBlock, RegressionBlock, Space
+from sonorant.models.chain import MAX_STATES, AbstractChainModel
+from sonorant.models.emissions import AbstractEmission, Categorical, as_emission
+from sonorant.models.lattice_guesses import place_frames, place_symbols
+from sonorant.models.transitions import AbstractTransitions
+
+
+class Lattice(AbstractTransitions):
+    """A cube of cells, `side` long in each of its `dimensions`, numbered in row-major order.
+
+    `neighbours` share "faces", or also "corners". `stay` lets a walker remain in its cell, and
+    `wrap` joins opposite walls.
+    """
+
+    nonparametric: ClassVar[bool] = False
+    side: int
+    dimensions: int = 2
+    neighbours: str = "corners"
+    stay: bool = True
+    wrap: bool = False
+
+    def __check_init__(self) -> None:
+        check_count("side", self.side, least=2)
+        check_count("dimensions", self.dimensions, most=12)
+        check_count("the number of cells", self.side**self.dimensions, most=MAX_STATES)
+        if self.neighbours not in ("faces", "corners"):
+            raise ValueError(f"neighbours must be 'faces' or 'corners', not {self.neighbours!r}")
+
+    @property
+    def coordinates(self) -> Int[np.ndarray, "cells dimensions"]:
+        return np.indices((self.side,) * self.dimensions).reshape(self.dimensions, -1).T
+
+    @property
+    def adjacent(self) -> Bool[np.ndarray, "cells cells"]:
+        furthest = total = np.zeros((), np.int16)
+        for axis in self.coordinates.T.astype(np.int16):
+            steps = abs(axis[:, None] - axis)
+            steps = np.minimum(steps, self.side - steps) if self.wrap else steps
+            furthest, total = np.maximum(furthest, steps), total + steps
+        distance = total if self.neighbours == "faces" else furthest
+        return (distance == 1) | ((distance == 0) & self.stay)
+
+    def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
+        moves = self.adjacent
+        if len(moves) != num_states:
+            raise ValueError(f"the lattice has {len(moves)} cells, not {num_states}")
+        uniform = np.full(num_states, 1 / num_states)
+        return Fixed(safe_log(uniform)), Fixed(safe_log(moves / moves.sum(1, keepdims=True)))
+
+
+class SharedGaussian(AbstractEmission):
+    """y ~ N(center + offsets[:, state], covariance): one regression on the state's indicator."""
+
+    num_features: int | None = None
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        return replace(self, num_features=data.num_features), standardize(data)
+
+    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+        ((axis, count),) = shape.items()
+        block = RegressionBlock.of(
+            Names("center", "covariance", "offsets"),
+            {},
+            Space.observed(encoding),
+            jnp.minimum(encoding.noise, 0.2),
+            Space.latent(count)._replace(axis=axis),
+        )
+        return {"emission": block}
+
+    def given(self, features: Features) -> densities.AbstractStateEmission:
+        terms, size = features["emission"], self.num_features or 0
+        states = np.arange(len(terms) - 1 - size)
+        # For each state, the map from (1, y) to (1, its indicator, y).
+        maps = np.zeros((len(states), len(terms), 1 + size))
+        maps[:, 0, 0] = maps[states, 1 + states, 0] = 1
+        maps[:, -size:, 1:] = np.eye(size)
+        lifts = jnp.asarray(maps, terms.dtype)
+        return densities.FullGaussian(matmul(matmul(lifts.mT, terms), lifts))
+
+
+def _as_cell_emission(value: Any) -> AbstractEmission:
+    named = {"shared": SharedGaussian(), "categorical": Categorical(concentration=0.05)}
+    return named[value] if isinstance(value, str) and value in named else as_emission(value)
+
+
+class LatticeHMM(AbstractChainModel):
+    """`emission` is "shared" (Gaussians with one covariance), "categorical", or any HMM's."""
+
+    name: ClassVar[str] = "lattice-hmm"
+    default_method: ClassVar[str] = "em"
+    # A map is as good turned or mirrored.
+    identified: ClassVar[bool] = False
+    lattice: Lattice
+    emission: AbstractEmission = eqx.field(default="shared", converter=_as_cell_emission)
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.lattice, Lattice):
+            raise ValueError(f"lattice must be a Lattice such as Lattice(5), not {self.lattice!r}")
+
+    @property
+    def num_states(self) -> int:
+        return self.lattice.side**self.lattice.dimensions
+
+    @property
+    def transitions(self) -> AbstractTransitions:
+        return self.lattice
+
+    @property
+    def discrete(self) -> bool:
+        return self.emission.discrete
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        emission, encoding = self.emission.adapt(data)
+        return replace(self, emission=emission), encoding
+
+    def check(self, data: Dataset, encoding: Encoding) -> None:
+        self.emission.check(data, encoding)
+
+    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
+        # Samplers renumber the axes called "state", but a cell's number is its place.
+        initial, rows = self.lattice.priors(self.num_states)
+        return {
+            "initial": ProbabilityBlock(initial, ("cell",), "initial"),
+            "transition": ProbabilityBlock(rows, ("cell", "next_cell"), "transition"),
+        } | self.emission.blocks({"cell": self.num_states}, encoding)
+
+    def process(self, features: Features) -> HiddenChain:
+        return HiddenChain(self.chain(features), self.emission.given(features))
+
+    def landmarks(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
+        return np.nan_to_num(batch.values)
+
+    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+        valid, cells = np.asarray(batch.valid), self.lattice.coordinates
+        states = np.zeros(valid.shape, np.int32)
+        if self.discrete:
+            symbols, starts = np.asarray(batch.values)[valid, 0], np.asarray(batch.starts)[valid]
+            states[valid] = place_symbols(rng, symbols, starts, cells, self.lattice.wrap)
+        else:
+            states[valid] = place_frames(rng, self.landmarks(rng, batch, None)[valid], cells)
+        if batch.labels is not None:
+            states = np.where(batch.labels >= 0, batch.labels, states)
+        return Assignment(states, self.emission.components(rng, batch, states))  # type: ignore[arg-type]
+
+    def loosen(self, statistics: Statistics) -> Statistics:
+        """Every cell starts with half of its counts spread over all symbols."""
+        if not self.discrete:
+            return statistics
+        counts = statistics["emission"]
+        return statistics | {"emission": (counts + counts.mean(-1, keepdims=True)) / 2}
+
+    def positions(self, marginals: Float[np.ndarray, "frames cells"]) -> np.ndarray:
+        """The expected coordinates of each frame. Where walls wrap, it is the circular mean."""
+        side, cells = self.lattice.side, self.lattice.coordinates
+        if not self.lattice.wrap:
+            return marginals @ cells
+        return np.angle(marginals @ np.exp(2j * np.pi * cells / side)) * side / (2 * np.pi) % side

@@ -1,0 +1,134 @@
+"""Recordings paired with their articulation, as cepstra and positions on one clock."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from sonorant.data.articulation import read_articulation, read_mview_audio, resample
+from sonorant.data.audio import AUDIO_SUFFIXES
+from sonorant.data.dataset import Dataset, LoadSettings, concatenate
+from sonorant.data.est import Track
+from sonorant.data.features import AudioFeatures
+from sonorant.data.loading import find_files
+from sonorant.data.notices import listing, notify
+from sonorant.data.recording import Recording, as_recording, as_recordings
+
+MAX_HOURS = 4
+FEATURES = AudioFeatures(num_bands=40, num_cepstra=16, deltas=0)
+
+
+class Pair(NamedTuple):
+    """`origin` is what messages call the track."""
+
+    recording: Recording
+    track: Track
+    origin: str
+
+
+def recordings_of(audio: Any) -> list[Recording]:
+    """Whatever `as_recordings` takes, and MVIEW files that are named themselves."""
+    items = [audio] if isinstance(audio, str | os.PathLike) else audio
+    if isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike):
+        files = find_files(items, AUDIO_SUFFIXES)
+        recordings = [replace(_open(path), name=name) for name, path in files.items()]
+    else:
+        recordings = as_recordings(audio)
+    for recording in recordings:
+        if recording.duration > 3600 * MAX_HOURS:
+            raise ValueError(f"{recording}: lasts over {MAX_HOURS} hours; cut it into parts")
+    return recordings
+
+
+def _open(path: Path) -> Recording:
+    return as_recording(read_mview_audio(path) if path.suffix.lower() == ".mat" else path)
+
+
+def read_pairs(source: Any, columns: Sequence[str] | None = None) -> list[Pair]:
+    """A manifest of `path` and `articulation`, or a list of (audio, file or Track)."""
+    rows = _manifest_rows(Path(source)) if isinstance(source, str | os.PathLike) else source
+    pairs = []
+    for index, (audio, movement) in enumerate(rows):
+        (recording,) = recordings_of(audio)
+        if isinstance(movement, Track):
+            pairs.append(Pair(recording, movement, f"track {index}"))
+        else:
+            pairs.append(Pair(recording, read_articulation(movement, columns), str(movement)))
+    if not pairs:
+        raise ValueError(f"{source}: lists no recordings")
+    return pairs
+
+
+def measured_tracks(
+    manifest: Path, recordings: Sequence[Recording], columns: Sequence[str]
+) -> dict[str, Track]:
+    """The articulation that a manifest lists for each of the recordings, by their names."""
+    files = {audio.resolve(): movement for audio, movement in _manifest_rows(manifest)}
+    listed = {one.name: files.get(Path(str(one)).resolve()) for one in recordings}
+    absent = [name for name, file in listed.items() if file is None]
+    if len(absent) == len(listed):
+        raise ValueError(f"{manifest}: lists none of the recordings, such as {recordings[0]}")
+    if absent:
+        notify(f"{manifest}: has no movements for {listing(absent)}, which are not scored.")
+    return {name: read_articulation(file, columns) for name, file in listed.items() if file}
+
+
+def _manifest_rows(path: Path) -> list[list[Path]]:
+    from sonorant.data.manifests import _locate
+    from sonorant.data.tables import read_table
+
+    table = read_table(path)
+    cells = table.cells[[table.find("path"), table.find("articulation")]]
+    rows = []
+    for line, *names in cells[(cells != "").any(axis=1)].itertuples():
+        rows.append([_locate(name, path.parent) for name in names])
+        for column, name, file in zip(cells, names, rows[-1], strict=True):
+            if not file.is_file():
+                cause = f"names {name}, which is not a file" if name else f"has no {column}"
+                raise ValueError(f"{path}: line {line} {cause}")
+    return rows
+
+
+def cepstra_of(
+    recording: Recording, features: AudioFeatures
+) -> tuple[Float[np.ndarray, " frames"], Float[np.ndarray, "frames cepstra"]]:
+    """Times and cepstra. Energy is relative to the recording's loud frames, so gain is ignored."""
+    rate = features.rate or recording.rate
+    cepstra = features(recording.mono(rate), rate).astype(float)
+    loudness = np.exp(cepstra[:, 0] - cepstra[:, 0].max())
+    cepstra[:, 0] -= np.average(cepstra[:, 0], weights=loudness)
+    return features.times(len(cepstra), rate), cepstra
+
+
+def report_narrow(recordings: Sequence[Recording], rate: int) -> None:
+    if narrow := [recording for recording in recordings if recording.rate < rate]:
+        notify(f"Sampled below the model's {rate} Hz, so inversion will suffer: {listing(narrow)}.")
+
+
+def align(pairs: Sequence[Pair]) -> tuple[AudioFeatures, list[np.ndarray], Dataset]:
+    """The features used, each recording's cepstra, and the positions at the same frames."""
+    rate = min(16000, *(pair.recording.rate for pair in pairs))
+    features, cepstra, positions = replace(FEATURES, rate=rate), [], []
+    if rate < min(16000, max(pair.recording.rate for pair in pairs)):
+        notify(f"All audio is analysed at {rate} Hz, the lowest rate among the recordings.")
+    for pair in pairs:
+        _check_clock(pair)
+        times, frames = cepstra_of(pair.recording, features)
+        cepstra.append(frames)
+        moved = resample(pair.track, times)
+        positions.append(Dataset((moved,), (pair.origin,), pair.track.channels))
+    return features, cepstra, concatenate(positions, LoadSettings())
+
+
+def _check_clock(pair: Pair) -> None:
+    first, last = pair.track.times[[0, -1]]
+    seconds = pair.recording.duration
+    if first >= seconds or last > 2 * seconds + 1:
+        raise ValueError(
+            f"{pair.origin}: runs from {first:g} to {last:g}, but {pair.recording} lasts "
+            f"{seconds:.2f} s; time must be in seconds from the start of the audio"
+        )

@@ -1,0 +1,169 @@
+"""From sound to movement and back, by conditioning one joint density either way."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from sonorant.data.articulation import load_articulation, resample, write_articulation
+from sonorant.data.est import Track
+from sonorant.data.features import AudioFeatures
+from sonorant.models.factor_density import FactorDensity, Filled
+from sonorant.speech.articulation.context import Context
+from sonorant.speech.articulation.corpus import MAX_HOURS, cepstra_of, recordings_of, report_narrow
+from sonorant.speech.articulation.smoothing import Positions, smooth, with_velocities
+from sonorant.speech.articulation.synthesis import render
+
+# A 90% interval reaches this many standard deviations to either side.
+INTERVAL_90 = 1.6449
+
+
+class Movement(NamedTuple):
+    """A recording's recovered coordinates, in the units of the training data."""
+
+    name: str
+    times: Float[np.ndarray, " frames"]
+    mean: Positions
+    sd: Positions
+    columns: tuple[str, ...]
+
+    @property
+    def track(self) -> Track:
+        return Track(self.times, self.mean, self.columns)
+
+    def truth(self, track: Track) -> Positions:
+        """A measured track at these frames and in this order of columns."""
+        data = load_articulation(track).with_columns(self.columns, "the model")
+        return resample(Track(track.times, data[0], self.columns), self.times)
+
+    def save(self, path: Path) -> None:
+        names = [*self.columns, *(f"{name}_sd" for name in self.columns)]
+        values = np.hstack([self.mean, self.sd]).T
+        write_articulation(path, self.times, dict(zip(names, values, strict=True)))
+
+
+class Accuracy(NamedTuple):
+    """For each coordinate. `coverage` is that of the 90% intervals."""
+
+    rms: Float[np.ndarray, " coordinates"]
+    correlation: Float[np.ndarray, " coordinates"]
+    coverage: Float[np.ndarray, " coordinates"]
+
+    @classmethod
+    def of(cls, found: Sequence[Movement | Filled], truths: Sequence[Positions]) -> "Accuracy":
+        """Over all frames together, leaving out what was not measured."""
+        truth = np.ma.masked_invalid(np.concatenate(truths))
+        mean = np.ma.masked_array(np.concatenate([one.mean for one in found]), truth.mask)
+        errors, sd = abs(mean - truth), np.concatenate([one.sd for one in found])
+        moved, seemed = truth - truth.mean(0), mean - mean.mean(0)
+        correlation = (moved * seemed).mean(0) / (truth.std(0) * mean.std(0))
+        parts = (errors**2).mean(0) ** 0.5, correlation, (errors <= INTERVAL_90 * sd).mean(0)
+        return cls(*(part.filled(np.nan) for part in parts))
+
+    def __str__(self) -> str:
+        rms, correlation, coverage = (np.ma.masked_invalid(p).mean() + 0.0 for p in self)
+        return (
+            f"RMS error {rms:.3g}, correlation {correlation:.3f}, "
+            f"90% intervals cover {coverage:.1%}"
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inverter:
+    """Each of the `members` is a density of (the sound's context, positions, velocities).
+
+    `widening` scales each coordinate's standard deviation to its errors on held-out recordings,
+    and `held_out` is the accuracy on those of one member at a time.
+    """
+
+    features: AudioFeatures
+    columns: tuple[str, ...]
+    context: Context
+    members: tuple[FactorDensity, ...]
+    widening: Float[np.ndarray, " coordinates"]
+    held_out: Accuracy
+
+    def __repr__(self) -> str:
+        return f"Inverter({len(self.columns)} coordinates; held out: {self.held_out})"
+
+    @property
+    def rate(self) -> int:
+        return self.features.rate or 16000
+
+    def invert(self, audio: Any) -> list[Movement]:
+        """The movements behind files, folders, or pairs (samples, rate)."""
+        return list(self.movements(audio))
+
+    def movements(self, audio: Any) -> Iterator[Movement]:
+        """`invert`, one recording at a time."""
+        recordings = recordings_of(audio)
+        report_narrow(recordings, self.rate)
+        for recording in recordings:
+            times, cepstra = cepstra_of(recording, self.features)
+            mean, sd = follow(self.members, self.context.encode(cepstra))
+            yield Movement(recording.name, times, mean, sd * self.widening, self.columns)
+
+    def spectra(self, articulation: Any) -> list[Track]:
+        """The expected log-mel spectrum every 10 ms, relative to the energy of loud speech.
+
+        `articulation` is files, folders or tracks, or arrays with a row every 10 ms.
+        """
+        data = load_articulation(articulation).with_columns(self.columns, "the model")
+        if data.num_features != len(self.columns):
+            raise ValueError(
+                f"{data.names[0]}: has {data.num_features} coordinates, "
+                f"but the model has {len(self.columns)}"
+            )
+        bands, spectra = tuple(f"mel{band}" for band in range(self.features.num_bands)), []
+        for name, positions, own in zip(data.names, data, data.times or (), strict=True):
+            count = len(positions) if own is None else int(own[-1] / self.features.hop_seconds) - 1
+            if count * self.features.hop_seconds > 3600 * MAX_HOURS:
+                raise ValueError(f"{name}: lasts over {MAX_HOURS} hours; cut it into parts")
+            times = self.features.times(max(count, 1), self.rate)
+            if own is not None:
+                positions = resample(Track(own, positions, self.columns), times)
+            unheard = np.full((len(times), self.context.size), np.nan)
+            frames = np.hstack([unheard, with_velocities(positions)])
+            sound = _average(self.members, frames).mean[:, : self.context.size]
+            spectra.append(Track(times, self.features.log_mel(self.context.decode(sound)), bands))
+        return spectra
+
+    def synthesize(
+        self, articulation: Any, pitch: Any = None, seed: int = 0
+    ) -> list[tuple[np.ndarray, int]]:
+        """(samples, rate) for each sequence. Sensors do not see the larynx, so it is a whisper
+        unless a `pitch` is given in Hz: one number, or one per frame with NaN where unvoiced.
+        """
+        return [
+            (render(spectra.values, self.features, pitch, seed), self.rate)
+            for spectra in self.spectra(articulation)
+        ]
+
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        from sonorant.speech.articulation.storage import save_inverter
+
+        save_inverter(self, Path(path), overwrite)
+
+
+def follow(members: Sequence[FactorDensity], sound: Float[np.ndarray, "frames size"]) -> Filled:
+    """The path that the members hear in a recording, with deviations that are not yet widened."""
+    size = sound.shape[1]
+    unseen = np.full((len(sound), members[0].centers.shape[1] - size), np.nan)
+    mean, sd = _average(members, np.hstack([sound, unseen]))
+    return smooth(Filled(mean[:, size:], sd[:, size:]))
+
+
+def _average(members: Sequence[FactorDensity], frames: np.ndarray) -> Filled:
+    """The members' mean answer and mean variance.
+
+    Their disagreement is left out: averaging removes it, and the widening was set without it.
+    """
+    mean, variance = np.zeros((2, *frames.shape))
+    for member in members:
+        filled = member.fill(frames)
+        mean += filled.mean
+        variance += filled.sd**2
+    return Filled(mean / len(members), np.sqrt(variance / len(members)))

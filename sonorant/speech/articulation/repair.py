@@ -1,0 +1,194 @@
+"""Finding and mending swapped and lost sensors, by comparing explanations of each frame."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from sonorant.data.articulation import load_articulation, sensors_of, write_articulation
+from sonorant.data.dataset import Dataset
+from sonorant.data.notices import SonorantWarning
+from sonorant.inference.fitting import fit
+from sonorant.models.factor_density import FactorDensity, Frames
+from sonorant.models.factors import MixtureOfFactorAnalyzers
+
+MAX_SENSORS = 32
+# The prior shares of frames that are clean, have a swap, and have a lost sensor.
+_CLEAN, _SWAPPED, _LOST = 0.97, 0.01, 0.02
+_MOST_FAULTS = 3
+_LEAST_FRAMES, _MOST_FRAMES, _FRAMES_PER_COMPONENT, _MOST_COMPONENTS = 50, 20_000, 1000, 8
+_WIDTH, _SHARE = 2.0, 0.02
+
+
+class Repair(NamedTuple):
+    """One sequence after repair. `sd` is zero except where a value was estimated.
+
+    `sources` gives, for each sensor, the one under which its reading was recorded, and `lost`
+    marks readings that were discarded. `changed` also covers missing values that were filled in.
+    `fault_probability` is the posterior that a frame was not clean.
+    """
+
+    name: str
+    values: Frames
+    sd: Frames
+    changed: Bool[np.ndarray, "frames features"]
+    sources: Int[np.ndarray, "frames sensors"]
+    lost: Bool[np.ndarray, "frames sensors"]
+    fault_probability: Float[np.ndarray, " frames"]
+
+    @property
+    def swapped(self) -> Bool[np.ndarray, "frames sensors"]:
+        return self.sources != np.arange(self.sources.shape[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Shapes:
+    """The density of a speaker's mouth. `sensors` holds the columns of each, and `region` is the
+    extent along each axis of the space in which a lost sensor may turn up.
+    """
+
+    density: FactorDensity
+    columns: tuple[str, ...] | None
+    sensors: Int[np.ndarray, "sensors axes"]
+    region: Float[np.ndarray, " axes"]
+
+    def repair(self, articulation: Any) -> list[Repair]:
+        """Exchange swapped sensors, and estimate lost and missing ones from the others.
+
+        A frame with no value at all stays missing.
+        """
+        data = load_articulation(articulation).with_columns(self.columns, "the model")
+        return [self._repair(*named) for named in zip(data.names, data, strict=True)]
+
+    def _repair(self, name: str, recorded: Frames) -> Repair:
+        frames, count = np.array(recorded, float), len(self.sensors)
+        pairs = list(itertools.combinations(range(count), 2))
+        sources = np.tile(np.arange(count), (len(frames), 1))
+        lost, rows = np.zeros(sources.shape, bool), np.arange(len(frames))
+        for turn in range(_MOST_FAULTS):
+            scores = self._explanations(frames[rows], pairs)
+            if not turn:
+                doubt = -np.expm1(scores[:, 0] - np.logaddexp.reduce(scores, 1))
+            best = scores.argmax(1) - 1
+            for choice in np.unique(best[best >= 0]):
+                chosen = rows[best == choice]
+                if choice < count:
+                    frames[np.ix_(chosen, self.sensors[choice])], lost[chosen, choice] = (
+                        np.nan,
+                        True,
+                    )
+                    continue
+                pair = list(pairs[choice - count])
+                frames[chosen] = frames[chosen][:, self._exchange(pair)]
+                for record in (sources, lost):
+                    record[np.ix_(chosen, pair)] = record[np.ix_(chosen, pair[::-1])]
+            rows = rows[best >= 0]
+        blank = np.isnan(frames).all(1, keepdims=True)
+        values, sd = (np.where(blank, np.nan, part) for part in self.density.fill(frames))
+        changed = (values != recorded) & ~(np.isnan(values) & np.isnan(recorded))
+        return Repair(name, values, sd, changed, sources, lost, doubt)
+
+    def _exchange(self, pair: Sequence[int]) -> np.ndarray:
+        order = np.arange(self.sensors.size)
+        order[self.sensors[list(pair)]] = self.sensors[list(pair)[::-1]]
+        return order
+
+    def _explanations(self, frames: Frames, pairs: list[tuple[int, int]]) -> np.ndarray:
+        """log p(frame, explanation): clean, then each sensor lost, then each pair swapped."""
+        score = self.density.log_density
+        scores = [score(frames) + np.log(_CLEAN)]
+        for columns in self.sensors:
+            others = frames.copy()
+            others[:, columns] = np.nan
+            anywhere = ~np.isnan(frames[:, columns]) @ np.log(self.region)
+            scores.append(score(others) - anywhere + np.log(_LOST / len(self.sensors)))
+        for pair in pairs:
+            scores.append(score(frames[:, self._exchange(pair)]) + np.log(_SWAPPED / len(pairs)))
+        return np.column_stack(scores)
+
+
+def learn_shapes(
+    articulation: Any, *, axes: int | None = None, components: int | None = None, seed: int = 0
+) -> Shapes:
+    """Learn one speaker's shapes from recordings that may themselves have faults.
+
+    Sensors are told by column names such as tip_x, or else as runs of `axes` columns.
+    """
+    data = load_articulation(articulation)
+    sensors, frames = _sensors(data, axes), np.concatenate(data.sequences).astype(float)
+    frames = frames[~np.isnan(frames).all(1)]
+    if (counts := (~np.isnan(frames)).sum(0)).min() < _LEAST_FRAMES:
+        raise ValueError(
+            f"{data.names[0]}: learning shapes needs {_LEAST_FRAMES} values of each coordinate, "
+            f"but {data.feature_names[counts.argmin()]} has {counts.min()}"
+        )
+    frames = np.random.default_rng(seed).permutation(frames)[:_MOST_FRAMES]
+    # Medians make the first judge, since a mixture would give frequent faults a component.
+    center = np.nanmedian(frames, 0)
+    spread = 1.4826 * np.nanmedian(abs(frames - center), 0)
+    spread = np.maximum(spread, 0.05 * spread.max() or 1.0)
+    rough = FactorDensity(
+        np.ones(1), center[None], np.zeros((1, len(center), 1)), spread[None] ** 2
+    )
+    region = (center + 5 * spread)[sensors].max(0) - (center - 5 * spread)[sensors].min(0)
+    shapes = Shapes(rough, data.columns, sensors, region)
+    count = int(np.clip(len(frames) // _FRAMES_PER_COMPONENT, 1, _MOST_COMPONENTS))
+    model = MixtureOfFactorAnalyzers(components or count, sensors.size * 2 // 3)
+    for _ in range(2):
+        found = shapes._repair("", frames)
+        faulty = (found.lost | found.swapped).any(1, keepdims=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* did not converge", SonorantWarning)
+            clean = np.where(faulty, np.nan, frames)
+            result = fit(model, clean, seed=seed, restarts=1, max_iterations=60)
+        shapes = replace(shapes, density=_with_tails(FactorDensity.of(result)))
+    return shapes
+
+
+def _with_tails(density: FactorDensity) -> FactorDensity:
+    """Add a rare, wider copy of each component: new sentences bring new shapes."""
+    weights, centers, loadings, noise = density
+    wide = FactorDensity(_SHARE * weights, centers, _WIDTH * loadings, _WIDTH**2 * noise)
+    return FactorDensity.pool([density, wide])
+
+
+def _sensors(data: Dataset, axes: int | None) -> Int[np.ndarray, "sensors axes"]:
+    name = data.names[0]
+    if axes is not None:
+        if axes < 1 or data.num_features % axes:
+            raise ValueError(f"{name}: {data.num_features} columns are not sensors of {axes} axes")
+        sensors = np.arange(data.num_features).reshape(-1, axes)
+    else:
+        try:
+            named = sensors_of(data.feature_names).values()
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}; say how many axes a sensor has (--axes)") from None
+        if len({tuple(own) for own in named}) > 1 or sum(map(len, named)) < data.num_features:
+            raise ValueError(f"{name}: every sensor must have one column for each of the same axes")
+        sensors = np.array([list(own.values()) for own in named])
+    if not 2 <= len(sensors) <= MAX_SENSORS:
+        raise ValueError(f"{name}: needs 2 to {MAX_SENSORS} sensors, but has {len(sensors)}")
+    return sensors
+
+
+def write_repairs(folder: Path, data: Dataset, repairs: Sequence[Repair]) -> str:
+    """Write a table for each of the `data`'s files, and return a line on what was changed."""
+    for repair, times in zip(repairs, data.times or (), strict=True):
+        table: dict[str, np.ndarray] = {}
+        for suffix, part in (("", repair.values), ("_sd", repair.sd), ("_changed", repair.changed)):
+            table |= {name + suffix: v for name, v in zip(data.feature_names, part.T, strict=True)}
+        table |= {"swapped": repair.swapped.sum(1), "lost": repair.lost.sum(1)}
+        table["fault_probability"] = repair.fault_probability
+        write_articulation(folder / f"{repair.name}.csv", np.asarray(times), table)
+    swapped, lost, changed = np.sum(
+        [[part.any(1).sum() for part in (r.swapped, r.lost, r.changed)] for r in repairs], 0
+    )
+    return (
+        f"Changed {changed} of {data.num_frames} frames, of which {swapped} had a swap and {lost} "
+        f"a lost sensor. Wrote {len(repairs)} tables to {folder}"
+    )

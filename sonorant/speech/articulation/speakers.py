@@ -1,0 +1,75 @@
+"""Telling speakers apart by how their articulators move together, wherever the sensors sit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from sonorant.data.articulation import load_articulation
+from sonorant.inference.fitting import fit
+from sonorant.models.factor_density import FactorDensity, Frames
+from sonorant.models.factors import ProbabilisticPCA
+
+_MOST_FRAMES = 20_000
+
+
+@dataclass(frozen=True, eq=False)
+class Speakers:
+    """A zero-mean density for each name."""
+
+    names: tuple[str, ...]
+    densities: tuple[FactorDensity, ...]
+    columns: tuple[str, ...] | None
+
+    def identify(self, articulation: Any) -> list[str]:
+        """The most probable speaker of each sequence."""
+        return [self.names[best] for best in self.probabilities(articulation).argmax(1)]
+
+    def probabilities(self, articulation: Any) -> Float[np.ndarray, "sequences speakers"]:
+        """Scores are tempered, since neighbouring frames say much the same."""
+        data = load_articulation(articulation).with_columns(self.columns, "the speakers")
+        scores = []
+        for name, frames in zip(data.names, data, strict=True):
+            centered = _centered(frames)
+            if not np.nansum(centered**2):
+                raise ValueError(f"{name}: has no movement to judge by")
+            memory = (np.nansum(centered[1:] * centered[:-1]) / np.nansum(centered**2)) ** 2
+            own = np.array([_score(density, centered) for density in self.densities])
+            scores.append(own * (1 - memory) / (1 + memory))
+        return np.exp(scores - np.logaddexp.reduce(scores, 1, keepdims=True))
+
+
+def enroll_speakers(examples: Mapping[str, Any], factors: int = 6, seed: int = 0) -> Speakers:
+    """Fit probabilistic PCA to each name's articulation, with every sequence's mean removed."""
+    if len(examples) < 2:
+        raise ValueError("identification needs examples of at least two speakers")
+    sets = [load_articulation(articulation) for articulation in examples.values()]
+    first, rng = sets[0], np.random.default_rng(seed)
+    pools = []
+    for name, data in zip(examples, sets, strict=True):
+        if data.num_features != first.num_features:
+            raise ValueError(
+                f"{name}: has {data.num_features} coordinates, not {first.num_features}"
+            )
+        ordered = data.with_columns(first.columns, first.names[0])
+        pools.append(rng.permutation(np.vstack([*map(_centered, ordered)]))[:_MOST_FRAMES])
+    # Missing frames count for nothing, and give every speaker's fit the same compiled program.
+    size, densities = max(map(len, pools)) + 1, []
+    model = ProbabilisticPCA(min(factors, max(1, first.num_features - 1)))
+    for pool in pools:
+        frames = np.pad(pool, [(0, size - len(pool)), (0, 0)], constant_values=np.nan)
+        density = FactorDensity.of(fit(model, frames, "em", seed, restarts=1, tolerance=1e-4))
+        densities.append(density._replace(centers=0 * density.centers))
+    return Speakers(tuple(examples), tuple(densities), first.columns)
+
+
+def _centered(frames: Frames) -> Frames:
+    return frames - np.nansum(frames, 0, float) / np.maximum((~np.isnan(frames)).sum(0), 1)
+
+
+def _score(density: FactorDensity, centered: Frames) -> float:
+    """The log density of the frames with their mean integrated out, up to a constant."""
+    at_mean = np.where(np.isnan(centered).all(0, keepdims=True), np.nan, 0)
+    return density.log_density(centered).sum() - density.log_density(at_mean)[0]

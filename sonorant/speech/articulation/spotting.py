@@ -1,0 +1,86 @@
+"""Finding a word in a stream from one example of it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sonorant.data.articulation import load_articulation
+from sonorant.inference.parts import check_positive
+from sonorant.kernels import warp_template
+
+MAX_TEMPLATE_FRAMES = 4096
+# Streams are matched in windows of one size, so that one compiled program serves them all.
+_LEAST_WINDOW = 2048
+
+
+class Match(NamedTuple):
+    """Frames `start` to `stop` of a sequence. `cost` is 0 for a copy, and 1 for random frames."""
+
+    sequence: str
+    start: int
+    stop: int
+    cost: float
+
+
+def spot(template: Any, streams: Any, threshold: float = 0.35, penalty: float = 0.1) -> list[Match]:
+    """Every stretch of the `streams` whose cost is under `threshold`, cheapest first.
+
+    Both are articulation or features at one frame rate: files, tracks, Datasets or arrays. A match
+    may be up to twice as long as the template, and pays `penalty` for each frame held or skipped.
+    """
+    check_positive("threshold", threshold)
+    check_positive("penalty", penalty, or_zero=True)
+    example, data = load_articulation(template), load_articulation(streams)
+    data = data.with_columns(example.columns, "the template")
+    name, word = example.names[0], example[0]
+    if len(example) > 1 or not 2 <= len(word) <= MAX_TEMPLATE_FRAMES or np.isnan(word).all():
+        raise ValueError(f"{name}: a template is one sequence of 2 to {MAX_TEMPLATE_FRAMES} frames")
+    if data.num_features != example.num_features:
+        raise ValueError(
+            f"{data.names[0]}: has {data.num_features} features, but the template has "
+            f"{example.num_features}"
+        )
+    clocks = [*(example.times or ()), *(data.times or ())]
+    steps = [np.median(np.diff(t)) for t in clocks if t is not None and t.size > 1]
+    if steps and max(steps) > 1.25 * min(steps):
+        raise ValueError(f"{name}: the template and the streams must share one frame rate")
+    everything = np.ma.masked_invalid(np.concatenate([word, *data]).astype(float))
+    center, scale = everything.mean(0).filled(0), everything.std(0).filled(0)
+    scale = np.where(scale > 0, scale, 1)
+    # In these units, the template's mean squared distance from a random frame is 1.
+    scale *= np.sqrt(1 + np.nanmean(((word - center) / scale) ** 2))
+    matches = []
+    for sequence, frames in zip(data.names, data, strict=True):
+        costs, starts = _warp((word - center) / scale, (frames - center) / scale, penalty)
+        matches += [Match(sequence, *found) for found in _distinct(costs, starts, threshold)]
+    return sorted(matches, key=lambda match: match.cost)
+
+
+def _warp(word: np.ndarray, stream: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray]:
+    def padded(frames: np.ndarray, size: int) -> np.ndarray:
+        return np.pad(frames.astype(np.float32), [(0, size - len(frames)), (0, 0)])
+
+    steps = max(128, 1 << (len(word) - 1).bit_length())
+    size, reach, parts = max(_LEAST_WINDOW, 8 * steps), 2 * len(word), []
+    for start in range(0, len(stream), size - reach):
+        first = max(0, start - reach)
+        window = padded(stream[first : first + size], size)
+        costs, starts = warp_template(padded(word, steps), window, float(penalty), len(word), 1.0)
+        kept = slice(start - first, start - first + size - reach)
+        parts.append((np.asarray(costs)[kept], np.asarray(starts)[kept] + first))
+    costs, starts = (np.concatenate(part)[: len(stream)] for part in zip(*parts, strict=True))
+    return costs, starts
+
+
+def _distinct(
+    costs: np.ndarray, starts: np.ndarray, threshold: float
+) -> Iterator[tuple[int, int, float]]:
+    """Local minima, without those that lie over a quarter within cheaper ones."""
+    padded = np.r_[np.inf, costs, np.inf]
+    ends = np.flatnonzero((costs < threshold) & (costs <= padded[:-2]) & (costs < padded[2:]))
+    taken = np.zeros(len(costs), bool)
+    for end in ends[np.argsort(costs[ends], kind="stable")]:
+        if taken[starts[end] : end + 1].mean() <= 0.25:
+            taken[starts[end] : end + 1] = True
+            yield int(starts[end]), int(end) + 1, float(costs[end])
