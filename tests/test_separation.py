@@ -142,6 +142,22 @@ def test_a_unit_mask_gives_back_the_song(rate, monkeypatch):
     assert_allclose(result.voice, samples, atol=1e-5)
 
 
+def test_the_stereo_filter_is_the_posterior_mean():
+    rng, shape = np.random.default_rng(0), (3, 40, 5)
+    spectra = (rng.normal(size=shape) + 1j * rng.normal(size=shape)).cumsum(0).astype("complex64")
+    mask = rng.random(shape[1:], "f")
+    voice, backing = (
+        np.einsum("ctf,dtf->fcd", spectra * share, spectra.conj() * share)
+        for share in (mask, 1 - mask)
+    )
+    voice = voice.sum(0) / voice.sum(0).trace() + 1e-3 * np.eye(3)
+    found = masking.wiener(spectra, mask)
+    for (frame, index), share in np.ndenumerate(mask):
+        other = backing[index] / backing[index].trace() + 1e-3 * np.eye(3)
+        solved = np.linalg.solve(share * voice + (1 - share) * other, spectra[:, frame, index])
+        assert_allclose(found[:, frame, index], share * voice @ solved, atol=1e-4)
+
+
 def test_the_default_tracker_finds_the_voice(song, separated):
     assert_allclose(separated.voice + separated.accompaniment, song[0] + song[1], atol=1e-6)
     assert pitch_accuracy(separated.melody, song.melody) > 0.8

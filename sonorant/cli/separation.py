@@ -40,7 +40,7 @@ def separate(
             from sonorant.plots.separation import write_picture
 
             write_picture(Path(f"{stem}.png"), outputs)
-    typer.echo(f"Wrote the voice, accompaniment and melody of {len(recordings)} songs to {out}")
+    typer.echo(f"Wrote each song's voice, accompaniment and melody to {out}")
 
 
 @app.command()
@@ -65,4 +65,6 @@ def train_separation(
         manifest, voice_channel=voice_channel, steps=steps, seed=seed
     )
     storage.save_tracker(tracker, out, overwrite)
-    typer.echo(f"Trained on {tracker.training['songs']} songs and saved the tracker to {out}")
+    typer.echo(
+        f"Trained on {tracker.training['seconds']:.0f} s of song, and saved the tracker to {out}"
+    )

@@ -82,7 +82,7 @@ class SourceFilterNMF(eqx.Module):
     iterations: int = 20
     floor: float = 1e-3
     concentration: float = 1.0
-    rate: float = 1e-3
+    rate: float = 1e-5
 
     def __check_init__(self) -> None:
         if min(self.num_filters, self.num_bumps - 1, self.num_spectra, self.iterations) < 1:

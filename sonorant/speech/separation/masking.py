@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from sonorant.data.melodies import UNVOICED, Melody
 from sonorant.data.recording import Recording
@@ -43,8 +44,8 @@ def modelled_power(spectra: Spectra) -> tuple[Float[np.ndarray, "frames bins"], 
 def _mask(
     model: SourceFilterNMF,
     start: Factors,
-    power: Float[ArrayLike, "frames bins"],
-    audible: Bool[ArrayLike, " frames"],
+    power: Float[Array, "frames bins"],
+    audible: Bool[Array, " frames"],
     f0: Float[Array, " frames"],
     hissing: Bool[Array, " frames"],
 ) -> Float[Array, "frames bins"]:
@@ -53,9 +54,7 @@ def _mask(
     combs = glottal_spectra(jnp.nan_to_num(f0, nan=100)[:, None] * _DETUNINGS[None], sweep[:, None])
     hiss = hissing[:, None, None] * _HISS[None, None]
     sources = jnp.where(jnp.isnan(f0)[:, None, None], hiss, combs)
-    voice, accompaniment = model.variances(
-        model.fit(start, sources, *map(jnp.asarray, (power, audible))), sources
-    )
+    voice, accompaniment = model.variances(model.fit(start, sources, power, audible), sources)
     return voice / (voice + accompaniment)
 
 
@@ -63,6 +62,35 @@ def _widened(mask: np.ndarray, bins: int) -> np.ndarray:
     """Above the model's band, a frame keeps the mean of its top 2 kHz."""
     top = mask[:, -BINS // 4 :].mean(1, keepdims=True)
     return np.c_[mask[:, :bins], np.repeat(top, max(0, bins - BINS), 1)]
+
+
+def wiener(spectra: Spectra, mask: Float[np.ndarray, "frames bins"]) -> Spectra:
+    """The voice's posterior mean, given its share of the power.
+
+    Between channels, the voice has one covariance and the accompaniment has one for each bin.
+    Both are estimated from the masked spectra, so a panned instrument can be cancelled.
+    """
+    if len(spectra) == 1:
+        return spectra * mask
+    scale = abs(spectra).max() + np.float32(1e-30)
+    mixture, share = np.ascontiguousarray(spectra.transpose(2, 0, 1)) / scale, mask.T[:, None]
+
+    def scatter(part: np.ndarray) -> np.ndarray:
+        return (part @ part.conj().mT).astype(complex)
+
+    def covariance(sums: np.ndarray) -> np.ndarray:
+        total = np.trace(sums, axis1=-2, axis2=-1).real[..., None, None]
+        return sums / (total + 1e-30) + 1e-3 * np.eye(len(spectra))
+
+    voice = covariance(scatter(mixture * share).sum(0))
+    root = np.linalg.cholesky(covariance(scatter(mixture * (1 - share))))
+    # In the basis that makes both diagonal, each channel has a scalar gain.
+    whitening = np.linalg.inv(root)
+    ratios, basis = np.linalg.eigh(whitening @ voice @ whitening.conj().mT)
+    into, back = (m.astype(spectra.dtype) for m in (basis.conj().mT @ whitening, root @ basis))
+    weighted = share * ratios[..., None].astype(np.float32)
+    gains = weighted / (weighted + (1 - share))
+    return (back @ (into @ mixture * gains)).transpose(1, 2, 0) * scale
 
 
 def voice_blocks(
@@ -79,11 +107,13 @@ def voice_blocks(
         # Where the hop had to be rounded, the bins are not quite the model's.
         f0 = (here.f0 * SPACING / transform.frequencies[1]).astype(np.float32)
         hissing = (here.states == UNVOICED) | maximum_filter1d(here.voiced, 2 * _CONSONANT + 1)
-        mask = np.array(_mask(model, start, *modelled_power(spectra), f0, hissing))
-        # The frames whose windows cross a join keep one mask on both sides, so it does not click.
+        power, audible = modelled_power(spectra)
+        mask = np.asarray(_mask(model, start, *jax.device_put((power, audible, f0, hissing))))
+        voice = wiener(spectra, _widened(mask, spectra.shape[2]))
+        # The frames whose windows cross a join are the same on both sides, so it does not click.
         if shared is not None:
-            mask[block.kept.start - 1 :][:3] = shared
-        shared = mask[block.kept.stop - 1 :][:3]
-        samples = transform.invert(spectra * _widened(mask, spectra.shape[2]))
+            voice[:, block.kept.start - 1 :][:, :3] = shared
+        shared = voice[:, block.kept.stop - 1 :][:, :3]
+        samples = transform.invert(voice)
         length = min(block.stop * hop, recording.length) - block.start * hop
         yield samples[block.kept.start * hop :][:length]
