@@ -33,6 +33,7 @@ from sonorant.speech.articulation.corpus import cepstra_of, recordings_of
 DEVELOPMENT = "--development" in sys.argv
 TRAIN, TEST = (range(1, 10), range(10, 13)) if DEVELOPMENT else (range(1, 13), range(13, 17))
 SENSORS = ("upper_lip", "lower_lip", "tongue_root", "tongue_middle", "tongue_tip")
+THRESHOLDS = (0.3, 0.35, 0.4, 0.45, 0.5)
 COLUMNS = [f"{sensor}_{axis}" for sensor in SENSORS for axis in "xz"]
 
 
@@ -134,6 +135,7 @@ def repair():
     for name, columns, axes in (("5, X and Z", COLUMNS, 2), ("7, X, Y and Z", None, 3)):
         rng = np.random.default_rng(0)
         known, truth = (np.vstack([t.values for t in tracks(s, columns)]) for s in (TRAIN, TEST))
+        truth = np.tile(truth, (3, 1))
         faulty, kinds = plant(rng, truth, axes)
         for source, frames in {
             "clean training texts": known,
@@ -194,9 +196,6 @@ def spotting_row(name, searches):
     row(name, *cells)
 
 
-THRESHOLDS = (0.25, 0.3, 0.35, 0.4, 0.45)
-
-
 def digit_searches(analyze, across=False):
     """One take of each digit and speaker, sought among 240 other words in a random order."""
     first, folder = 0 if DEVELOPMENT else 25, corpus("fsdd") / "recordings"
@@ -227,7 +226,7 @@ def sentence_searches(sequences):
 
 def spotting():
     def cepstra(samples):
-        return AudioFeatures(deltas=1)(samples, 8000)
+        return AudioFeatures(deltas=0)(samples, 8000)
 
     def moved(samples):
         return inverter().invert((samples, 8000))[0].mean

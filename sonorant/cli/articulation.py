@@ -1,4 +1,4 @@
-"""The commands `train-inversion`, `invert`, `articulate` and `repair-sensors`."""
+"""The commands `train-inversion`, `invert`, `articulate`, `repair-sensors` and `spot`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -113,6 +113,26 @@ def repair_sensors(
     data = load_articulation(inputs, _names(columns))
     _check_folder(out, list(data.names), ["csv"], overwrite)
     typer.echo(write_repairs(out, data, learn_shapes(data, axes=axes, seed=seed).repair(data)))
+
+
+@app.command()
+def spot(
+    template: Annotated[Path, Argument(help="One example of the word: movements or audio.")],
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Files of the same kind.")],
+    out: Annotated[Path, Option(help="A CSV file for the matches, best first.")],
+    threshold: Annotated[
+        float | None, Option(help="0 is a copy and 1 chance; default 0.4.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Find a word wherever it is said, by dynamic time warping."""
+    from sonorant.data.writing import check_files_free
+    from sonorant.speech.articulation import spotting
+
+    check_files_free([out], overwrite)
+    matches = spotting.spot(template, inputs, **given(threshold=threshold))
+    spotting.write_matches(out, matches)
+    typer.echo(f"Wrote {len(matches)} matches to {out}")
 
 
 def _check_folder(out: Path, names: list[str], suffixes: list[str], overwrite: bool) -> None:

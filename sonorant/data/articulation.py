@@ -131,7 +131,9 @@ def _read_table(path: Path) -> Track:
     clocks = {c: match for c in table.cells if (match := _CLOCK.fullmatch(column_key(c)))}
     clock = next(iter(clocks), None) or table.find("time")
     others = [c for c in table.cells if c not in clocks and not _COUNTER.fullmatch(column_key(c))]
-    channels = [column for column in others if not table.is_text(column)]
+    # Recovered and repaired tables have these beside each coordinate.
+    notes = {f"{column_key(column)}_{kind}" for column in others for kind in ("sd", "changed")}
+    channels = [c for c in others if column_key(c) not in notes and not table.is_text(c)]
     if not channels:
         raise ValueError(f"{path}: has no column of coordinates")
     rows = table.numbers([clock, *channels])[~table.rows_without_values()]

@@ -1,11 +1,15 @@
 """What a fitted factor model says about single frames, in closed form and in the data's units."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from sonorant.data.notices import SonorantWarning
+from sonorant.inference.fitting import fit
+from sonorant.inference.model import AbstractModel
 from sonorant.inference.result import Fit
 from sonorant.kernels.numerics import LOG_2PI
 
@@ -43,13 +47,13 @@ class FactorDensity(NamedTuple):
     noise: Float[np.ndarray, "components features"]
 
     @classmethod
-    def of(cls, fit: Fit) -> "FactorDensity":
+    def of(cls, result: Fit) -> "FactorDensity":
         """The density at the `parameters` of a fit of PCA, a factor analyser or their mixture."""
-        if fit.model.name not in ("ppca", "factor-analyzer", "factor-mixture"):
-            raise ValueError(f"a fit of {fit.model.name} is not a density of single frames")
-        parts = [fit.parameters[f"emission{part}"] for part in ("_bias", "", "_variances")]
-        if "weights" in fit.parameters:
-            return cls(fit.parameters["weights"], *parts)
+        if result.model.name not in ("ppca", "factor-analyzer", "factor-mixture"):
+            raise ValueError(f"a fit of {result.model.name} is not a density of single frames")
+        parts = [result.parameters[f"emission{part}"] for part in ("_bias", "", "_variances")]
+        if "weights" in result.parameters:
+            return cls(result.parameters["weights"], *parts)
         return cls(np.ones(1), *(part[None] for part in parts))
 
     @classmethod
@@ -139,6 +143,19 @@ class FactorDensity(NamedTuple):
                 distance -= np.einsum("cnk,cnk->cn", pulls, factors)
                 joint = np.log(self.weights) + (volume - distance.T) / 2
                 yield rows, seen, joint, factors, covariance
+
+
+def rough_density(
+    model: AbstractModel, frames: Frames, rng: np.random.Generator, iterations: int
+) -> FactorDensity:
+    """One start, stopped early. Several of these together predict better than one polished fit."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SonorantWarning)
+        seed = int(rng.integers(2**31))
+        result = fit(
+            model, frames, seed=seed, progress=False, max_iterations=iterations, restarts=1
+        )
+    return FactorDensity.of(result)
 
 
 def _normalize(joint: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,6 @@
 """Finding and mending swapped and lost sensors, by comparing explanations of each frame."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,17 +11,16 @@ from jaxtyping import Bool, Float, Int
 
 from sonorant.data.articulation import load_articulation, sensors_of, write_articulation
 from sonorant.data.dataset import Dataset
-from sonorant.data.notices import SonorantWarning
-from sonorant.inference.fitting import fit
-from sonorant.models.factor_density import FactorDensity, Frames
+from sonorant.models.factor_density import FactorDensity, Frames, rough_density
 from sonorant.models.factors import MixtureOfFactorAnalyzers
 
 MAX_SENSORS = 32
 # The prior shares of frames that are clean, have a swap, and have a lost sensor.
 _CLEAN, _SWAPPED, _LOST = 0.97, 0.01, 0.02
 _MOST_FAULTS = 3
-_LEAST_FRAMES, _MOST_FRAMES, _FRAMES_PER_COMPONENT, _MOST_COMPONENTS = 50, 20_000, 1000, 8
-_WIDTH, _SHARE = 2.0, 0.02
+_LEAST_FRAMES, _MOST_FRAMES, _FRAMES_PER_COMPONENT, _MOST_COMPONENTS = 50, 12_000, 500, 10
+_MEMBERS = 4
+_TAIL_WIDTH, _TAIL_SHARE = 2.0, 0.25
 
 
 class Repair(NamedTuple):
@@ -127,7 +125,8 @@ def learn_shapes(
             f"{data.names[0]}: learning shapes needs {_LEAST_FRAMES} values of each coordinate, "
             f"but {data.feature_names[counts.argmin()]} has {counts.min()}"
         )
-    frames = np.random.default_rng(seed).permutation(frames)[:_MOST_FRAMES]
+    rng = np.random.default_rng(seed)
+    frames = rng.permutation(frames)[:_MOST_FRAMES]
     # Medians make the first judge, since a mixture would give frequent faults a component.
     center = np.nanmedian(frames, 0)
     spread = 1.4826 * np.nanmedian(abs(frames - center), 0)
@@ -139,21 +138,20 @@ def learn_shapes(
     shapes = Shapes(rough, data.columns, sensors, region)
     count = int(np.clip(len(frames) // _FRAMES_PER_COMPONENT, 1, _MOST_COMPONENTS))
     model = MixtureOfFactorAnalyzers(components or count, sensors.size * 2 // 3)
-    for _ in range(2):
+    for members in (1, _MEMBERS):
         found = shapes._repair("", frames)
-        faulty = (found.lost | found.swapped).any(1, keepdims=True)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* did not converge", SonorantWarning)
-            clean = np.where(faulty, np.nan, frames)
-            result = fit(model, clean, seed=seed, restarts=1, max_iterations=60)
-        shapes = replace(shapes, density=_with_tails(FactorDensity.of(result)))
+        clean = np.where((found.lost | found.swapped).any(1, keepdims=True), np.nan, frames)
+        fits = [rough_density(model, clean, rng, 20) for _ in range(members)]
+        shapes = replace(shapes, density=_with_tails(FactorDensity.pool(fits)))
     return shapes
 
 
 def _with_tails(density: FactorDensity) -> FactorDensity:
-    """Add a rare, wider copy of each component: new sentences bring new shapes."""
+    """Add a wider copy of each component: new sentences bring new shapes."""
     weights, centers, loadings, noise = density
-    wide = FactorDensity(_SHARE * weights, centers, _WIDTH * loadings, _WIDTH**2 * noise)
+    wide = FactorDensity(
+        _TAIL_SHARE * weights, centers, _TAIL_WIDTH * loadings, _TAIL_WIDTH**2 * noise
+    )
     return FactorDensity.pool([density, wide])
 
 
@@ -182,8 +180,6 @@ def write_repairs(folder: Path, data: Dataset, repairs: Sequence[Repair]) -> str
         table: dict[str, np.ndarray] = {}
         for suffix, part in (("", repair.values), ("_sd", repair.sd), ("_changed", repair.changed)):
             table |= {name + suffix: v for name, v in zip(data.feature_names, part.T, strict=True)}
-        table |= {"swapped": repair.swapped.sum(1), "lost": repair.lost.sum(1)}
-        table["fault_probability"] = repair.fault_probability
         write_articulation(folder / f"{repair.name}.csv", np.asarray(times), table)
     swapped, lost, changed = np.sum(
         [[part.any(1).sum() for part in (r.swapped, r.lost, r.changed)] for r in repairs], 0

@@ -1,11 +1,17 @@
 """Finding a word in a stream from one example of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sonorant.data.articulation import load_articulation
+from sonorant.data.audio import AUDIO_SUFFIXES
+from sonorant.data.dataset import Dataset
+from sonorant.data.features import AudioFeatures
+from sonorant.data.loading import load
+from sonorant.data.writing import as_text, write_csv
 from sonorant.inference.parts import check_positive
 from sonorant.kernels import warp_template
 
@@ -15,23 +21,27 @@ _LEAST_WINDOW = 2048
 
 
 class Match(NamedTuple):
-    """Frames `start` to `stop` of a sequence. `cost` is 0 for a copy, and 1 for random frames."""
+    """Frames `start` to `stop` of a sequence. `cost` is 0 for a copy, and 1 for random frames.
+
+    `seconds` are the times of its first and last frame, if the sequence has times.
+    """
 
     sequence: str
     start: int
     stop: int
     cost: float
+    seconds: tuple[float, float] | None = None
 
 
-def spot(template: Any, streams: Any, threshold: float = 0.35, penalty: float = 0.1) -> list[Match]:
+def spot(template: Any, streams: Any, threshold: float = 0.4, penalty: float = 0.3) -> list[Match]:
     """Every stretch of the `streams` whose cost is under `threshold`, cheapest first.
 
-    Both are articulation or features at one frame rate: files, tracks, Datasets or arrays. A match
-    may be up to twice as long as the template, and pays `penalty` for each frame held or skipped.
+    Both are audio files, or else articulation or any features at one frame rate. A match may be
+    up to twice as long as the template, and pays `penalty` for each frame held or skipped.
     """
     check_positive("threshold", threshold)
     check_positive("penalty", penalty, or_zero=True)
-    example, data = load_articulation(template), load_articulation(streams)
+    example, data = _load(template, streams)
     data = data.with_columns(example.columns, "the template")
     name, word = example.names[0], example[0]
     if len(example) > 1 or not 2 <= len(word) <= MAX_TEMPLATE_FRAMES or np.isnan(word).all():
@@ -41,7 +51,7 @@ def spot(template: Any, streams: Any, threshold: float = 0.35, penalty: float = 
             f"{data.names[0]}: has {data.num_features} features, but the template has "
             f"{example.num_features}"
         )
-    clocks = [*(example.times or ()), *(data.times or ())]
+    clocks = [times for part in (example, data) for times in part.times or [None] * len(part)]
     steps = [np.median(np.diff(t)) for t in clocks if t is not None and t.size > 1]
     if steps and max(steps) > 1.25 * min(steps):
         raise ValueError(f"{name}: the template and the streams must share one frame rate")
@@ -51,10 +61,27 @@ def spot(template: Any, streams: Any, threshold: float = 0.35, penalty: float = 
     # In these units, the template's mean squared distance from a random frame is 1.
     scale *= np.sqrt(1 + np.nanmean(((word - center) / scale) ** 2))
     matches = []
-    for sequence, frames in zip(data.names, data, strict=True):
+    for sequence, frames, times in zip(data.names, data, clocks[1:], strict=True):
         costs, starts = _warp((word - center) / scale, (frames - center) / scale, penalty)
-        matches += [Match(sequence, *found) for found in _distinct(costs, starts, threshold)]
+        for start, stop, cost in _distinct(costs, starts, threshold):
+            seconds = None if times is None else (float(times[start]), float(times[stop - 1]))
+            matches.append(Match(sequence, start, stop, cost, seconds))
     return sorted(matches, key=lambda match: match.cost)
+
+
+def write_matches(path: Path, matches: Iterable[Match]) -> None:
+    rows = (
+        [as_text(match.sequence), *np.round(match.seconds or [np.nan] * 2, 4), f"{match.cost:.4f}"]
+        for match in matches
+    )
+    write_csv(path, ["sequence", "start", "end", "cost"], rows)
+
+
+def _load(template: Any, streams: Any) -> tuple[Dataset, Dataset]:
+    if isinstance(template, str | Path) and Path(template).suffix.lower() in AUDIO_SUFFIXES:
+        example = load(template, features=AudioFeatures(deltas=0))
+        return example, load(streams, features=example.settings.audio)
+    return load_articulation(template), load_articulation(streams)
 
 
 def _warp(word: np.ndarray, stream: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray]:

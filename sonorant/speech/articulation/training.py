@@ -1,6 +1,5 @@
 """Learning the joint density of sound and movement, and how far to trust it."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +8,9 @@ from tqdm.auto import tqdm
 
 from sonorant.data.clustering import cluster
 from sonorant.data.dataset import Dataset, column_key
-from sonorant.data.notices import SonorantWarning, listing, notify
-from sonorant.inference.fitting import fit
+from sonorant.data.notices import listing, notify
 from sonorant.inference.parts import check_count
-from sonorant.models.factor_density import FactorDensity
+from sonorant.models.factor_density import rough_density
 from sonorant.models.factors import MixtureOfFactorAnalyzers
 from sonorant.speech.articulation.context import Context
 from sonorant.speech.articulation.corpus import align, read_pairs
@@ -66,12 +64,7 @@ def train_inversion(
     samples = _samples(rng, pieces, folds, coordinates)
     hidden = None if progress is None else not progress
     for fold, frames in enumerate(tqdm(samples, unit="mixture", disable=hidden, leave=False)):
-        with warnings.catch_warnings():
-            # Stopping early is meant, and the joint vector's columns mean nothing to the user.
-            warnings.simplefilter("ignore", SonorantWarning)
-            settings: dict[str, Any] = {"max_iterations": iterations, "restarts": 1}
-            result = fit(model, frames, seed=int(rng.integers(2**31)), progress=False, **settings)
-        densities.append(FactorDensity.of(result))
+        densities.append(rough_density(model, frames, rng, iterations))
         for index in np.flatnonzero(folds == fold):
             paths.append(follow(densities[-1:], pieces[index][:, : context.size]))
             truths.append(pieces[index][:, coordinates])
