@@ -166,7 +166,7 @@ def _band_cosines(num_bands: int, count: int) -> Float[np.ndarray, "bands+2 coun
 def _plp(
     power: Float[np.ndarray, "frames bands"], rate: int, count: int
 ) -> Float[np.ndarray, "frames cepstra"]:
-    """Perceptual linear prediction (Hermansky, 1990): the cepstra of an all-pole fit to loudness.
+    """Perceptual linear prediction: the cepstra of an all-pole fit to loudness.
 
     The first is left at zero.
     """

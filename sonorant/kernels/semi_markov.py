@@ -1,4 +1,4 @@
-"""Exact inference when each visit to a node emits a whole segment of frames (Yu, 2010).
+"""Exact inference when each visit to a node emits a whole segment of frames.
 
 The paths are those of a `Graph`, but an arc is taken once per segment, so `log_stay` leads to
 another segment of the same node. `log_segment[t, d, k]` scores the d + 1 frames that *end* at

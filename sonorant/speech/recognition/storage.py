@@ -21,7 +21,7 @@ from sonorant.speech.recognition.ldm.settings import SegmentTraining
 from sonorant.speech.recognition.recognizer import Recognizer
 from sonorant.speech.recognition.settings import Training
 from sonorant.speech.recognition.structural import (
-    Discriminant,
+    Classifier,
     StructureRecognizer,
     StructureTraining,
 )
@@ -130,10 +130,16 @@ def _segments(description: dict[str, Any], arrays: Arrays) -> SegmentRecognizer:
 def _structures(description: dict[str, Any], arrays: Arrays) -> StructureRecognizer:
     settings, texts = StructureTraining(**description["settings"]), description["texts"]
     features = AudioFeatures(**description["features"])
-    discriminant = _group(Discriminant, "discriminant", arrays)
-    if discriminant.weights.shape != (settings.vector_size(features), len(texts)):
+    classifier = _group(Classifier, "classifier", arrays)
+    size, count = settings.vector_size(features), len(classifier.examples)
+    if [part.shape for part in classifier] != [
+        (size,),
+        (size,),
+        (count, size),
+        (count, len(texts)),
+    ]:
         raise ValueError("its weights do not fit its words")
-    return StructureRecognizer(settings, features, texts, discriminant)
+    return StructureRecognizer(settings, features, texts, classifier)
 
 
 _ASSEMBLERS: dict[str, Any] = {

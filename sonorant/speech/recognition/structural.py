@@ -21,61 +21,63 @@ from sonorant.speech.recognition.base import (
 )
 from sonorant.speech.recognition.units import check_transcripts
 from sonorant.speech.structure import extraction
-from sonorant.speech.structure.events import Events, covariance_of, streams
+from sonorant.speech.structure.events import Events, streams
 
-# Utterances times the entries of a structure vector.
-_MOST_VALUES = 200_000_000
-_SHRINKAGE = 0.5
+# Utterances times the entries of a structure vector; and utterances, whose square is solved.
+_MOST_VALUES, _MOST_EXAMPLES = 100_000_000, 10_000
+# The energy's two streams count three times, since the cepstra have many more.
+_ENERGY_COPIES = 3
+_RIDGE = 0.1
+_GROUP = 1024
 
 
 @dataclass(frozen=True)
 class StructureTraining:
     """See docs/structure.md. The `seed` has no effect, since nothing is drawn."""
 
-    events: int = 20
+    events: int = 12
     width: int = 2
     deltas: bool = True
-    iterations: int = 10
-    shrinkage: float = _SHRINKAGE
+    energy: bool = True
+    iterations: int = 5
     seed: int = 0
 
     def __post_init__(self) -> None:
         check_count("events", self.events, 2, extraction.MAX_EVENTS)
         check_count("width", self.width)
         check_count("iterations", self.iterations)
-        if not 0 < self.shrinkage <= 1:
-            raise ValueError(f"shrinkage must be above 0 and at most 1, not {self.shrinkage}")
 
     def vector_size(self, features: AudioFeatures) -> int:
-        count = len(streams(features.num_cepstra - 1, self.width)) * (1 + self.deltas)
-        return count * self.events * (self.events - 1) // 2
+        count = len(streams(features.num_cepstra - 1, self.width)) + _ENERGY_COPIES * self.energy
+        return count * (1 + self.deltas) * self.events * (self.events - 1) // 2
 
 
-class Discriminant(NamedTuple):
-    """Words are Gaussian with one covariance, so their log odds are linear in the vector."""
+class Classifier(NamedTuple):
+    """Kernel ridge regression of each word's indicator, with a Gaussian kernel.
 
-    weights: Float[np.ndarray, "entries words"]
-    biases: Float[np.ndarray, " words"]
+    One Gaussian for each word does worse, since speakers time a word differently.
+    """
+
+    center: Float[np.ndarray, " entries"]
+    scale: Float[np.ndarray, " entries"]
+    examples: Float[np.ndarray, "examples entries"]
+    weights: Float[np.ndarray, "examples words"]
 
     @classmethod
-    def fit(cls, vectors: np.ndarray, words: np.ndarray, shrinkage: float) -> "Discriminant":
-        """The covariance moves towards its diagonal by `shrinkage`; 1 ignores correlations."""
-        means = np.array([vectors[words == word].mean(0) for word in range(words.max() + 1)])
-        center, residuals = means.mean(0), vectors - means[words]
-        # One example of each word has no spread of its own.
-        scale = np.sqrt((residuals**2).mean(0) + 1e-2 * vectors.var(0) + 1e-12)
-        spread = residuals / scale * np.sqrt((1 - shrinkage) / (shrinkage * len(vectors)))
-        targets = ((means - center) / scale).T
-        if len(spread) < spread.shape[1]:
-            inner = spread @ spread.T + np.eye(len(spread))
-            weights = targets - spread.T @ np.linalg.solve(inner, spread @ targets)
-        else:
-            weights = np.linalg.solve(spread.T @ spread + np.eye(len(targets)), targets)
-        weights = weights / (shrinkage * scale[:, None])
-        return cls(weights, -((means + center).T * weights).sum(0) / 2)
+    def fit(cls, vectors: np.ndarray, words: np.ndarray) -> "Classifier":
+        center, scale = vectors.mean(0), np.sqrt((vectors.var(0) + 1e-12) * vectors.shape[1])
+        examples = (vectors - center) / scale
+        kernel = _kernel(examples, examples)
+        kernel[np.diag_indices_from(kernel)] += _RIDGE
+        return cls(center, scale, examples, np.linalg.solve(kernel, np.eye(words.max() + 1)[words]))
 
-    def choose(self, vectors: np.ndarray) -> np.ndarray:
-        return (vectors @ self.weights + self.biases).argmax(-1)
+    def scores(self, vectors: np.ndarray) -> Float[np.ndarray, "utterances words"]:
+        return _kernel((vectors - self.center) / self.scale, self.examples) @ self.weights
+
+
+def _kernel(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    logs = first @ second.T - (first**2).sum(1)[:, None] / 2 - (second**2).sum(1) / 2
+    return np.exp(logs, dtype=float)
 
 
 def structure_vectors(
@@ -86,20 +88,32 @@ def structure_vectors(
     usable, reasons = {}, []
     for index, utterance in enumerate(manifest):
         try:
-            speech = extraction.speech_in(utterance, manifest.features)
-            covariance_of(differences(speech.frames), utterance.name)
-            usable[index] = speech
+            usable[index] = extraction.speech_in(utterance, manifest.features)
+        except ValueError as error:
+            reasons.append(error)
+    found = extraction.aligned([*usable.values()], settings.events, settings.iterations, progress)
+    vectors = {}
+    for index, (speech, shares) in zip(usable, found, strict=True):
+        try:
+            vectors[index] = _vector(speech, shares, settings, manifest.utterances[index].name)
         except ValueError as error:
             reasons.append(error)
     if reasons:
         notify(f"Left out: {listing(reasons, 5)}.")
-    names, vectors = [""] * settings.events, {}
-    found = extraction.aligned([*usable.values()], settings.events, settings.iterations, progress)
-    for index, (speech, shares) in zip(usable, found, strict=True):
-        parts = [speech.frames, differences(speech.frames)][: 1 + settings.deltas]
-        vector = np.concatenate([Events.of(names, p, shares).vector(settings.width) for p in parts])
-        vectors[index] = vector
     return vectors
+
+
+def _vector(
+    speech: extraction.Speech, shares: np.ndarray, settings: StructureTraining, name: str
+) -> np.ndarray:
+    def of(frames: np.ndarray, width: int) -> list[np.ndarray]:
+        orders = [frames, differences(frames)][: 1 + settings.deltas]
+        return [Events.of([""] * settings.events, f, shares, name).vector(width) for f in orders]
+
+    energy = of(np.asarray(speech.levels)[:, None], 1) if settings.energy else []
+    return np.concatenate(
+        of(speech.frames, settings.width) + _ENERGY_COPIES * energy, dtype=np.float32
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,7 +124,7 @@ class StructureRecognizer(AbstractRecognizer):
     settings: StructureTraining
     features: AudioFeatures
     texts: Sequence[str]
-    discriminant: Discriminant
+    classifier: Classifier
 
     def recognize(
         self,
@@ -128,27 +142,26 @@ class StructureRecognizer(AbstractRecognizer):
             raise ValueError(
                 f"structure chooses among whole utterances, and takes no {listing(unused)}"
             )
-        manifest = read_manifest(manifest, "test")
-        _check_size(manifest, self.settings, self.features)
-        vectors = structure_vectors(manifest.analyzed(self.features), self.settings, progress)
-        found = {
-            index: self.texts[int(self.discriminant.choose(v))] for index, v in vectors.items()
-        }
-        return [found.get(index, "") for index in range(len(manifest))]
+        scores = self.scores(manifest, progress=progress)
+        return ["" if np.isnan(own[0]) else self.texts[own.argmax()] for own in scores]
+
+    def scores(
+        self, manifest: Source, *, progress: bool | None = None
+    ) -> Float[np.ndarray, "utterances words"]:
+        """Near 1 for the text that was said and 0 for the rest; NaN if there is no structure."""
+        manifest = read_manifest(manifest, "test").analyzed(self.features)
+        scores = np.full((len(manifest), len(self.texts)), np.nan)
+        for start in range(0, len(manifest), _GROUP):
+            group = replace(manifest, utterances=manifest.utterances[start : start + _GROUP])
+            if vectors := structure_vectors(group, self.settings, progress):
+                found = self.classifier.scores(np.array([*vectors.values()]))
+                scores[start + np.array([*vectors])] = found
+        return scores
 
     def __repr__(self) -> str:
         return (
             f"StructureRecognizer({len(self.texts)} words, {self.settings.events} events, "
             f"streams of {self.settings.width}, {self.features.rate} Hz)"
-        )
-
-
-def _check_size(manifest: Manifest, settings: StructureTraining, features: AudioFeatures) -> None:
-    most = _MOST_VALUES // settings.vector_size(features)
-    if len(manifest) > most:
-        raise ValueError(
-            f"{len(manifest)} utterances are too many for structures of this size; give at most "
-            f"{most}, or use fewer events"
         )
 
 
@@ -169,7 +182,10 @@ def train_structure(
         features = replace(extraction.FEATURES, kind=features or "mfcc")
     extraction.check_features(features)
     check_transcripts(manifest, None)
-    _check_size(manifest, settings, features)
+    if len(manifest) > (
+        most := min(_MOST_EXAMPLES, _MOST_VALUES // settings.vector_size(features))
+    ):
+        raise ValueError(f"structures of this size allow {most} utterances, not {len(manifest)}")
     said = [" ".join(utterance.words or ()) for utterance in manifest]
     if any(" " in text for text in said):
         notify("A structure recogniser knows only whole transcripts, and cannot combine words.")
@@ -179,6 +195,6 @@ def train_structure(
     if len(spellings) < 2:
         raise ValueError("structure needs usable recordings of at least two different words")
     keys, words = np.unique([word_key(said[index]) for index in vectors], return_inverse=True)
-    discriminant = Discriminant.fit(np.array([*vectors.values()]), words, settings.shrinkage)
+    classifier = Classifier.fit(np.array([*vectors.values()]), words)
     texts = [spellings[key] for key in keys]
-    return StructureRecognizer(settings, manifest.features or features, texts, discriminant)
+    return StructureRecognizer(settings, manifest.features or features, texts, classifier)

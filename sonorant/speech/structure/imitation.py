@@ -30,7 +30,7 @@ def imitate(
     anchors: Events,
     *,
     width: int | None = None,
-    strength: float = 0.1,
+    strength: float = 1.0,
     covariances: Float[np.ndarray, "events features features"] | None = None,
     restarts: int = 3,
     seed: int = 0,

@@ -30,7 +30,7 @@ from sonorant.speech.recognition.scoring import WordErrors, word_errors
 from sonorant.speech.recognition.units import Units
 
 # The first frames of a segment score badly, so without a reward phones are deleted.
-_PHONE_PENALTY = -12.0
+_PHONE_DECODING = {"lm_weight": 6.0, "word_penalty": -12.0}
 
 
 def with_phones_as_words(manifest: Manifest, tier: str | None) -> Manifest:
@@ -47,7 +47,8 @@ def with_phones_as_words(manifest: Manifest, tier: str | None) -> Manifest:
 
 
 def check_size(manifest: Manifest, networks: Sequence[Network], models: int, longest: int) -> None:
-    check_searchable(manifest, [len(n.states) + 2 * models * longest for n in networks])
+    """The table of segments is held in a few copies, beside the search's own floats."""
+    check_searchable(manifest, [len(n.states) + 4 * models * longest for n in networks])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +78,7 @@ class SegmentRecognizer(AbstractSearchRecognizer):
             raise ValueError("to classify, train on label files with no lexicon and one state")
         decoding = self._decoding(settings)
         manifest = read_manifest(manifest, "test").analyzed(self.features)
-        check_searchable(manifest, [2 * self.acoustics.log_durations.size] * len(manifest))
+        check_searchable(manifest, [4 * self.acoustics.log_durations.size] * len(manifest))
         names, keys = ("", *self.units.phones), {p: key for key, p in self.spellings.items()}
         # The end of an utterance stands in for silence.
         prior = np.array([self.bigram.unigrams[keys.get(name, "</s>")] for name in names])
@@ -122,7 +123,7 @@ class SegmentRecognizer(AbstractSearchRecognizer):
         if settings.pop("adapt", None) not in (None, "none"):
             notify("An ldm recogniser does not adapt, so adapt has no effect.")
         check_settings(self.model, SegmentDecoding, settings)
-        return SegmentDecoding(**{"word_penalty": _PHONE_PENALTY * self.of_phones} | settings)
+        return SegmentDecoding(**(_PHONE_DECODING if self.of_phones else {}) | settings)
 
     def _frames(self, manifest: Manifest) -> list[np.ndarray]:
         return normalized(manifest, self.settings.normalize, self.encoding)

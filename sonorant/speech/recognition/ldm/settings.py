@@ -41,8 +41,10 @@ class SegmentTraining:
 
 @dataclass(frozen=True)
 class SegmentDecoding:
-    lm_weight: float = 6.0
-    word_penalty: float = 0.0
+    """These defaults are for words. A recogniser of phones has its own."""
+
+    lm_weight: float = 14.0
+    word_penalty: float = 10.0
     duration_weight: float = 3.0
 
     def __post_init__(self) -> None:

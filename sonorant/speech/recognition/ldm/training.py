@@ -12,7 +12,7 @@ from sonorant.data.features import AudioFeatures
 from sonorant.data.labels import Label, phone_name
 from sonorant.data.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
 from sonorant.data.manifests import read_manifest
-from sonorant.data.notices import listing
+from sonorant.data.notices import listing, notify
 from sonorant.data.utterances import Manifest
 from sonorant.inference.ascent import Position, at_mode, climb
 from sonorant.inference.driver import begin_stage
@@ -59,6 +59,8 @@ def train_ldm(
         manifest.check_files()
         manifest.read_labels(settings.tier)
     if of_phones:
+        if any(utterance.words for utterance in manifest):
+            notify("With label files and no lexicon, phones are learnt and the text is not used.")
         manifest = with_phones_as_words(manifest, settings.tier)
     check_transcripts(manifest, lexicon)
     settings = replace(
