@@ -143,12 +143,18 @@ def _read_table(path: Path) -> Track:
 
 
 def _bare_numbers(path: Path, width: int, kind: str) -> np.ndarray:
-    from sonorant.data.tables import read_table
+    from sonorant.data.tables import read_text
 
-    table = read_table(path)
-    if table.cells.shape[1] != width:
-        raise ValueError(f"{path}: has {table.cells.shape[1]} columns, but {kind} has {width}")
-    return table.numbers(list(table.cells))[~table.rows_without_values()]
+    rows = {n: line.split() for n, line in enumerate(read_text(path).splitlines(), 1)}
+    for number, row in rows.items():
+        if len(row) not in (0, width):
+            raise ValueError(f"{path}: line {number} has {len(row)} values, but {kind} has {width}")
+    if not any(rows.values()):
+        raise ValueError(f"{path}: is empty")
+    try:
+        return np.array([row for row in rows.values() if row], float)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def _read_microbeam(path: Path) -> Track:
