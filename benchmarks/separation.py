@@ -32,7 +32,7 @@ from sonorant.speech.separation import (
 
 TRAINING = ("abjones", "annar", "bug", "geniusturtle", "Kenshin", "stool", "yifen")
 TEST = ("Ani", "bobon", "fdps", "jmzen", "leon", "titon")
-# Settings are chosen on these training singers, with the tracker trained on the others.
+# For --tune, the tracker is trained on the other training singers and tested on these.
 TUNING = ("annar", "bug", "stool")
 RATIOS = (-5, 0, 5)
 
@@ -107,6 +107,20 @@ def accuracy(tune):
         row(name, *(f"{gain:.2f}" for gain in gains), *(accuracies if melody_of else [""] * 3))
 
 
+def untrained():
+    """What needs no training, on the training singers; and each part given as the whole song."""
+    songs = list(clips(TRAINING))
+    header(f"{len(songs)} training clips", *(f"Gain at {ratio} dB" for ratio in RATIOS))
+    melodies = {"Out of the box": lambda song: track_melody(song, RATE), "True melody": None}
+    for name, melody_of in melodies.items():
+        row(name, *(f"{measure(songs, ratio, melody_of)[0]:.2f}" for ratio in RATIOS))
+    header("Given alone", "Median % of its energy in the voice", "Mean")
+    for part in ("voice", "accompaniment"):
+        alone = [getattr(clip, part) for clip in songs]
+        shares = [100 * separate(samples, RATE).voice.var() / samples.var() for samples in alone]
+        row(part, float(np.median(shares)), float(np.mean(shares)))
+
+
 def speed(minutes):
     """The whole process, on a synthetic stereo song at 44.1 kHz, without and with a cache."""
     rng = np.random.default_rng(0)
@@ -135,6 +149,12 @@ def speed(minutes):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tune", action="store_true", help="use the training singers alone")
+    parser.add_argument("--untrained", action="store_true", help="test on the training singers")
     parser.add_argument("--speed", type=int, nargs="?", const=4, metavar="MINUTES")
     options = parser.parse_args()
-    speed(options.speed) if options.speed else accuracy(options.tune)
+    if options.speed:
+        speed(options.speed)
+    elif options.untrained:
+        untrained()
+    else:
+        accuracy(options.tune)

@@ -1,6 +1,6 @@
 """Synthetic singers and bands, on which the default melody tracker is trained.
 
-Both are drawn far wider than any one style, so that real songs fall inside what they cover.
+Their settings are drawn from wide ranges, so as to cover many styles of real song.
 """
 
 import functools
@@ -162,19 +162,16 @@ def _drums(rng: np.random.Generator, length: int, beat: float) -> Signal:
     track, time = np.zeros(length), np.arange(RATE // 2) / RATE
     # Kick, snare, tom and cymbal: pitch, the centre and share of noise, and strokes per half beat.
     kit = (55, 200, 0.1, 0.3), (190, 2500, 1.0, 0.25), (130, 600, 0.2, 0.08), (400, 7000, 20, 0.8)
-    for pitch, centre, noisiness, density in kit:
+    for (pitch, centre, noisiness, density), level in zip(kit, (1, 1, 1, 0.2), strict=True):
         sweep = pitch * rng.uniform(0.7, 1.4) * (1 + rng.random() * np.exp(-time / 0.04))
         sound = np.sin(2 * np.pi * sweep.cumsum() / RATE)
         sound += noisiness * _noise(rng, len(time), centre * rng.uniform(0.6, 1.2), 1.5)
+        sound *= level / np.hypot(1, noisiness)
         sound *= np.exp(-time / _log_uniform(rng, 0.02, 0.15)) * _log_uniform(rng, 0.2, 1)
         pattern = rng.random(8) < density
         for step in range(int(2 * length / RATE / beat) + 1):
             if pattern[step % 8]:
-                _add(
-                    track,
-                    step * beat / 2,
-                    sound * rng.uniform(0.6, 1) / (1 + 4 * (pitch > 300)) / np.hypot(1, noisiness),
-                )
+                _add(track, step * beat / 2, sound * rng.uniform(0.6, 1))
     return track
 
 
@@ -184,7 +181,7 @@ def _part(
     """A bar for each of the chords whose `roots` are given as degrees of the scale."""
     held = role == "pad" or rng.random() < {"lead": 0.55, "bass": 0.3}.get(role, 0.1)
     play, track = _instrument(rng, held), np.zeros(int(len(roots) * 4 * beat * RATE))
-    lowest = key + 12 * (-2 if role == "bass" else rng.integers(-1, 2) + (role == "lead") / 2 // 1)
+    lowest = key + 12 * (-2 if role == "bass" else rng.integers(-1, 2))
     density = {"pad": 0, "arpeggio": 0.9}.get(role, rng.uniform(0.1, 0.7))
     degree = int(rng.integers(8))
     for bar, root in enumerate(roots):

@@ -7,6 +7,7 @@ from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from sonorant.models.lattice import Lattice, LatticeHMM
 from sonorant.models.lds import LDS, FactorAnalyzer
 from sonorant.models.slds import SwitchingLDS
+from sonorant.models.source_filter import SourceFilterNMF
 from sonorant.models.supervector import SupervectorHMM
 from sonorant.models.supervector_posterior import ivectors
 from sonorant.models.transitions import (
@@ -34,6 +35,7 @@ __all__ = [
     "LatticeHMM",
     "MixtureOfFactorAnalyzers",
     "ProbabilisticPCA",
+    "SourceFilterNMF",
     "StickBreakingHMM",
     "StickBreakingTransitions",
     "StickyHDPHMM",

@@ -11,6 +11,7 @@ from sonorant.plots.graph import transition_graph
 from sonorant.plots.hinton import hinton, transition_diagram
 from sonorant.plots.movement import recovered_movement
 from sonorant.plots.report import write_report
+from sonorant.plots.separation import separated_song
 from sonorant.plots.states import segmentation, states_over_signal, trajectories
 from sonorant.plots.voice import pitch_track, spectrogram
 
@@ -23,6 +24,7 @@ __all__ = [
     "pitch_track",
     "recovered_movement",
     "segmentation",
+    "separated_song",
     "spectrogram",
     "states_over_signal",
     "states_used",

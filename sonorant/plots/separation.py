@@ -19,7 +19,7 @@ _LOWEST, _HIGHEST = 60, 8000
 _TICKS = [110, 220, 440, 880, 1760, 3520]
 
 
-def separation(axes: Sequence[Axes], result: Separation | Written, start: float = 0.0) -> None:
+def separated_song(axes: Sequence[Axes], result: Separation | Written, start: float = 0.0) -> None:
     """Up to 30 s from `start`, on three axes that share one scale of decibels."""
     rate = result.rate if isinstance(result, Separation) else None
     parts = [ShortTime(as_recording(part, rate), _HOP_SECONDS) for part in result[:2]]
@@ -48,6 +48,6 @@ def separation(axes: Sequence[Axes], result: Separation | Written, start: float 
 
 def write_picture(path: Path, result: Separation | Written) -> None:
     figure = Figure(figsize=(12, 8), layout="constrained")
-    separation(figure.subplots(3, sharex=True), result)
+    separated_song(figure.subplots(3, sharex=True), result)
     with atomically(path) as draft:
         figure.savefig(draft, format="png", dpi=120)

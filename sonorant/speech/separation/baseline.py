@@ -20,7 +20,9 @@ _MARGIN = 32
 _NOTES = NOTES[(NOTES > 38.4) & (NOTES < 74.6)].astype(np.float32)
 _OCTAVE = 12 * STEPS_PER_SEMITONE
 _COST_PER_SEMITONE = 1.4
-_QUIET_SHARE = 0.005
+_QUIET_SHARE = 0.02
+# With every pitch free, the fit needs longer than it does when held to a melody.
+_MODEL = SourceFilterNMF(iterations=50)
 
 
 @eqx.filter_jit
@@ -37,7 +39,7 @@ def nmf_melody(
     rate: int | None = None,
     *,
     compensation: Literal["none", "octave", "density"] = "density",
-    model: SourceFilterNMF | None = None,
+    model: SourceFilterNMF = _MODEL,
 ) -> Melody:
     """The best smooth path through the pitches' activations, voiced where they are not faint.
 
@@ -46,7 +48,7 @@ def nmf_melody(
     """
     if compensation not in ("none", "octave", "density"):
         raise ValueError(f"compensation must be none, octave or density, not {compensation!r}")
-    transform, model = ShortTime(as_recording(audio, rate), HOP_SECONDS), model or SourceFilterNMF()
+    transform = ShortTime(as_recording(audio, rate), HOP_SECONDS)
     start, parts = model.initialize(BLOCK, len(_NOTES)), []
     moves = -_COST_PER_SEMITONE * abs(_NOTES[:, None] - _NOTES)
     for block in blocks(transform.count, BLOCK, _MARGIN):

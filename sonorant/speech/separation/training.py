@@ -10,9 +10,10 @@ import soxr
 from jaxtyping import Array, Float
 
 from sonorant.data import music
-from sonorant.data.melodies import ACCOMPANIMENT, UNVOICED, VOICED, Melody, midi
+from sonorant.data.melodies import ACCOMPANIMENT, UNVOICED, Melody, midi
 from sonorant.data.recording import as_recording
 from sonorant.data.songs import Song, read_songs
+from sonorant.data.spectra import ShortTime
 from sonorant.data.voices import RATE, Signal
 from sonorant.models.melody import network
 from sonorant.models.melody.cues import HOP_SECONDS, NOTES, STEPS_PER_SEMITONE, measure
@@ -22,11 +23,12 @@ _HOP = round(RATE * HOP_SECONDS)
 # A step learns from `_ROWS` stretches of `_ROW` frames, out of a pool of `_POOL` mixtures.
 _ROW, _ROWS, _POOL = 64, 4, 32
 _PITCH_BLUR = 0.22
-_RATE, _REHEARSED = 2e-3, 30
+_LEARNING_RATE = 2e-3
+_SYNTHETIC_SONGS = 30
 
 
 class Example(NamedTuple):
-    """A `Song` whose labels are complete."""
+    """A `Song` with a label for each of its frames."""
 
     lead: Signal
     accompaniment: Signal | None
@@ -51,27 +53,28 @@ def train_separation(
     examples = list(map(_labelled, given))
     if not any(example.melody.voiced.any() for example in examples):
         raise ValueError(f"{name}none of the songs has a sung pitch to learn from")
+    if min(len(part) for one in examples for part in one[:2] if part is not None) < _HOP:
+        raise ValueError(f"{name}one of the songs is shorter than a frame")
     seconds = sum(len(example.lead) for example in examples) / RATE
     # Synthetic songs keep the tracker from forgetting the voices that a few real ones lack.
-    examples += map(synthetic_example, range(min(_REHEARSED, steps // 50)))
-    weights, losses = train_network(MelodyTracker.default().weights, examples, steps, _RATE, seed)
+    examples += map(synthetic_example, range(min(_SYNTHETIC_SONGS, steps // 50)))
+    weights, losses = train_network(
+        MelodyTracker.default().weights, examples, steps, _LEARNING_RATE, seed
+    )
     record = {"songs": len(given), "seconds": seconds, "steps": steps, "seed": seed}
     final = {"loss": float(np.mean(losses[-100:]))}
     return MelodyTracker(weights, count([one.melody for one in examples]), record | final)
 
 
 def _labelled(song: Song) -> Example:
-    lead, backing, melody = song
-    if any(part is not None and (np.ndim(part) != 1 or len(part) < _HOP) for part in song[:2]):
-        raise ValueError("a song's parts must be mono samples that last 20 ms or more")
-    if backing is None:
-        if melody is None:
+    lead = as_recording(song.lead, RATE)
+    if song.accompaniment is None:
+        if song.melody is None:
             raise ValueError("a song needs its melody, or its voice and accompaniment apart")
-        return Example(as_recording(lead, RATE).mono(RATE), None, melody)
-    voice = as_recording(lead, RATE)
-    melody = melody or MelodyTracker.default().track(voice)
-    lead, backing = voice.mono(RATE), as_recording(backing, RATE).mono(RATE)
-    return Example(lead, backing, with_unvoiced(melody, lead))
+        return Example(lead.mono(RATE), None, song.melody.at(ShortTime(lead, HOP_SECONDS).times))
+    voice, backing = lead.mono(RATE), as_recording(song.accompaniment, RATE).mono(RATE)
+    melody = song.melody or MelodyTracker.default().track(lead)
+    return Example(voice, backing, with_unvoiced(melody, voice))
 
 
 def synthetic_example(seed: int, seconds: float = 11) -> Example:
@@ -92,8 +95,7 @@ def with_unvoiced(melody: Melody, voice: Signal) -> Melody:
 
 def count(melodies: Sequence[Melody]) -> Counts:
     switches, moves = np.zeros((3, 3)), np.zeros(len(NOTES))
-    for given in melodies:
-        melody = given.at(np.arange(0, given.time[-1] + HOP_SECONDS, HOP_SECONDS))
+    for melody in melodies:
         np.add.at(switches, (melody.states[:-1], melody.states[1:]), 1)
         steps = abs(np.diff(np.round(midi(melody.f0) * STEPS_PER_SEMITONE)))
         np.add.at(moves, steps[steps < len(NOTES)].astype(int), 1)
@@ -133,6 +135,7 @@ def _remix(
     if example.accompaniment is not None:
         backing = _excerpt(rng, backings[int(rng.integers(len(backings)))])[0]
         backing = np.resize(backing, len(mixture)) * 10 ** (rng.normal(0, 4.5) / 20)
+        # Songs also have passages of the band alone, and of the voice nearly alone.
         kind = rng.random()
         if kind < 0.06:
             mixture, targets = backing, np.eye(targets.shape[1], dtype="f")[[ACCOMPANIMENT] * BLOCK]
@@ -142,9 +145,8 @@ def _remix(
     cues, audible = measure(as_recording(soxr.resample(mixture, RATE, rate), rate), 0, BLOCK)
     targets *= audible[:, None]
     used = slice(-(-len(mixture) // (_HOP * _ROW)))
-    return cues.reshape(-1, _ROW, *cues.shape[1:])[used], targets.reshape(
-        -1, _ROW, VOICED + len(NOTES)
-    )[used]
+    cues, targets = (part.reshape(-1, _ROW, *part.shape[1:])[used] for part in (cues, targets))
+    return cues, targets
 
 
 def _batches(rng: np.random.Generator, examples: Sequence[Example]) -> Iterator[tuple]:
