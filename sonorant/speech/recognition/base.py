@@ -62,10 +62,10 @@ class AbstractRecognizer(abc.ABC):
     def align(
         self, manifest: Source, *, progress: bool | None = None, **settings: Any
     ) -> list[Alignment | None]:
-        raise ValueError(f"a {self.model} recogniser cannot align; use supervector-hmm or ldm")
+        raise ValueError(f"{self.model} cannot align; use supervector-hmm or ldm")
 
     def ivectors(self, manifest: Source, by: str = "utterance") -> Any:
-        raise ValueError(f"a {self.model} recogniser has no vectors; use supervector-hmm")
+        raise ValueError(f"{self.model} has no vectors; use supervector-hmm")
 
     def transcribed(self, manifest: Source) -> Manifest:
         """The manifest with the words that `recognize` should find."""

@@ -17,7 +17,7 @@ from sonorant.data.utterances import Manifest
 from sonorant.inference.ascent import Position, at_mode, climb
 from sonorant.inference.driver import begin_stage
 from sonorant.speech.recognition.base import Source, check_settings
-from sonorant.speech.recognition.language import estimate_bigram
+from sonorant.speech.recognition.language import Bigram, estimate_bigram
 from sonorant.speech.recognition.ldm import estimation
 from sonorant.speech.recognition.ldm.recognizer import (
     SegmentRecognizer,
@@ -56,6 +56,7 @@ def train_ldm(
     labelled = any(utterance.labels for utterance in manifest)
     of_phones, whole = labelled and lexicon is None, not labelled and lexicon is None
     if labelled:
+        # A bad label file should stop the run before any audio is analysed.
         manifest.check_files()
         manifest.read_labels(settings.tier)
     if of_phones:
@@ -78,25 +79,40 @@ def train_ldm(
         labels = manifest.read_labels(settings.tier)
     else:
         manifest, labels = _align_by_hmm(manifest, lexicon, settings, progress)
-    transcripts = [utterance.words or () for utterance in manifest]
-    spellings = usual_spellings(transcripts)
-    if of_phones and len(spellings) < len(phones := set().union(*transcripts)):
-        spellings = {phone: phone for phone in sorted(phones)}
-    keyed = [[word if word in spellings else word_key(word) for word in t] for t in transcripts]
-    if not spellings:
-        raise ValueError("the transcripts and labels hold nothing but silence")
-    spoken = lexicon or {key: ((word if of_phones else key,),) for key, word in spellings.items()}
-    units = replace(Units.of(spoken, spellings, settings.states, None), silence_states=1)
+    units, spellings, bigram = _vocabulary(manifest, lexicon, settings.states, of_phones)
     encoding = find_encoding(manifest, settings.normalize)
     segments = _first_segments(manifest, labels, units, settings.max_duration, not labelled)
     with tqdm(disable=None if progress is None else not progress, leave=False) as bar:
         frames = normalized(manifest, settings.normalize, encoding)
         acoustics, traces = _estimate(manifest, frames, segments, units, settings, bar)
     assert manifest.features
-    words = units, spellings, estimate_bigram(keyed)
     return SegmentRecognizer(
-        settings, manifest.features, encoding, *words, acoustics, of_phones, traces
+        settings,
+        manifest.features,
+        encoding,
+        units,
+        spellings,
+        bigram,
+        acoustics,
+        of_phones,
+        traces,
     )
+
+
+def _vocabulary(
+    manifest: Manifest, lexicon: Lexicon | None, states: int, of_phones: bool
+) -> tuple[Units, dict[str, str], Bigram]:
+    transcripts = [utterance.words or () for utterance in manifest]
+    spellings = usual_spellings(transcripts)
+    if not spellings:
+        raise ValueError("the transcripts and labels hold nothing but silence")
+    if of_phones and len(spellings) < len(phones := set().union(*transcripts)):
+        # Some phones differ only in case, as in SAMPA.
+        spellings = {phone: phone for phone in sorted(phones)}
+    keyed = [[word if word in spellings else word_key(word) for word in t] for t in transcripts]
+    spoken = lexicon or {key: ((word if of_phones else key,),) for key, word in spellings.items()}
+    units = replace(Units.of(spoken, spellings, states, None), silence_states=1)
+    return units, spellings, estimate_bigram(keyed)
 
 
 def _align_by_hmm(
