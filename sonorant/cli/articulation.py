@@ -59,7 +59,7 @@ def invert(
 
     inverter, recordings = load_inverter(run), recordings_of(inputs)
     _check_folder(out, [one.name for one in recordings], ["csv"] + ["png"] * plot, overwrite)
-    tracks = measured_tracks(truth, recordings, inverter.columns) if truth else {}
+    tracks = measured_tracks(truth, inputs, inverter.columns) if truth else {}
     scored, movements = [], inverter.movements(recordings)
     for movement in tqdm(movements, total=len(recordings), unit="file", disable=None, leave=False):
         movement.save(out / f"{movement.name}.csv")

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from sonorant.data.dataset import Dataset, LoadSettings, column_key, concatenate
 from sonorant.data.est import MAX_BYTES, Track, is_est_track, read_est_track
 from sonorant.data.loading import as_dataset, find_files
-from sonorant.data.notices import listing
+from sonorant.data.notices import listing, notify
 from sonorant.data.writing import write_csv
 
 ARTICULATION_SUFFIXES = frozenset({".csv", ".tsv", ".mat", ".ema", ".txy"})
@@ -134,6 +134,8 @@ def _read_table(path: Path) -> Track:
     # Recovered and repaired tables have these beside each coordinate.
     notes = {f"{column_key(column)}_{kind}" for column in others for kind in ("sd", "changed")}
     channels = [c for c in others if column_key(c) not in notes and not table.is_text(c)]
+    if words := [column for column in others if table.is_text(column)]:
+        notify(f"Columns that hold no plain number are not coordinates: {listing(words)}.")
     if not channels:
         raise ValueError(f"{path}: has no column of coordinates")
     rows = table.numbers([clock, *channels])[~table.rows_without_values()]

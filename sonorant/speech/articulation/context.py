@@ -51,9 +51,7 @@ class Context(NamedTuple):
 
     def encode(self, cepstra: Cepstra) -> Float[np.ndarray, "frames components"]:
         neighbours = _neighbours(cepstra.clip(*self.limits) - self.center)
-        return np.sum(
-            [frames @ axes for frames, axes in zip(neighbours, self.basis, strict=True)], 0
-        )
+        return np.hstack(neighbours) @ self.basis.reshape(-1, self.size)
 
     def decode(self, components: Float[np.ndarray, "frames components"]) -> Cepstra:
         return (self.center + components @ self.readback).clip(*self.limits)

@@ -18,7 +18,7 @@ from sonorant.data.loading import find_files
 from sonorant.data.notices import listing, notify
 from sonorant.data.recording import Recording, as_recording, as_recordings
 
-MAX_HOURS = 4
+MAX_MINUTES = 60
 FEATURES = AudioFeatures(num_bands=40, num_cepstra=16, deltas=0)
 
 
@@ -34,14 +34,18 @@ def recordings_of(audio: Any) -> list[Recording]:
     """Whatever `as_recordings` takes, and MVIEW files that are named themselves."""
     items = [audio] if isinstance(audio, str | os.PathLike) else audio
     if isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike):
-        files = find_files(items, AUDIO_SUFFIXES)
+        files = _audio_files(items)
         recordings = [replace(_open(path), name=name) for name, path in files.items()]
     else:
         recordings = as_recordings(audio)
     for recording in recordings:
-        if recording.duration > 3600 * MAX_HOURS:
-            raise ValueError(f"{recording}: lasts over {MAX_HOURS} hours; cut it into parts")
+        if recording.duration > 60 * MAX_MINUTES:
+            raise ValueError(f"{recording}: lasts over {MAX_MINUTES} minutes; cut it into parts")
     return recordings
+
+
+def _audio_files(inputs: Sequence[Any]) -> dict[str, Path]:
+    return find_files(inputs, AUDIO_SUFFIXES)
 
 
 def _open(path: Path) -> Recording:
@@ -64,14 +68,14 @@ def read_pairs(source: Any, columns: Sequence[str] | None = None) -> list[Pair]:
 
 
 def measured_tracks(
-    manifest: Path, recordings: Sequence[Recording], columns: Sequence[str]
+    manifest: Path, inputs: Sequence[Path], columns: Sequence[str]
 ) -> dict[str, Track]:
-    """The articulation that a manifest lists for each of the recordings, by their names."""
+    """The articulation that a manifest lists for each recording among the inputs, by its name."""
     files = {audio.resolve(): movement for audio, movement in _manifest_rows(manifest)}
-    listed = {one.name: files.get(Path(str(one)).resolve()) for one in recordings}
+    listed = {name: files.get(path.resolve()) for name, path in _audio_files(inputs).items()}
     absent = [name for name, file in listed.items() if file is None]
     if len(absent) == len(listed):
-        raise ValueError(f"{manifest}: lists none of the recordings, such as {recordings[0]}")
+        raise ValueError(f"{manifest}: lists none of the recordings, such as {absent[0]}")
     if absent:
         notify(f"{manifest}: has no movements for {listing(absent)}, which are not scored.")
     return {name: read_articulation(file, columns) for name, file in listed.items() if file}

@@ -13,7 +13,12 @@ from sonorant.data.est import Track
 from sonorant.data.features import AudioFeatures
 from sonorant.models.factor_density import FactorDensity, Filled
 from sonorant.speech.articulation.context import Context
-from sonorant.speech.articulation.corpus import MAX_HOURS, cepstra_of, recordings_of, report_narrow
+from sonorant.speech.articulation.corpus import (
+    MAX_MINUTES,
+    cepstra_of,
+    recordings_of,
+    report_narrow,
+)
 from sonorant.speech.articulation.smoothing import Positions, smooth, with_velocities
 from sonorant.speech.articulation.synthesis import render
 
@@ -120,8 +125,8 @@ class Inverter:
         bands, spectra = tuple(f"mel{band}" for band in range(self.features.num_bands)), []
         for name, positions, own in zip(data.names, data, data.times or (), strict=True):
             count = len(positions) if own is None else int(own[-1] / self.features.hop_seconds) - 1
-            if count * self.features.hop_seconds > 3600 * MAX_HOURS:
-                raise ValueError(f"{name}: lasts over {MAX_HOURS} hours; cut it into parts")
+            if count * self.features.hop_seconds > 60 * MAX_MINUTES:
+                raise ValueError(f"{name}: lasts over {MAX_MINUTES} minutes; cut it into parts")
             times = self.features.times(max(count, 1), self.rate)
             if own is not None:
                 positions = resample(Track(own, positions, self.columns), times)
