@@ -6,12 +6,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sonorant.data import Dataset, SonorantWarning, load
-    from sonorant.inference import Fit, compare, fit
+    from sonorant.inference import Fit, compare, fit, fit_many
+    from sonorant.sweeps import sweep
 
-__all__ = ["Dataset", "Fit", "SonorantWarning", "compare", "fit", "load", "load_fit"]
+__all__ = [
+    "Dataset",
+    "Fit",
+    "SonorantWarning",
+    "compare",
+    "fit",
+    "fit_many",
+    "load",
+    "load_fit",
+    "sweep",
+]
 
 # Names are imported on first use, so that the command line starts without JAX.
-_HOMES = {"data": ("Dataset", "SonorantWarning", "load"), "inference": ("Fit", "compare", "fit")}
+_HOMES = {
+    "data": ("Dataset", "SonorantWarning", "load"),
+    "inference": ("Fit", "compare", "fit", "fit_many"),
+    "sweeps": ("sweep",),
+}
 _SUBPACKAGES = ("data", "distributions", "inference", "kernels", "models", "plots", "speech")
 
 

@@ -23,6 +23,11 @@ Columns = Annotated[
     Option(help="Features to use, separated by commas: names, or positions from 0."),
 ]
 SequenceColumn = Annotated[str | None, Option(help="The column that splits a long table.")]
+Memory = Annotated[
+    float | None, Option(help="Gigabytes for a pass over the data, past which it goes in parts.")
+]
+Cache = Annotated[str | None, Option(help="A folder that keeps the features for later commands.")]
+CheckpointSeconds = Annotated[float | None, Option(help="Between checkpoints; by default 10.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]
 
 
@@ -83,13 +88,31 @@ def fit(
     chains: Annotated[int | None, Option(help="For gibbs and nuts.")] = None,
     warmup: Annotated[int | None, Option(help="For gibbs and nuts.")] = None,
     draws: Annotated[int | None, Option(help="For gibbs, nuts and guide.")] = None,
+    memory: Memory = None,
+    cache: Cache = None,
+    checkpoint_seconds: CheckpointSeconds = None,
+    devices: Annotated[
+        str | None, Option(help="How many devices share the sequences, or 'all'.")
+    ] = None,
+    coordinator: Annotated[
+        str | None, Option(help="HOST:PORT of process 0, for a fit over several machines.")
+    ] = None,
+    processes: Annotated[int | None, Option(help="How many take part.")] = None,
+    process_id: Annotated[int | None, Option(help="This one's number, from 0.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Fit a model and save it."""
-    from sonorant.inference.fitting import choose_driver
-    from sonorant.inference.storage import check_destination
+    """Fit a model and save it. If it is interrupted, the same command resumes it."""
+    from sonorant.inference.fitting import choose_driver, make_job
+    from sonorant.inference.resources import Resources
+    from sonorant.inference.runs import fit_into
+    from sonorant.inference.sharding import start_devices
+    from sonorant.inference.storage import check_destination, saved_job
     from sonorant.models.catalog import build_model
 
+    resources = Resources(
+        devices=start_devices(devices, coordinator, processes, process_id),
+        **given(memory=memory, checkpoint_seconds=checkpoint_seconds),
+    )
     chosen = build_model(
         model,
         states=states,
@@ -102,18 +125,19 @@ def fit(
         restarts=restarts, max_iterations=max_iterations, chains=chains, warmup=warmup, draws=draws
     )
     driver = choose_driver(chosen, method, settings)
-    check_destination(out, overwrite)
+    check_destination(out, overwrite or saved_job(out) is not None)
     data = sonorant.load(
         inputs,
         features=features,
         columns=_names(columns),
         sequence_column=sequence_column,
         groups=groups,
+        cache=cache,
     )
     typer.echo(f"Fitting {model} by {driver.name} to {data}", err=True)
-    result = sonorant.fit(chosen, data, method, seed, **settings)
-    result.save(out, overwrite=overwrite)
-    typer.echo(f"{result}\nSaved to {out}")
+    result = fit_into(out, make_job(chosen, data, method, seed, **settings), resources, overwrite)
+    if result:
+        typer.echo(f"{result}\nSaved to {out}")
 
 
 @app.command()

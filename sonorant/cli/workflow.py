@@ -1,4 +1,4 @@
-"""The commands `compare` and `report`."""
+"""The commands `compare`, `sweep` and `report`."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import sonorant
-from sonorant.cli.fitting import Overwrite
+from sonorant.cli.fitting import Cache, CheckpointSeconds, Memory, Overwrite, given
 
 if TYPE_CHECKING:
     from sonorant import Fit
@@ -36,6 +36,26 @@ def compare(
     result = sonorant.compare(_open(runs), held_out or None, method=method, folds=folds)
     rows = [ranking._asdict() | {"reason": result.reason} for ranking in result]
     typer.echo(json.dumps(rows, indent=2) if as_json else result)
+
+
+@app.command()
+def sweep(
+    spec: Annotated[Path, Argument(help="A TOML file of inputs, seeds, folds and [[models]].")],
+    out: Annotated[Path, Option(help="A folder for the fits and their comparison.")],
+    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
+    memory: Memory = None,
+    cache: Cache = None,
+    checkpoint_seconds: CheckpointSeconds = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace fits of other data or settings.")
+    ] = False,
+) -> None:
+    """Fit a grid of models and rank them. Running it again does only what is missing."""
+    resources = given(memory=memory, checkpoint_seconds=checkpoint_seconds)
+    result = sonorant.sweep(
+        spec, out, scheduler=scheduler, cache=cache, overwrite=overwrite, **resources
+    )
+    typer.echo(f"{result.comparison}\nSaved to {out}")
 
 
 @app.command()

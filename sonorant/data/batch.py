@@ -91,29 +91,48 @@ def one_row_per_group(
     return Packing((len(loads), _round_up(int(loads.max()), 5)), groups, offsets, lengths)
 
 
-def pack(lengths: Int[np.ndarray, " sequences"], shape: tuple[int, int] | None = None) -> Packing:
+def pack(lengths: Int[np.ndarray, " sequences"], rows: int | None = None) -> Packing:
     """Lay sequences end to end, so that ragged data costs little more than its frames.
 
     Sizes are rounded up so that similar data sets share compiled programs: coarsely for small
-    data, where compiling is most of the cost. `shape` is used if the sequences fit in it.
+    data, where compiling is most of the cost. `rows` fixes the number of rows.
     """
-    if shape:
-        rows, offsets = _balance(lengths, shape[0])
-        if (offsets + lengths).max() <= shape[1]:
-            return Packing(shape, rows, offsets, lengths)
     total, longest = int(lengths.sum()), int(lengths.max())
     digits = 3 if total < 20_000 else 5
+
+    def into(count: int) -> Packing:
+        rows, offsets = _balance(lengths, count)
+        shape = count, _round_up(int((offsets + lengths).max()), digits)
+        return Packing(shape, rows, offsets, lengths)
+
+    if rows:
+        return into(rows)
     options = []
     least = max(longest, total // _MOST_ROWS)
     for capacity in (least, 2 * least, 4 * least):
-        num_rows = _round_up(min(len(lengths), -(-total // capacity)), digits)
-        rows, offsets = _balance(lengths, num_rows)
-        shape = num_rows, _round_up(int((offsets + lengths).max()), digits)
-        options.append(Packing(shape, rows, offsets, lengths))
+        options.append(into(_round_up(min(len(lengths), -(-total // capacity)), digits)))
         # More rows vectorise better, so longer ones are tried only to avoid waste.
-        if np.prod(shape) < 1.15 * total:
+        if np.prod(options[-1].shape) < 1.15 * total:
             break
     return min(options, key=lambda packing: np.prod(packing.shape))
+
+
+def padded(batch: Batch, shape: tuple[int, int]) -> Batch:
+    """The batch with empty rows and frames added, so that it can share a compiled program."""
+
+    def grown(array: AnyArray, sizes: Sequence[int], fill: int = 0) -> np.ndarray:
+        room = [(0, size - own) for size, own in zip(sizes, array.shape, strict=False)]
+        if not np.any(room):
+            return np.asarray(array)
+        return np.pad(array, room + [(0, 0)] * (array.ndim - len(room)), constant_values=fill)
+
+    gaps = batch.gaps
+    if gaps is not None:
+        slots = shape[0], _round_up(gaps.frames.shape[1], 2)
+        gaps = Gaps(*(grown(places, slots, -1) for places in gaps))
+    labels = None if batch.labels is None else grown(batch.labels, shape, -1)
+    values, lengths, starts = (grown(array, shape) for array in batch[:3])
+    return Batch(values, lengths, starts, gaps, labels)
 
 
 def _balance(lengths: np.ndarray, num_rows: int) -> tuple[np.ndarray, np.ndarray]:

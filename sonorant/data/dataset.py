@@ -1,7 +1,9 @@
 """Sequences of frames in memory, with their names and where they came from."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,9 +66,20 @@ class Dataset:
     def feature_names(self) -> tuple[str, ...]:
         return self.columns or tuple(f"feature {index}" for index in range(self.num_features))
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray:
-        return np.array([len(frames) for frames in self.sequences])
+        lengths = np.array([len(frames) for frames in self.sequences])
+        lengths.flags.writeable = False
+        return lengths
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the frames, and of everything that is known about them."""
+        about = self.names, self.columns, self.groups, self.settings, self.lengths.tolist()
+        digest = hashlib.sha256(repr(about).encode())
+        for array in (*self.sequences, *(times for times in self.times or () if times is not None)):
+            digest.update(np.ascontiguousarray(array))
+        return digest.hexdigest()
 
     @property
     def num_frames(self) -> int:
@@ -84,6 +97,11 @@ class Dataset:
             return np.arange(len(self))
         positions = {name: index for index, name in enumerate(self.group_names)}
         return np.array([positions[name] for name in self.groups])
+
+    def by_group(self) -> dict[str, "Dataset"]:
+        """Each group's sequences."""
+        owners = self.group_index
+        return {name: self[np.flatnonzero(owners == n)] for n, name in enumerate(self.group_names)}
 
     def __len__(self) -> int:
         return len(self.sequences)
@@ -157,11 +175,19 @@ def from_arrays(data: Any) -> Dataset:
     return concatenate(parts, LoadSettings())
 
 
+def in_one_order(parts: Iterable[Dataset]) -> Iterator[Dataset]:
+    """The parts, with their columns in the order of the first that names them."""
+    columns, owner = None, ""
+    for part in parts:
+        if columns is None:
+            columns, owner = part.columns, part.names[0]
+        yield part.with_columns(columns, owner)
+
+
 def concatenate(parts: Sequence[Dataset], settings: LoadSettings) -> Dataset:
     """One Dataset of all the parts, whose columns are matched by name."""
+    parts = list(in_one_order(parts))
     named = next((part for part in parts if part.columns), None)
-    if named:
-        parts = [part.with_columns(named.columns, named.names[0]) for part in parts]
     names = tuple(name for part in parts for name in part.names)
     folders = tuple(name.rpartition("/")[0] or "." for name in names)
     return Dataset(

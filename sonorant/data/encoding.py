@@ -1,6 +1,6 @@
 """The map from the data's own units to those in which models work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,10 @@ from jaxtyping import Float
 from sonorant.data.clustering import kmeans, nearest
 from sonorant.data.dataset import Dataset
 from sonorant.data.notices import listing, notify
+
+_BLOCK_VALUES = 250_000
+_SAMPLE_FRAMES = 20_000
+_CODEBOOK_FRAMES = 1_000_000
 
 
 class Encoding(NamedTuple):
@@ -54,29 +58,48 @@ def identity(num_features: int) -> Encoding:
 
 def standardize(data: Dataset) -> Encoding:
     """The Encoding that gives each feature mean 0 and variance 1."""
-    frames = np.concatenate(data.sequences)
-    seen = ~np.isnan(frames)
-    if not seen.any():
+    count, total = np.zeros((2, data.num_features))
+    low, high = np.full((2, data.num_features), np.nan)
+    for block in _blocks(data):
+        seen = ~np.isnan(block)
+        count += seen.sum(0)
+        total += block.sum(0, np.float64, where=seen)
+        low, high = np.fmin(low, np.fmin.reduce(block)), np.fmax(high, np.fmax.reduce(block))
+    if not count.any():
         raise ValueError("every value in the data is missing")
-    count = np.maximum(seen.sum(0), 1)
-    center = frames.sum(0, np.float64, where=seen) / count
-    deviations = np.where(seen, frames - center, 0)
+    center, varies = total / np.maximum(count, 1), high > low
     # Dividing first keeps the squares within range in any units.
-    reach = np.maximum(abs(deviations).max(0), np.finfo(float).tiny)
-    deviations /= reach
-    scale = reach * np.sqrt(np.einsum("tf,tf->f", deviations, deviations) / count)
-    varies = np.fmax.reduce(frames) > np.fmin.reduce(frames)
-    scale = np.where(varies, scale, 1)
-    _report_degenerate(data.feature_names, seen, varies, deviations)
-    stride = 1 + len(frames) // 20_000
-    steps = (frames[1::stride].astype(float) - frames[:-1:stride]) / scale
+    reach = np.where(varies, np.maximum(high - center, center - low), 1)
+    deviations = (np.nan_to_num((block - center) / reach, copy=False) for block in _blocks(data))
+    squares = sum(np.einsum("tf,tf->f", block, block) for block in deviations)
+    scale = np.where(varies, reach * np.sqrt(squares / np.maximum(count, 1)), 1)
+    stride = 1 + data.num_frames // _SAMPLE_FRAMES
+    samples = [
+        (b[::stride] - center, b[1::stride] - b[:-1:stride].astype(float)) for b in _blocks(data)
+    ]
+    frames, steps = (np.concatenate(parts) / scale for parts in zip(*samples, strict=True))
+    _report_degenerate(data.feature_names, count > 0, varies, frames)
     return Encoding(center, scale, np.array([_step_variance(column) for column in steps.T]))
+
+
+def _blocks(data: Dataset) -> Iterator[np.ndarray]:
+    """The frames end to end, a few megabytes at a time."""
+    size = max(2, _BLOCK_VALUES // data.num_features)
+    pieces: list[np.ndarray] = []
+    held = 0
+    for piece in (frames[i : i + size] for frames in data for i in range(0, len(frames), size)):
+        if held >= size:
+            yield np.concatenate(pieces)
+            pieces, held = [], 0
+        pieces.append(piece)
+        held += len(piece)
+    yield np.concatenate(pieces)
 
 
 def quantize(data: Dataset, num_symbols: int) -> Encoding:
     """Standardise, then learn a codebook by k-means. The same data gives the same codebook."""
-    encoding = standardize(data)
-    frames = np.nan_to_num(encoding.apply(np.concatenate(data.sequences)))
+    encoding, stride = standardize(data), 1 + data.num_frames // _CODEBOOK_FRAMES
+    frames = np.nan_to_num(np.concatenate([encoding.apply(b[::stride]) for b in _blocks(data)]))
     return encoding._replace(codebook=kmeans(np.random.default_rng(0), frames, num_symbols))
 
 
@@ -88,17 +111,17 @@ def _step_variance(steps: np.ndarray) -> float:
 
 
 def _report_degenerate(
-    names: Sequence[str], seen: np.ndarray, varies: np.ndarray, deviations: np.ndarray
+    names: Sequence[str], seen: np.ndarray, varies: np.ndarray, sample: np.ndarray
 ) -> None:
     def report(flags: np.ndarray, what: str) -> None:
         if flags.any():
             columns = listing([name for name, flag in zip(names, flags, strict=True) if flag])
             notify(f"{what}: {columns}. Only the prior keeps the fit finite there.")
 
-    report(~seen.any(0), "Never observed")
-    if len(seen) > 1:
-        report(seen.any(0) & ~varies, "Constant")
-    complete = deviations[:: 1 + len(seen) // 20_000][seen[:: 1 + len(seen) // 20_000].all(1)]
+    report(~seen, "Never observed")
+    if len(sample) > 1:
+        report(seen & ~varies, "Constant")
+    complete = sample[~np.isnan(sample).any(1)]
     if len(complete) > len(names) + 1:
         complete = (complete - complete.mean(0))[:, varies]
         unexplained = abs(np.linalg.qr(complete, "r").diagonal())

@@ -1,5 +1,6 @@
 """From files and folders to a Dataset."""
 
+import itertools
 import os
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,19 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sonorant.data.archives import cached
 from sonorant.data.audio import AUDIO_SUFFIXES, read_audio, sample_rate, to_mono
-from sonorant.data.dataset import Dataset, LoadSettings, as_frames, concatenate, from_arrays
+from sonorant.data.dataset import (
+    Dataset,
+    LoadSettings,
+    as_frames,
+    concatenate,
+    from_arrays,
+    in_one_order,
+)
 from sonorant.data.features import AudioFeatures
 from sonorant.data.notices import listing, notify
+from sonorant.data.scratch import MOST_BYTES_IN_MEMORY, spilled
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".npy"})
 
@@ -24,6 +34,7 @@ def load(
     columns: Sequence[str] | None = None,
     sequence_column: str | None = None,
     groups: Sequence[Any] | Literal["folder"] | None = None,
+    cache: str | os.PathLike | None = None,
 ) -> Dataset:
     """Read sequences from files and folders, or wrap arrays of frames by features.
 
@@ -31,6 +42,8 @@ def load(
     or .tsv file is one sequence, unless `sequence_column` splits it. `columns` picks features by
     name, or by position from 0 where there is no header. `groups` gives each sequence's
     speaker or subject; "folder" takes the folder that holds it.
+
+    Frames past the first gigabyte stay on disk. `cache` is a folder that keeps them for reuse.
     """
     if isinstance(features, str):
         features = AudioFeatures(features)
@@ -40,13 +53,15 @@ def load(
     by_folder = isinstance(groups, str)
     if by_folder and groups != "folder":
         raise ValueError(f"groups must be 'folder' or one name per sequence, not {groups!r}")
-    data = as_dataset(source, LoadSettings(features, chosen, sequence_column, by_folder))
+    data = as_dataset(source, LoadSettings(features, chosen, sequence_column, by_folder), cache)
     if by_folder and not data.settings.group_by_folder:
         raise ValueError("groups='folder' needs files or folders; give arrays one name each")
     return data if groups is None or by_folder else replace(data, groups=tuple(map(str, groups)))
 
 
-def as_dataset(source: Any, settings: LoadSettings | None = None) -> Dataset:
+def as_dataset(
+    source: Any, settings: LoadSettings | None = None, cache: str | os.PathLike | None = None
+) -> Dataset:
     """`source` as a Dataset, reading any files by `settings`."""
     if isinstance(source, Dataset):
         return source
@@ -58,14 +73,20 @@ def as_dataset(source: Any, settings: LoadSettings | None = None) -> Dataset:
         return from_arrays(source)
     settings = settings or LoadSettings()
     files = find_files(source, AUDIO_SUFFIXES | TABLE_SUFFIXES)
+    if cache is None:
+        return _load_files(files, settings)
+    return cached(Path(cache), files, settings, lambda: _load_files(files, settings))
+
+
+def _load_files(files: dict[str, Path], settings: LoadSettings) -> Dataset:
     tables = [path for path in files.values() if _is_table(path)]
     if not tables:
         return _load_audio(files, settings)
     if len(tables) < len(files):
         audio = next(path for path in files.values() if not _is_table(path))
         raise ValueError(f"{tables[0]} is a table, but {audio} is audio; give only one kind")
-    parts = [_load_table(path, name, settings) for name, path in files.items()]
-    return concatenate(parts, replace(settings, audio=None))
+    parts = (_load_table(path, name, settings) for name, path in files.items())
+    return concatenate(spilled(in_one_order(parts)), replace(settings, audio=None))
 
 
 def find_files(inputs: Iterable[str | os.PathLike], suffixes: Collection[str]) -> dict[str, Path]:
@@ -141,7 +162,9 @@ def _load_audio(files: dict[str, Path], settings: LoadSettings) -> Dataset:
         return _pick(whole, features.columns, settings.columns, files[name])
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        parts = list(pool.map(extract, files))
+        # A few files at a time, or finished ones would pile up in memory.
+        some = itertools.batched(files, 64)
+        parts = spilled(part for names in some for part in pool.map(extract, names))
     return concatenate(parts, replace(settings, audio=replace(features, rate=rate)))
 
 
@@ -166,7 +189,9 @@ def _load_table(path: Path, name: str, settings: LoadSettings) -> Dataset:
     if settings.sequence_column:
         raise ValueError(f"{path}: a .npy file has no sequence column")
     try:
-        values = np.array(np.lib.format.open_memmap(path, mode="r"))
+        mapped = np.lib.format.open_memmap(path, mode="r")
+        # A map holds its file open, so only a large one is worth keeping.
+        values = np.asarray(mapped) if mapped.nbytes > MOST_BYTES_IN_MEMORY else np.array(mapped)
     except (ValueError, EOFError) as error:
         raise ValueError(f"{path}: is not a NumPy array of numbers: {error}") from None
     data = replace(Dataset((as_frames(values, str(path)),), (str(path),)), names=(name,))

@@ -2,12 +2,13 @@
 
 from sonorant.inference.calibration import calibrate
 from sonorant.inference.comparison import Comparison, compare
-from sonorant.inference.fitting import fit
+from sonorant.inference.fitting import fit, fit_many
 from sonorant.inference.guide import Guide
 from sonorant.inference.mcmc import NUTS, Gibbs
 from sonorant.inference.model import AbstractModel
 from sonorant.inference.optimizers import EM, VI
 from sonorant.inference.problem import NonFiniteError
+from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.inference.stochastic import SVI
 
@@ -22,7 +23,9 @@ __all__ = [
     "Gibbs",
     "Guide",
     "NonFiniteError",
+    "Resources",
     "calibrate",
     "compare",
     "fit",
+    "fit_many",
 ]

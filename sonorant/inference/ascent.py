@@ -1,7 +1,7 @@
 """Coordinate ascent on the statistics: the loop under `em` and `vi`."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -12,8 +12,11 @@ from tqdm.auto import tqdm
 
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.process import Memory
+from sonorant.inference.journal import iterate
+from sonorant.inference.lanes import heavy_step
 from sonorant.inference.model import Features, Statistics
 from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem, statistics_of
+from sonorant.inference.stream import Stream
 
 # A block's features given its statistics, and what its prior then adds to the objective.
 type Estimator = Callable[[AbstractPrior, Array], tuple[Array, Array]]
@@ -25,7 +28,7 @@ _MOST_ROUNDING = 2e-3
 
 
 class Climbable(Protocol):
-    """What the loop needs of a `Problem`. It must be a pytree."""
+    """What the loop needs of a `Problem`. Unless it is a `Stream`, it must be a pytree."""
 
     @property
     def num_frames(self) -> int: ...
@@ -65,7 +68,7 @@ class Position(NamedTuple):
 
 
 def first_position(problem: Problem, rng: np.random.Generator) -> Position:
-    guess = problem.model.initialize(rng, jax.device_get(problem.batch))
+    guess = problem.extended(problem.model.initialize(rng, problem.trimmed(problem.batch)))
     statistics = problem.model.loosen(jax.device_get(statistics_of(problem, guess)))
     if problem.start or problem.frozen:
         return Position(*_sweep_from_given(problem, statistics))
@@ -79,7 +82,7 @@ def _sweep_from_given(problem: Problem, statistics: Statistics) -> tuple[Statist
     return problem.expected_statistics(features, memory)[1:]
 
 
-@eqx.filter_jit
+@heavy_step
 def _advance(
     problem: Climbable, estimator: Estimator, position: Position, limits: np.ndarray
 ) -> tuple[Position, Array, Array, Features]:
@@ -96,13 +99,32 @@ def _advance(
     def sweep(state: tuple) -> tuple:
         position, trace, count, _ = state
         features, penalty = estimate(estimator, priors, position.statistics)
-        value, statistics, memory = problem.expected_statistics(features, position.memory)
-        objective = value + penalty
-        position = Position(statistics, memory, objective, objective - position.objective)  # type: ignore[arg-type]
-        return position, trace.at[count].set(objective), count + 1, features
+        position = _swept(problem, position, features, penalty)
+        return position, trace.at[count].set(position.objective), count + 1, features
 
     start = position, jnp.zeros(_MOST_STEPS_PER_CALL), jnp.int32(0), position.statistics
     return jax.lax.while_loop(unfinished, sweep, start)
+
+
+def _swept(problem: Climbable, position: Position, features: Features, penalty: Any) -> Position:
+    value, statistics, memory = problem.expected_statistics(features, position.memory)
+    return Position(statistics, memory, value + penalty, value + penalty - position.objective)
+
+
+@eqx.filter_jit
+def estimate_for(
+    problem: Problem, estimator: Estimator, statistics: Statistics
+) -> tuple[Features, Array]:
+    return estimate(estimator, problem.priors(), statistics)
+
+
+def _advance_stream(
+    stream: Any, estimator: Estimator, position: Position, limits: np.ndarray
+) -> tuple[Position, Any, Any, Features]:
+    """One sweep, whose parts are too many to lie inside a compiled loop."""
+    features, penalty = jax.device_get(estimate_for(stream.outline, estimator, position.statistics))
+    position = _swept(stream, position, features, penalty)
+    return position, [position.objective], 1, features
 
 
 class Climb(NamedTuple):
@@ -123,30 +145,37 @@ def climb(
 ) -> Climb:
     """Sweep until the gain per frame falls under `tolerance`, or `target` is out of reach."""
     least_gain = tolerance * problem.num_frames
-    trace: list[float] = []
     per_call = int(np.clip(_FRAMES_PER_CALL // problem.num_frames, 1, _MOST_STEPS_PER_CALL))
-    while True:
-        left = iterations - len(trace)
+    advance: Callable = _advance_stream if isinstance(problem, Stream) else _advance
+
+    def step(so_far: Climb) -> Climb:
+        left = iterations - len(so_far.trace)
         limits = np.array([min(per_call, left), least_gain, target, left])
-        position, objectives, count, features = _advance(problem, estimator, position, limits)
-        trace += np.asarray(objectives)[: int(count)].tolist()
+        position, objectives, count, features = advance(problem, estimator, so_far.position, limits)
+        trace = so_far.trace + np.asarray(objectives)[: int(count)].tolist()
         if not np.isfinite(trace[-1]):
             raise NonFiniteError(
                 f"the objective became {trace[-1]} at iteration {len(trace)}", features
             )
         bar.set_postfix(objective=f"{trace[-1]:.1f}", refresh=False)
         bar.update(int(count))
-        gain = float(position.gain)
-        hopeless = trace[-1] + max(gain, 0) * max(iterations - len(trace), 1) < target
-        if abs(gain) < least_gain or hopeless or len(trace) >= iterations:
-            return Climb(position, trace, abs(gain) < least_gain, features)
+        return Climb(position, trace, abs(float(position.gain)) < least_gain, features)
+
+    def finished(so_far: Climb) -> bool:
+        if not so_far.trace:
+            return False
+        left = iterations - len(so_far.trace)
+        reach = so_far.trace[-1] + max(float(so_far.position.gain), 0) * max(left, 1)
+        return so_far.converged or reach < target or left <= 0
+
+    return iterate(step, Climb(position, [], False, {}), finished)
 
 
-def check_rounding(problem: Problem, result: Climb) -> None:
+def check_rounding(problem: Problem | Stream, result: Climb) -> None:
     """The objective is a sum of features times statistics, whose size before cancelling sets its
     rounding error.
     """
-    if problem.batch.values.dtype == np.float32:
+    if problem.dtype == np.float32:
         features, statistics = jax.device_get((result.features, result.position.statistics))
         size = sum(
             abs(np.nan_to_num(features[name], neginf=0) * statistics[name]).sum()

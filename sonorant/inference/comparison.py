@@ -1,30 +1,25 @@
 """Ranking fits by how well they predict data that they have not seen."""
 
-import itertools
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
-from tqdm.auto import tqdm
 
 from sonorant.data.dataset import Dataset
 from sonorant.data.notices import listing, notify
 from sonorant.inference.draws import spread
-from sonorant.inference.fitting import refit
+from sonorant.inference.fitting import job_of, run_all
+from sonorant.inference.jobs import Job, sharing_programs
 from sonorant.inference.parts import check_count
+from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
+from sonorant.inference.validation import LEAST_UNITS, Terms, Validation, summed
 
 METHODS = ("auto", "held-out", "loo", "k-fold", "forward")
-# With fewer independent terms than this, a standard error needs sequences cut into stretches.
-_LEAST_UNITS = 10
-_STRETCHES = 20
 _LOO_DRAWS = 1000
-
-type Terms = Float[np.ndarray, " terms"]
 
 
 class IncomparableError(ValueError):
@@ -94,42 +89,33 @@ def compare(
     if method not in METHODS:
         raise ValueError(f"method must be one of {listing(METHODS)}, not {method!r}")
     check_count("folds", folds, least=2)
-    _check_comparable(named)
+    check_comparable(named)
     data, reason = next(iter(named.values())).data, "It was asked for."
     if held_out is not None or method == "held-out":
         if held_out is None or method not in ("auto", "held-out"):
             raise ValueError("held-out data and the method 'held-out' go together")
         unseen = next(iter(named.values())).load(held_out)
-        _check_unseen(data, unseen)
-        terms = {name: _summed(unseen, fit.log_predictive(unseen)) for name, fit in named.items()}
-        return _rank(terms, unseen.num_frames, "held-out", "Held-out data was given.")
+        check_unseen(data, unseen)
+        terms = {name: summed(unseen, fit.log_predictive(unseen)) for name, fit in named.items()}
+        return rank(terms, unseen.num_frames, "held-out", "Held-out data was given.")
     if method in ("auto", "loo"):
         terms, doubt = _leave_one_out(named)
         if not doubt:
-            return _rank(terms, data.num_frames, "loo", "Every Pareto k is low enough.")
+            return rank(terms, data.num_frames, "loo", "Every Pareto k is low enough.")
         reason = f"Importance sampling cannot be trusted: {doubt}."
         if method == "loo":
             notify(f"{reason} The models are fitted again instead.")
-        method = "k-fold" if len(data.group_names) >= folds else "forward"
-    validate = _k_fold if method == "k-fold" else _forward
-    with tqdm(
-        total=folds * len(named),
-        desc=method,
-        leave=False,
-        disable=None if progress is None else not progress,
-    ) as bar:
-        scores = {name: validate(fit, folds, bar) for name, fit in named.items()}
-    frames = sum(map(len, next(iter(scores.values()))))
-    return _rank(
-        {name: _summed(data, steps) for name, steps in scores.items()}, frames, method, reason
-    )
+        method = "auto"
+    validation = Validation.of(data, method, folds)
+    terms = _validated(named, validation, progress)
+    return rank(terms, validation.frames, validation.method, reason)
 
 
 def _by_model(fits: Sequence[Fit]) -> dict[str, Fit]:
     return {f"{index}: {fit.model.name}": fit for index, fit in enumerate(fits)}
 
 
-def _check_comparable(fits: dict[str, Fit]) -> None:
+def check_comparable(fits: Mapping[str, Fit | Job]) -> None:
     if not fits:
         raise ValueError("there are no fits to compare")
     (first_name, first), *others = fits.items()
@@ -137,8 +123,9 @@ def _check_comparable(fits: dict[str, Fit]) -> None:
         a, b = first.data, fit.data
         if a.settings.audio != b.settings.audio or a.num_features != b.num_features:
             raise IncomparableError(f"{first_name} and {name} were fitted to different features")
-        same = len(a) == len(b) and all(
-            np.array_equal(*pair, equal_nan=True) for pair in zip(a, b, strict=True)
+        same = a is b or (
+            len(a) == len(b)
+            and all(np.array_equal(*pair, equal_nan=True) for pair in zip(a, b, strict=True))
         )
         if not same or not np.array_equal(a.group_index, b.group_index):
             raise IncomparableError(f"{first_name} and {name} were fitted to different data")
@@ -150,7 +137,7 @@ def _check_comparable(fits: dict[str, Fit]) -> None:
             )
 
 
-def _check_unseen(train: Dataset, test: Dataset) -> None:
+def check_unseen(train: Dataset, test: Dataset) -> None:
     """Training data favours the model that overfits most. Short sequences may match by chance."""
     seen = {frames.astype(float).tobytes() for frames in train if frames.size >= 50}
     repeats = [
@@ -162,15 +149,7 @@ def _check_unseen(train: Dataset, test: Dataset) -> None:
         notify(f"Held out, but also trained on, which flatters large models: {listing(repeats)}.")
 
 
-def _summed(data: Dataset, steps: Sequence[np.ndarray]) -> Terms:
-    """Frames' scores as terms that are nearly independent: one per group, or per long stretch."""
-    if len(data.group_names) >= _LEAST_UNITS:
-        return np.bincount(data.group_index, [frames.sum() for frames in steps])
-    flat = np.concatenate(steps)
-    return np.array([part.sum() for part in np.array_split(flat, min(_STRETCHES, len(flat)))])
-
-
-def _rank(terms: dict[str, Terms], frames: int, method: str, reason: str) -> Comparison:
+def rank(terms: dict[str, Terms], frames: int, method: str, reason: str) -> Comparison:
     def total(values: Terms) -> tuple[float, float]:
         spread = values.std(ddof=1) if len(values) > 1 else math.inf
         return float(values.sum()), float(spread * len(values) ** 0.5)
@@ -187,10 +166,10 @@ def _rank(terms: dict[str, Terms], frames: int, method: str, reason: str) -> Com
 def _leave_one_out(fits: dict[str, Fit]) -> tuple[dict[str, Terms], str | None]:
     """Each fit's terms, or why they would be wrong."""
     data = next(iter(fits.values())).data
-    if len(data.group_names) < _LEAST_UNITS:
+    if len(data.group_names) < LEAST_UNITS:
         return (
             {},
-            f"it needs {_LEAST_UNITS} sequences or groups, and there are {len(data.group_names)}",
+            f"it needs {LEAST_UNITS} sequences or groups, and there are {len(data.group_names)}",
         )
     for name, fit in fits.items():
         if fit.method not in ("gibbs", "nuts"):
@@ -220,50 +199,20 @@ def _leave_one_out(fits: dict[str, Fit]) -> tuple[dict[str, Terms], str | None]:
     return terms, None
 
 
-def _refits(fit: Fit, parts: Iterator[tuple[Dataset, Any]], bar: tqdm) -> Iterator[Fit]:
-    unconverged = 0
-    for data, labels in parts:
-        result = refit(fit, data, labels)
-        unconverged += not result.converged
-        bar.update()
-        yield result
-    if unconverged:
-        notify(f"{unconverged} refits of {fit.model.name} by {fit.method} did not converge.")
+def _validated(
+    fits: dict[str, Fit], validation: Validation, progress: bool | None
+) -> dict[str, Terms]:
+    folds = range(validation.folds)
+    jobs = [validation.training(job_of(fit), fold) for fit in fits.values() for fold in folds]
 
+    def scored(index: int, work: Callable[[], Fit]) -> tuple[Terms, bool]:
+        result = work()
+        return validation.terms(result, index % len(folds)), result.converged
 
-def _k_fold(fit: Fit, folds: int, bar: tqdm) -> list[np.ndarray]:
-    data, units = fit.data, len(fit.data.group_names)
-    if units < folds:
-        raise ValueError(f"{folds} folds need as many sequences or groups, but there are {units}")
-    fold = (np.random.default_rng(0).permutation(units) % folds)[data.group_index]
-    kept = [np.flatnonzero(fold != index) for index in range(folds)]
-    parts = ((data[rows], fit.labels and [fit.labels[row] for row in rows]) for rows in kept)
-    # Scoring everything keeps one shape, and so one compiled program, for all folds.
-    scores = [result.log_predictive(data) for result in _refits(fit, parts, bar)]
-    return [scores[index][row] for row, index in enumerate(fold)]
-
-
-def _forward(fit: Fit, folds: int, bar: tqdm) -> list[np.ndarray]:
-    """The second half of each sequence, in `folds` stretches, each scored by a fit to its past."""
-    data = fit.data
-    cuts = np.ceil(np.linspace(0.5, 1, folds + 1)[:, None] * data.lengths).astype(int)
-    if (cuts[0] == cuts[-1]).all():
-        raise ValueError("the sequences are too short for forward validation")
-
-    def before(arrays: Sequence[np.ndarray], ends: np.ndarray) -> list[np.ndarray]:
-        return [array[:end] for array, end in zip(arrays, ends, strict=True)]
-
-    parts = (
-        (
-            replace(data, sequences=tuple(before(data.sequences, ends)), times=None),
-            fit.labels and before(fit.labels, ends),
-        )
-        for ends in cuts[:-1]
-    )
-    scores = [result.log_predictive(data) for result in _refits(fit, parts, bar)]
-    return [
-        np.concatenate(
-            [one[row][a:b] for one, (a, b) in zip(scores, itertools.pairwise(edges), strict=True)]
-        )
-        for row, edges in enumerate(cuts.T)
-    ]
+    results, terms = iter(run_all(sharing_programs(jobs), Resources(), scored, progress)), {}
+    for name, fit in fits.items():
+        parts, converged = zip(*(next(results) for _ in folds), strict=True)
+        terms[name] = np.sum(parts, 0)
+        if failed := converged.count(False):
+            notify(f"{failed} refits of {fit.model.name} by {fit.method} did not converge.")
+    return terms

@@ -14,6 +14,7 @@ from sonorant.distributions.process import Assignment, Memory
 from sonorant.inference.driver import keys_like, new_key
 from sonorant.inference.model import Features, Statistics, outline, reorder_states
 from sonorant.inference.problem import NonFiniteError, Problem
+from sonorant.inference.stream import Stream
 
 
 class Point(NamedTuple):
@@ -104,7 +105,7 @@ def check_finite(records: dict[str, Any], where: str, first_step: int = 0) -> No
 
 
 def align(
-    problem: Problem, records: dict[str, Any]
+    problem: Problem | Stream, records: dict[str, Any]
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The features and other records of (chains, draws), with each draw's states renumbered to
     agree with the reference path on as many frames as possible.
@@ -117,7 +118,7 @@ def align(
         return features, records
     occupancy = records["occupancy"] = overlap.sum(-2).astype(float)
     if not problem.pinned:
-        blocks = outline(problem.model, problem.encoding)
+        blocks = outline(problem.outline.model, problem.outline.encoding)
         # Ties leave a state where it is.
         preference = overlap + np.eye(overlap.shape[-1]) / overlap.shape[-1]
         for draw in np.ndindex(overlap.shape[:2]):

@@ -1,7 +1,7 @@
 """What the drivers have in common."""
 
 import abc
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -9,16 +9,18 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from sonorant.inference.problem import Outcome, Problem
+from sonorant.inference.problem import Outcome
 
 
 class AbstractDriver(eqx.Module):
     """The settings of an inference method."""
 
     name: ClassVar[str]
+    # Whether `run` also takes a `Stream`.
+    streams: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome: ...
+    def run(self, problem: Any, rng: np.random.Generator, bar: tqdm) -> Outcome: ...
 
 
 def new_key(rng: np.random.Generator) -> PRNGKeyArray:
@@ -28,6 +30,11 @@ def new_key(rng: np.random.Generator) -> PRNGKeyArray:
 
 def keys_like[T](key: PRNGKeyArray, items: dict[str, T]) -> dict[str, PRNGKeyArray]:
     return dict(zip(sorted(items), jax.random.split(key, len(items)), strict=True))
+
+
+def progress_bar(progress: bool | None, **options: Any) -> tqdm:
+    """A bar on standard error; by default only in a terminal or notebook."""
+    return tqdm(disable=None if progress is None else not progress, leave=False, **options)
 
 
 def begin_stage(bar: tqdm, title: str, total: int | None = None) -> None:

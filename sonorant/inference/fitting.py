@@ -1,37 +1,32 @@
 """`fit`: from a model and data to a posterior, by any driver."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from sonorant.data.batch import Packing
 from sonorant.data.dataset import Dataset
-from sonorant.data.encoding import Encoding
 from sonorant.data.loading import as_dataset
 from sonorant.data.notices import listing, notify
-from sonorant.inference.driver import AbstractDriver
+from sonorant.inference.driver import AbstractDriver, progress_bar
 from sonorant.inference.guide import Guide
+from sonorant.inference.jobs import Job, run, sharing_programs
+from sonorant.inference.journal import setting
+from sonorant.inference.lanes import CAPACITY, side_by_side
 from sonorant.inference.mcmc import NUTS, Gibbs
-from sonorant.inference.model import AbstractModel, AbstractStagedModel, Features
+from sonorant.inference.model import AbstractModel, AbstractStagedModel
 from sonorant.inference.optimizers import EM, VI
 from sonorant.inference.parts import check_count
-from sonorant.inference.problem import (
-    NonFiniteError,
-    Outcome,
-    PrecisionError,
-    Problem,
-    encode_parameters,
-    log_predictive,
-)
+from sonorant.inference.problem import Problem, encode_parameters
+from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.inference.stochastic import SVI
 
 DRIVERS: dict[str, Any] = {driver.name: driver for driver in (EM, VI, SVI, Gibbs, NUTS, Guide)}
-_MOST_VALUES_IN_FLOAT64 = 100_000
 
 
 def fit(
@@ -58,13 +53,111 @@ def fit(
             and starts again in float64 if rounding matters. Parameters are always float64.
         progress: Show a bar on standard error; by default only in a terminal or notebook.
         settings: The fields of the method's class in `sonorant.inference`, such as
-            `max_iterations`, `tolerance`, `restarts`, `chains`, `warmup` and `draws`.
+            `max_iterations`, `tolerance`, `restarts`, `chains`, `warmup` and `draws`; and those of
+            `Resources`: `memory`, `devices`, `lanes`, `checkpoint` and `checkpoint_seconds`.
     """
     check_count("seed", seed, least=0)
+    given = {"frozen": frozen, "start": start, "labels": labels}
+    settings |= {name: value for name, value in given.items() if value is not None}
     if isinstance(model, AbstractStagedModel):
-        given = {"frozen": frozen, "start": start, "labels": labels}
-        settings |= {name: value for name, value in given.items() if value is not None}
         return model.fit_in_stages(data, method, seed, **settings)
+    resources = Resources.taken_from(settings)
+    job = make_job(model, data, method, seed, precision=precision, **settings)
+    return complete(job, resources, progress)
+
+
+def complete(job: Job, resources: Resources, progress: bool | None = None) -> Fit:
+    """Run a job, and say what the user should know of its result."""
+    with progress_bar(progress) as bar:
+        result = run(job, resources, bar)
+    for notice in notices(result):
+        notify(notice)
+    return result
+
+
+def fit_many(
+    models: AbstractModel | Sequence[AbstractModel],
+    datasets: Sequence[Any] | Mapping[str, Any],
+    method: str | None = None,
+    seeds: int | Sequence[int] = 0,
+    *,
+    progress: bool | None = None,
+    keep_going: bool = False,
+    **settings: Any,
+) -> Any:
+    """Many fits, side by side and in as few compiled programs as their shapes allow.
+
+    Fit i is of `models[i]` to `datasets[i]` from `seeds[i]`, and a single one serves them all. The
+    result is a list, or a dict if `datasets` is. With `keep_going`, a fit that fails leaves its
+    error there. Other arguments are those of `fit`.
+    """
+    if isinstance(datasets, str | Dataset) or not isinstance(datasets, Sequence | Mapping):
+        raise TypeError("datasets must be a list or dict of data sets; for one, pass [data]")
+    keys = list(datasets) if isinstance(datasets, Mapping) else None
+    columns: dict[str, list] = {
+        "models": list(models) if isinstance(models, Sequence) else [models],
+        "datasets": list(datasets.values() if isinstance(datasets, Mapping) else datasets),
+        "seeds": np.atleast_1d(seeds).tolist(),
+    }
+    count = len(keys) if keys else max(map(len, columns.values()))
+    for name, items in columns.items():
+        if len(items) not in (1, count) or not items:
+            raise ValueError(f"there are {len(items)} {name} for {count} fits")
+    columns["datasets"] = list(map(as_dataset, columns["datasets"]))
+    resources = Resources.taken_from(settings)
+    names: Sequence[Any] = keys or range(count)
+    rows = zip(*(items * (count // len(items)) for items in columns.values()), strict=True)
+    jobs = [make_job(model, data, method, seed, **settings) for model, data, seed in rows]
+
+    def finish(index: int, work: Callable[[], Fit]) -> Fit | Exception:
+        try:
+            return work()
+        except (ValueError, FloatingPointError) as error:
+            error.add_note(f"This was fit {names[index]!r}.")
+            if not keep_going:
+                raise
+            return error
+
+    results = run_all(sharing_programs(jobs), resources, finish, progress)
+    for name, result in zip(names, results, strict=True):
+        for notice in notices(result) if isinstance(result, Fit) else [f"It failed: {result}"]:
+            notify(f"Fit {name!r}: {notice}")
+    return dict(zip(keys, results, strict=True)) if keys else results
+
+
+def run_all[T](
+    jobs: Sequence[Job],
+    resources: Resources,
+    finish: Callable[[int, Callable[[], Fit]], T],
+    progress: bool | None = None,
+) -> list[T]:
+    """`finish(index, work)` for the jobs, side by side, where `work()` returns the fit."""
+    capacity = resources.capacity(max((job.bytes for job in jobs), default=1))
+
+    def task(index: int) -> T:
+        work = partial(run, jobs[index], resources, tqdm(disable=True), CAPACITY.get())
+        result = finish(index, work)
+        bar.update()
+        return result
+
+    with progress_bar(progress, total=len(jobs), unit="fit") as bar, setting(CAPACITY, capacity):
+        return side_by_side([partial(task, index) for index in range(len(jobs))])
+
+
+def make_job(
+    model: AbstractModel,
+    data: Any,
+    method: str | None,
+    seed: int,
+    *,
+    frozen: Mapping[str, Any] | None = None,
+    start: Mapping[str, Any] | None = None,
+    labels: Sequence[Any] | None = None,
+    precision: str = "auto",
+    **settings: Any,
+) -> Job:
+    """The arguments of `fit`, checked."""
+    check_count("seed", seed, least=0)
     if not isinstance(model, AbstractModel):
         raise TypeError(f"model must be a model such as GaussianHMM(3), not {model!r}")
     driver = choose_driver(model, method, settings)
@@ -74,75 +167,21 @@ def fit(
     model, encoding = model.adapt(data)
     model.check(data, encoding)
     with jax.enable_x64(True):
-        fixed, first = (encode_parameters(model, encoding, values) for values in (frozen, start))
-    job = _Job(model, encoding, fixed, first, driver, int(seed), precision)
-    result = _run(job, data, _known_states(labels, data), model.pack(data), progress)
-    _report(result)
-    return result
+        fixed, first = (
+            jax.device_get(encode_parameters(model, encoding, values)) for values in (frozen, start)
+        )
+        known = _known_states(labels, data)
+        _check_label_range(Problem(model, encoding, None, {}, {}), known)  # type: ignore[arg-type]
+    return Job(model, encoding, data, driver, int(seed), precision, known, fixed, first)
 
 
-def refit(original: Fit, data: Dataset, labels: list[np.ndarray] | None) -> Fit:
-    """The same fit, from a fresh start, on a part of its data.
-
-    The encoding and the shape of the batch stay, so scores are comparable and nothing recompiles.
-    """
+def job_of(original: Fit) -> Job:
+    """The job that fits the same model to the same data, from a fresh start."""
     settings = dict(original.settings)
-    model, seed, precision = original.model, settings.pop("seed"), settings.pop("precision")
-    driver = choose_driver(model, original.method, settings)
-    job = _Job(
-        model,
-        original.encoding,
-        original.frozen,
-        {},
-        driver,
-        seed,
-        "auto" if precision == "float32" else precision,
-    )
-    return _run(job, data, labels, model.pack(data, model.pack(original.data).shape), False)
-
-
-class _Job(NamedTuple):
-    model: AbstractModel
-    encoding: Encoding
-    frozen: Features
-    start: Features
-    driver: AbstractDriver
-    seed: int
-    precision: str
-
-
-def _run(
-    job: _Job,
-    data: Dataset,
-    labels: list[np.ndarray] | None,
-    packing: Packing,
-    progress: bool | None,
-) -> Fit:
-    model, encoding, driver = job.model, job.encoding, job.driver
-    sequences = [encoding.apply(frames) for frames in data]
-    large = data.num_frames * data.num_features > _MOST_VALUES_IN_FLOAT64 and model.single_precision
-    dtypes = {"auto": ["float32"] * large + ["float64"]}.get(job.precision, [job.precision])
-    hidden = None if progress is None else not progress
-    with jax.enable_x64(True), tqdm(disable=hidden, leave=False) as bar:
-        for dtype in dtypes:
-            batch = jax.device_put(packing.batch(sequences, dtype, labels))
-            problem = Problem(model, encoding, batch, job.frozen, job.start)
-            _check_label_range(problem)
-            try:
-                outcome = driver.run(problem, np.random.default_rng(job.seed), bar)
-                break
-            except PrecisionError as error:
-                if dtype == dtypes[-1]:
-                    raise PrecisionError(f"{error}; use precision='auto' or 'float64'") from None
-            except NonFiniteError as error:
-                if dtype == dtypes[-1]:
-                    place = _locate(error, problem, data, packing)
-                    raise NonFiniteError(f"{driver.name} stopped: {error}{place}") from None
-    outcome = _in_data_units(outcome, sum(encoding.log_jacobian(frames).sum() for frames in data))
-    record = dataclasses.asdict(driver) | {"seed": job.seed, "precision": dtype}
-    return Fit(
-        model, driver.name, record, encoding, data, jax.device_get(job.frozen), outcome, labels
-    )
+    seed, precision = settings.pop("seed"), settings.pop("precision").replace("float32", "auto")
+    driver = choose_driver(original.model, original.method, settings)
+    given = original.model, original.encoding, original.data, driver, seed, precision
+    return Job(*given, original.labels, original.frozen)
 
 
 def choose_driver(
@@ -178,49 +217,25 @@ def _known_states(labels: Sequence[Any] | None, data: Dataset) -> list[np.ndarra
     return known
 
 
-def _check_label_range(problem: Problem) -> None:
-    if problem.batch.labels is not None:
+def _check_label_range(problem: Problem, labels: list[np.ndarray] | None) -> None:
+    if labels is not None:
         occupancy = jax.eval_shape(lambda: problem.model.occupancy(problem.prior_mean()))
-        count, highest = 1 if occupancy is None else len(occupancy), int(problem.batch.labels.max())
+        count, highest = 1 if occupancy is None else len(occupancy), int(max(map(np.max, labels)))
         if highest >= count:
             raise ValueError(f"a label is {highest}, but the states are 0 to {count - 1}")
 
 
-def _locate(error: NonFiniteError, problem: Problem, data: Dataset, packing: Packing) -> str:
-    """The first parameter or frame at fault."""
-    if error.features is None:
-        return ""
-    for name, values in error.features.items():
-        broken = np.argwhere(np.isnan(np.asarray(values)))
-        if len(broken):
-            return f", in the parameters {name!r} at index {broken[0, 0]}"
-    scores = packing.gather(log_predictive(problem.model, error.features, problem.batch))
-    for name, frames in zip(data.names, scores, strict=True):
-        if not np.isfinite(frames).all():
-            return (
-                f": no allowed state explains frame {np.isfinite(frames).argmin()} of {name}; "
-                "check the labels, topology and frozen parameters"
-            )
-    return ""
-
-
-def _in_data_units(outcome: Outcome, log_jacobian: float) -> Outcome:
-    return outcome._replace(
-        objective=float(outcome.objective + log_jacobian), trace=outcome.trace + log_jacobian
-    )
-
-
-def _report(result: Fit) -> None:
+def notices(result: Fit) -> Iterator[str]:
     details = result.diagnostics
     if not result.converged and "r_hat" in details:
-        notify(
+        yield (
             f"{result.method} did not converge: R-hat is {details['r_hat']:.2f}, with "
             f"{details.get('divergences', 0)} divergences. Use more warmup and draws."
         )
     elif not result.converged:
-        notify(f"{result.method} did not converge in {details['iterations']} iterations.")
+        yield f"{result.method} did not converge in {details['iterations']} iterations."
     if result.model.truncated and result.states_used == len(result.occupancy):
-        notify(
+        yield (
             f"All {result.states_used} states are in use, so the data may support more. "
             "Raise max_states (--states) to find out."
         )

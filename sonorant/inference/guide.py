@@ -12,9 +12,12 @@ from tqdm.auto import tqdm
 
 from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
 from sonorant.inference.driver import AbstractDriver, begin_stage, new_key
+from sonorant.inference.journal import iterate
+from sonorant.inference.lanes import heavy_step
 from sonorant.inference.optimizers import VI
 from sonorant.inference.parts import check_count, check_positive
 from sonorant.inference.problem import NonFiniteError, Outcome, Problem
+from sonorant.inference.sharding import to_host
 
 _FAMILIES = {
     "normal": autoguide.AutoNormal,
@@ -64,9 +67,9 @@ class Guide(AbstractDriver):
         warm = VI(tolerance=1e-4, restarts=self.restarts).solve(problem, rng, bar)[0].position
         point, reference = starting_point(problem, *warm[:2])
         begin_stage(bar, self.name)
-        state, cuts = _init(self, problem, point, new_key(rng)), 0
-        windows: list[np.ndarray] = []
-        while cuts < _RATE_CUTS and len(windows) * _WINDOW < self.max_iterations:
+
+        def train(so_far: tuple[Any, int, list[np.ndarray]]) -> tuple[Any, int, list[np.ndarray]]:
+            state, cuts, windows = so_far
             state, losses = _train(
                 self, problem, point, state, np.array(self.learning_rate / 2**cuts)
             )
@@ -77,10 +80,17 @@ class Guide(AbstractDriver):
             cuts += bool(
                 windows and bounds.mean() - windows[-1].mean() < bounds.std() / _WINDOW**0.5
             )
-            windows.append(bounds)
             bar.set_postfix(objective=f"{bounds.mean():.1f}", refresh=False)
             bar.update(_WINDOW)
-        records = jax.device_get(_sample(self, problem, point, state, reference, new_key(rng)))
+            return state, cuts, [*windows, bounds]
+
+        first: tuple[Any, int, list] = _init(self, problem, point, new_key(rng)), 0, []
+        state, cuts, windows = iterate(
+            train,
+            first,
+            lambda s: s[1] >= _RATE_CUTS or len(s[2]) * _WINDOW >= self.max_iterations,
+        )
+        records = to_host(_sample(self, problem, point, state, reference, new_key(rng)))
         check_finite(records, "drawing from the guide")
         del records["log_likelihood"]
         features, per_draw = align(
@@ -96,7 +106,7 @@ def _init(guide: Guide, problem: Problem, point: Point, key: PRNGKeyArray) -> An
     return guide.start(problem, point, jax.numpy.ones(()), key)[1]
 
 
-@eqx.filter_jit
+@heavy_step
 def _train(
     guide: Guide, problem: Problem, point: Point, state: Any, rate: Array | np.ndarray
 ) -> tuple[Any, Array]:

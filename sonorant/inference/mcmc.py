@@ -1,6 +1,9 @@
 """The drivers `gibbs` and `nuts`, which share one loop."""
 
 import abc
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -13,12 +16,19 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from numpyro.infer.util import potential_energy
 from tqdm.auto import tqdm
 
+from sonorant.data.scratch import Spool
+from sonorant.distributions.process import Memory
+from sonorant.inference.ascent import Position
 from sonorant.inference.draws import Point, align, check_finite, in_use, observe, starting_point
 from sonorant.inference.driver import AbstractDriver, begin_stage, keys_like, new_key
-from sonorant.inference.model import reorder_states
+from sonorant.inference.journal import iterate
+from sonorant.inference.lanes import heavy_step, repeated
+from sonorant.inference.model import Statistics, reorder_states
 from sonorant.inference.optimizers import VI
 from sonorant.inference.parts import check_count
 from sonorant.inference.problem import Outcome, Problem
+from sonorant.inference.sharding import to_host
+from sonorant.inference.stream import Stream, added_up
 
 _STEPS_PER_CALL = 25
 _VALUES_PER_DRAW = 4000
@@ -47,14 +57,13 @@ class AbstractSampler(AbstractDriver):
         self, problem: Problem, state: Any, reference: Array, key: PRNGKeyArray
     ) -> tuple[Any, dict[str, Any]]: ...
 
-    def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
+    def run(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Outcome:
         warm = VI(tolerance=1e-4, restarts=self.restarts).solve(problem, rng, bar)[0].position
-        point, reference = starting_point(problem, *warm[:2])
+        begin, advance = self.stepper(problem, warm)
         begin_stage(bar, self.name, self.chains * (self.warmup + self.draws))
-        chains = [
-            self._chain(problem, point, reference, rng, bar, index) for index in range(self.chains)
-        ]
-        features, per_draw = align(problem, jax.tree.map(lambda *c: np.stack(c), *chains))
+        chains = repeated(partial(self._chain, begin, advance, bar), self.chains, rng)
+        records = jax.tree.map(lambda *chain: np.stack(chain), *chains)
+        features, per_draw = align(problem, records)
         trace = per_draw.pop("log_likelihood")
         diagnostics = _diagnose(trace, per_draw)
         converged = (
@@ -63,24 +72,30 @@ class AbstractSampler(AbstractDriver):
         )
         return Outcome(features, None, float(trace.mean()), converged, trace, per_draw, diagnostics)
 
+    def stepper(self, problem: Any, warm: Position) -> tuple[Callable, Callable]:
+        """A chain's first state from a key, and from a state and a key the next with its draws."""
+        point, reference = starting_point(problem, *warm[:2])
+        return partial(_init, self, problem, point), partial(_advance, self, problem, reference)
+
     def _chain(
-        self,
-        problem: Problem,
-        point: Point,
-        reference: Array,
-        rng: np.random.Generator,
-        bar: tqdm,
-        index: int,
+        self, begin: Callable, advance: Callable, bar: tqdm, rng: np.random.Generator
     ) -> dict[str, Any]:
-        state, kept = _init(self, problem, point, new_key(rng)), []
         total = self.warmup + self.draws
-        for done in range(0, total, _STEPS_PER_CALL):
-            state, records = _advance(self, problem, state, reference, new_key(rng))
-            records = jax.device_get(records)
-            check_finite(records, f"chain {index + 1}", done)
-            window = slice(max(self.warmup - done, 0), total - done)
-            kept.append(jax.tree.map(lambda values, window=window: values[window].copy(), records))
-            bar.update(min(_STEPS_PER_CALL, total - done))
+
+        def step(so_far: tuple[Any, int, list]) -> tuple[Any, int, list]:
+            state, done, kept = so_far
+            state, records = advance(state, new_key(rng))
+            records = to_host(records)
+            check_finite(records, "a chain", done)
+            count = min(len(records["log_likelihood"]), total - done)
+            bar.update(count)
+            if done + count > self.warmup:
+                window = slice(max(self.warmup - done, 0), count)
+                kept = [*kept, jax.tree.map(lambda values: values[window].copy(), records)]
+            return state, done + count, kept
+
+        start: tuple[Any, int, list] = begin(new_key(rng)), 0, []
+        kept = iterate(step, start, lambda so_far: so_far[1] >= total)[2]
         return jax.tree.map(lambda *parts: np.concatenate(parts), *kept)
 
 
@@ -89,9 +104,9 @@ def _init(sampler: AbstractSampler, problem: Problem, point: Point, key: PRNGKey
     return sampler.init(problem, point, key)
 
 
-@eqx.filter_jit
+@heavy_step
 def _advance(
-    sampler: AbstractSampler, problem: Problem, state: Any, reference: Array, key: PRNGKeyArray
+    sampler: AbstractSampler, problem: Problem, reference: Array, state: Any, key: PRNGKeyArray
 ) -> tuple[Any, dict[str, Any]]:
     keys = jax.random.split(key, _STEPS_PER_CALL)
     return jax.lax.scan(
@@ -123,6 +138,7 @@ class Gibbs(AbstractSampler):
     """
 
     name: ClassVar[str] = "gibbs"
+    streams: ClassVar[bool] = True
     chains: int = 4
     warmup: int = 200
     draws: int = 250
@@ -132,36 +148,80 @@ class Gibbs(AbstractSampler):
     def __check_init__(self) -> None:
         check_count("thin", 1 if self.thin is None else self.thin)
 
+    def stepper(self, problem: Problem | Stream, warm: Position) -> tuple[Callable, Callable]:
+        thin = self.thin or int(np.clip(_VALUES_PER_DRAW // problem.num_values, 1, 10))
+        if not isinstance(problem, Stream):
+            return AbstractSampler.stepper(replace(self, thin=thin), problem, warm)
+        memories, references = Spool(), Spool()
+        for part, memory in problem.parts(warm.memory):
+            point, reference = to_host(starting_point(part, warm.statistics, memory))
+            memories.append(point.memory)
+            references.append(reference)
+        first = Point(point.blocks, memories)
+        return lambda _: first, partial(_stream_sweeps, problem, references, thin)
+
     def init(self, problem: Problem, point: Point, key: PRNGKeyArray) -> Point:
         return point
 
     def step(
         self, problem: Problem, state: Point, reference: Array, key: PRNGKeyArray
     ) -> tuple[Point, dict[str, Any]]:
-        thin = self.thin or int(np.clip(_VALUES_PER_DRAW // problem.batch.values.size, 1, 10))
         state, records = jax.lax.scan(
             lambda point, key: self.sweep(problem, point, reference, key),
             state,
-            jax.random.split(key, thin),
+            jax.random.split(key, self.thin or 1),
         )
         return state, jax.tree.map(lambda values: values[-1], records)
 
     def sweep(
         self, problem: Problem, state: Point, reference: Array, key: PRNGKeyArray
     ) -> tuple[Point, dict[str, Any]]:
-        path_key, order_key, block_key = jax.random.split(key, 3)
-        assignment, record = observe(problem, state, reference, path_key)
-        statistics = problem.assigned_statistics(record["features"], assignment)
-        priors = problem.priors()
-        order = None if problem.pinned else problem.model.relabel(order_key, priors, statistics)
-        if order is not None:
-            statistics = reorder_states(problem.model.blocks(problem.encoding), statistics, order)
-        keys = keys_like(block_key, priors)
-        blocks = {
-            name: prior.resample(keys[name], statistics[name], state.blocks[name])
-            for name, prior in priors.items()
-        }
-        return Point(blocks, assignment.memory), record
+        path_key, block_key = jax.random.split(key)
+        (statistics, totals), memory = _draw_paths(problem, state, reference, path_key)
+        blocks = _draw_blocks(problem, state.blocks, statistics, block_key)
+        return Point(blocks, memory), totals | {"features": state.features(problem)}
+
+
+def _draw_paths(
+    problem: Problem, point: Point, reference: Array, key: PRNGKeyArray
+) -> tuple[tuple[Statistics, dict[str, Any]], Memory]:
+    """What adds up over parts of the data, and what the next sweep needs."""
+    assignment, record = observe(problem, point, reference, key)
+    statistics = problem.assigned_statistics(record.pop("features"), assignment)
+    return (statistics, record), assignment.memory
+
+
+def _draw_blocks(
+    problem: Problem, blocks: dict[str, Array], statistics: Statistics, key: PRNGKeyArray
+) -> dict[str, Array]:
+    (order_key, block_key), priors = jax.random.split(key), problem.priors()
+    order = None if problem.pinned else problem.model.relabel(order_key, priors, statistics)
+    if order is not None:
+        statistics = reorder_states(problem.model.blocks(problem.encoding), statistics, order)
+    keys = keys_like(block_key, priors)
+    return {
+        name: prior.resample(keys[name], statistics[name], blocks[name])
+        for name, prior in priors.items()
+    }
+
+
+def _stream_sweeps(
+    stream: Stream, references: Spool, thin: int, point: Point, key: PRNGKeyArray
+) -> tuple[Point, dict[str, Any]]:
+    """One draw, from sweeps that visit the parts in turn."""
+    for keys in jax.random.split(key, (thin, len(references) + 1)):
+        paths = (
+            eqx.filter_jit(_draw_paths)(part, Point(point.blocks, memory), reference, key)
+            for (part, memory), reference, key in zip(
+                stream.parts(point.memory), references, keys[1:], strict=True
+            )
+        )
+        (statistics, record), memories = added_up(paths)
+        part, _ = next(stream.parts(None))
+        record["features"] = eqx.filter_jit(Point.features)(Point(point.blocks, None), part)
+        blocks = eqx.filter_jit(_draw_blocks)(part, point.blocks, statistics, keys[0])
+        point = Point(blocks, memories)
+    return point, jax.tree.map(lambda value: np.asarray(value)[None], record)
 
 
 class NUTS(AbstractSampler):

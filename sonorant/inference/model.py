@@ -82,10 +82,17 @@ class AbstractModel(Part):
         """The model with any size that depends on the data settled, and the data's encoding."""
         return self, standardize(data)
 
-    def pack(self, data: Dataset, shape: tuple[int, int] | None = None) -> Packing:
+    def pack(self, data: Dataset, rows: int | None = None) -> Packing:
         if self.grouped:
             return one_row_per_group(data.lengths, data.group_index)
-        return pack(data.lengths, shape)
+        return pack(data.lengths, rows)
+
+    def values_per_frame(self, encoding: Encoding) -> int:
+        """About how many numbers a pass over the data holds for each frame, in a few copies."""
+        mixture = self if hasattr(self, "num_components") else getattr(self, "emission", None)
+        cells = getattr(self, "num_states", 1) * getattr(mixture, "num_components", 1)
+        state_dim = getattr(self, "state_dim", 0)
+        return encoding.num_features + cells * (1 + state_dim) + 3 * state_dim**2
 
     def check(self, data: Dataset, encoding: Encoding) -> None:
         """Raise if the model cannot take these sequences."""

@@ -1,6 +1,8 @@
 """The drivers `em` and `vi`."""
 
-from collections.abc import Callable
+import abc
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -10,6 +12,7 @@ from tqdm.auto import tqdm
 
 from sonorant.inference.ascent import (
     Climb,
+    Estimator,
     Position,
     at_mode,
     check_rounding,
@@ -18,12 +21,16 @@ from sonorant.inference.ascent import (
     mean_field,
 )
 from sonorant.inference.driver import AbstractDriver, begin_stage
+from sonorant.inference.journal import once
+from sonorant.inference.lanes import repeated
 from sonorant.inference.model import Features
 from sonorant.inference.parts import check_count, check_positive
 from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.search import Search
+from sonorant.inference.stream import Stream
 
 _SMALL_DATA_VALUES = 200_000
+_TIE = 1e-9
 type Attempt = tuple[Climb, dict[str, Any]]
 
 
@@ -34,6 +41,8 @@ class AbstractAscent(AbstractDriver):
     1e-4 and one run on large.
     """
 
+    streams: ClassVar[bool] = True
+    estimator: ClassVar[Estimator]
     max_iterations: eqx.AbstractVar[int]
     tolerance: eqx.AbstractVar[float | None]
     restarts: eqx.AbstractVar[int | None]
@@ -43,30 +52,65 @@ class AbstractAscent(AbstractDriver):
         check_positive("tolerance", self.tolerance or 0, or_zero=True)
         check_count("restarts", 1 if self.restarts is None else self.restarts)
 
-    def tolerance_for(self, problem: Problem) -> float:
+    @abc.abstractmethod
+    def attempt(self, problem: Problem, bar: tqdm, rng: np.random.Generator) -> Attempt:
+        """One run from a first guess."""
+
+    def tolerance_for(self, problem: Problem | Stream) -> float:
         if self.tolerance is None:
-            return 1e-5 if problem.batch.values.size <= _SMALL_DATA_VALUES else 1e-4
+            return 1e-5 if problem.num_values <= _SMALL_DATA_VALUES else 1e-4
         return self.tolerance
 
-    def best_of(self, problem: Problem, bar: tqdm, attempt: Callable[[], Attempt]) -> Attempt:
-        small = problem.batch.values.size <= _SMALL_DATA_VALUES
+    def solve(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
+        solve = self._solve_stream if isinstance(problem, Stream) else self._best_of
+        return once(lambda: solve(problem, rng, bar))  # type: ignore[arg-type]
+
+    def _best_of(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
+        small = problem.num_values <= _SMALL_DATA_VALUES
         restarts = self.restarts or (4 if small and not problem.start else 1)
-        attempts = []
-        for index in range(restarts):
-            begin_stage(bar, self.name + f", start {index + 1} of {restarts}" * (restarts > 1))
-            attempts.append(attempt())
-            check_rounding(problem, attempts[-1][0])
-        best, report = max(attempts, key=lambda attempt: attempt[0].trace[-1])
+        begin_stage(bar, self.name + f", {restarts} starts" * (restarts > 1))
+        attempts = repeated(partial(self.attempt, problem, bar), restarts, rng)
+        for result, _ in attempts:
+            check_rounding(problem, result)
+        # Starts that reach one optimum differ by rounding, which must not choose among them.
+        enough = max(result.trace[-1] for result, _ in attempts) - _TIE * problem.num_frames
+        best, report = next(attempt for attempt in attempts if attempt[0].trace[-1] >= enough)
         return best, report | {"iterations": len(best.trace), "restarts": restarts}
+
+    def _solve_stream(self, stream: Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
+        """Restarts and moves work on a sample, and the best result then climbs on everything."""
+        rough = replace(self, tolerance=max(self.tolerance or 0, 1e-3))
+        start, report = once(lambda: start_from_sample(stream, rough, rng, bar))
+        begin_stage(bar, f"{self.name}, all {stream.num_frames:,} frames")
+        tolerance = self.tolerance_for(stream)
+        best = climb(stream, type(self).estimator, start, bar, self.max_iterations, tolerance)
+        check_rounding(stream, best)
+        return best, report | {"iterations": len(best.trace)}
+
+
+def start_from_sample(
+    stream: Problem | Stream,
+    driver: AbstractAscent,
+    rng: np.random.Generator,
+    bar: tqdm,
+    frames: int | None = None,
+) -> tuple[Position, dict[str, Any]]:
+    """A position for all the data, from the `driver`'s fit to about `frames` of it."""
+    sample = stream.sample(rng, frames)
+    found, report = driver.solve(sample, rng, bar)
+    scale = stream.num_frames / sample.num_frames
+    statistics = jax.tree.map(lambda s: s * scale, jax.device_get(found.position.statistics))
+    memory = None if found.position.memory is None else stream.memory_for(statistics)
+    return Position(statistics, memory), report
 
 
 def single_estimate(
-    problem: Problem, best: Climb, report: dict[str, Any], features: Features | None = None
+    problem: Problem | Stream, best: Climb, report: dict[str, Any], features: Features | None = None
 ) -> Outcome:
     """The outcome of an ascent: `features`, or else the variational posterior and its mean."""
     statistics = jax.device_get(best.position.statistics)
-    estimate = features or eqx.filter_jit(Problem.posterior_mean)(problem, statistics)
-    occupancy = problem.model.occupancy(statistics)
+    estimate = features or eqx.filter_jit(Problem.posterior_mean)(problem.outline, statistics)
+    occupancy = problem.outline.model.occupancy(statistics)
     return Outcome(
         {name: np.asarray(values)[None, None] for name, values in estimate.items()},
         None if features else statistics,
@@ -82,16 +126,17 @@ class EM(AbstractAscent):
     """Expectation-maximisation, to the posterior mode."""
 
     name: ClassVar[str] = "em"
+    estimator: ClassVar[Estimator] = staticmethod(at_mode)
     max_iterations: int = 1000
     tolerance: float | None = None
     restarts: int | None = None
 
-    def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
-        def attempt() -> Attempt:
-            start, tolerance = first_position(problem, rng), self.tolerance_for(problem)
-            return climb(problem, at_mode, start, bar, self.max_iterations, tolerance), {}
+    def attempt(self, problem: Problem, bar: tqdm, rng: np.random.Generator) -> Attempt:
+        start, tolerance = once(lambda: first_position(problem, rng)), self.tolerance_for(problem)
+        return climb(problem, at_mode, start, bar, self.max_iterations, tolerance), {}
 
-        best, report = self.best_of(problem, bar, attempt)
+    def run(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Outcome:
+        best, report = self.solve(problem, rng, bar)
         return single_estimate(problem, best, report, best.features)
 
 
@@ -102,6 +147,7 @@ class VI(AbstractAscent):
     """
 
     name: ClassVar[str] = "vi"
+    estimator: ClassVar[Estimator] = staticmethod(mean_field)
     max_iterations: int = 1000
     tolerance: float | None = None
     restarts: int | None = None
@@ -110,7 +156,7 @@ class VI(AbstractAscent):
     def __check_init__(self) -> None:
         check_count("move_sweeps", self.move_sweeps or 0, least=0)
 
-    def solve(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
+    def attempt(self, problem: Problem, bar: tqdm, rng: np.random.Generator) -> Attempt:
         budget, tolerance = self.move_sweeps, self.tolerance_for(problem)
         if budget is None:
             work = problem.num_frames * (problem.encoding.num_features + 20)
@@ -119,17 +165,14 @@ class VI(AbstractAscent):
         def ascend(position: Position, iterations: int, tolerance: float) -> Climb:
             return climb(problem, mean_field, position, bar, iterations, tolerance)
 
-        def attempt() -> Attempt:
-            start = first_position(problem, rng)
-            if not budget or not problem.model.moves():
-                return ascend(start, self.max_iterations, tolerance), {}
-            rough = max(tolerance, min(1e-3, 2e-8 * problem.num_frames))
-            search = Search(problem, rng, bar, budget, rough)
-            found = search.improve(ascend(start, min(50, self.max_iterations), rough))
-            final = ascend(found.position, self.max_iterations, tolerance)
-            return final._replace(trace=found.trace + final.trace), search.report()
+        start = once(lambda: first_position(problem, rng))
+        if not budget or not problem.model.moves():
+            return ascend(start, self.max_iterations, tolerance), {}
+        rough = max(tolerance, min(1e-3, 2e-8 * problem.num_frames))
+        found = ascend(start, min(50, self.max_iterations), rough)
+        found, report = Search(problem, rng, bar, rough).improve(found, budget)
+        final = ascend(found.position, self.max_iterations, tolerance)
+        return final._replace(trace=found.trace + final.trace), report
 
-        return self.best_of(problem, bar, attempt)
-
-    def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
+    def run(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Outcome:
         return single_estimate(problem, *self.solve(problem, rng, bar))

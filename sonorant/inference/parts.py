@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 
 _REGISTRY: dict[str, type["Part"]] = {}
@@ -50,6 +51,11 @@ def check_count(name: str, value: Any, least: int = 1, most: float = float("inf"
 
 
 def check_positive(name: str, value: Any, or_zero: bool = False) -> None:
+    # Fits that share a compiled program get their settings, already checked, as arrays.
+    if isinstance(value, jax.core.Tracer):
+        return
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value.item()
     if not (
         isinstance(value, int | float | np.number)
         and 0 <= value < float("inf")

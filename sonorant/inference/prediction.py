@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from sonorant.data.batch import Batch
+from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
 from sonorant.inference.draws import spread
 from sonorant.inference.driver import new_key
@@ -34,8 +34,10 @@ class Trajectory(NamedTuple):
     covariances: Float[np.ndarray, "frames state state"]
 
 
-def trajectories(fit: "Fit", data: Dataset, features: Features) -> list[Trajectory]:
-    packing, batch = fit.pack(data)
+def trajectories(
+    fit: "Fit", features: Features, data: Dataset, packing: Packing
+) -> list[Trajectory]:
+    _, batch = fit.pack(data, packing)
     with jax.enable_x64(True):
         belief = _latent(fit.model, features, batch)
     parts = (packing.gather(belief[name]) for name in ("latent", "covariances"))

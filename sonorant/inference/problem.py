@@ -15,7 +15,9 @@ from sonorant.data.encoding import Encoding
 from sonorant.data.notices import listing
 from sonorant.distributions.prior import AbstractPrior, Fixed
 from sonorant.distributions.process import Assignment, Decoding, Memory
+from sonorant.inference.lanes import heavy_step
 from sonorant.inference.model import AbstractModel, Features, Statistics, describe
+from sonorant.inference.sharding import Layout, to_host
 
 
 class NonFiniteError(FloatingPointError):
@@ -55,10 +57,35 @@ class Problem(eqx.Module):
     batch: Batch
     frozen: Features
     start: Features
+    layout: Layout = eqx.field(static=True, default=Layout())
 
     @property
     def num_frames(self) -> int:
-        return int(np.asarray(self.batch.lengths).sum())
+        return int(to_host(self.batch.lengths).sum())
+
+    @property
+    def num_values(self) -> int:
+        return self.num_frames * self.batch.values.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.batch.values.dtype
+
+    @property
+    def num_rows(self) -> int:
+        """The rows that hold frames. Any others follow them."""
+        return int(np.count_nonzero(to_host(self.batch.lengths)))
+
+    def trimmed(self, by_row: Any) -> Any:
+        """Arrays in NumPy and without empty rows, so that the devices cannot sway a guess."""
+        rows = self.num_rows
+        return jax.tree.map(lambda array: array[:rows], to_host(by_row))
+
+    def extended[T](self, by_row: T) -> T:
+        """The inverse of `trimmed`. Empty rows repeat the last, whose values are at least valid."""
+        rows = np.minimum(np.arange(len(self.batch.lengths)), self.num_rows - 1)
+        whole = rows[-1] == len(rows) - 1
+        return by_row if whole else jax.tree.map(lambda array: np.asarray(array)[rows], by_row)
 
     @property
     def pinned(self) -> bool:
@@ -69,8 +96,30 @@ class Problem(eqx.Module):
         priors = {name: block.prior for name, block in self.model.blocks(self.encoding).items()}
         return priors | {name: Fixed(value) for name, value in self.frozen.items()}
 
+    @property
+    def outline(self) -> "Problem":
+        """The problem without its frames, so that what needs none compiles once for all data."""
+        return self.with_batch(None)  # type: ignore[arg-type]
+
     def with_batch(self, batch: Batch) -> "Problem":
+        return Problem(self.model, self.encoding, batch, self.frozen, self.start, self.layout)
+
+    def of_rows(self, rows: Any) -> "Problem":
+        """A few rows, which are not worth sharing among devices."""
+        batch = jax.tree.map(lambda array: array[rows], self.batch)
         return Problem(self.model, self.encoding, batch, self.frozen, self.start)
+
+    def sample(self, rng: np.random.Generator, frames: int | None) -> "Problem":
+        """Random rows that hold about `frames`."""
+        count = frames and -(-frames // self.batch.starts.shape[1])
+        rows = np.sort(rng.permutation(self.num_rows)[:count])
+        part = self.with_batch(to_host(self.batch)).of_rows(rows)
+        return part.with_batch(jax.device_put(part.batch))
+
+    @eqx.filter_jit
+    def memory_for(self, statistics: Statistics) -> Memory:
+        """What a sweep needs in order to begin from statistics that other data gave."""
+        return self.model.process(self.posterior_mean(statistics)).decode(self.batch).memory
 
     def program(self) -> None:
         """The model's NumPyro program, on the packed batch."""
@@ -82,9 +131,14 @@ class Problem(eqx.Module):
         self, features: Features, memory: Memory
     ) -> tuple[Array, Statistics, Memory]:
         """The log normaliser, its gradient in the features, and what the next sweep needs."""
-        (value, memory), statistics = jax.value_and_grad(
-            lambda features: self.model.process(features).bound(self.batch, memory), has_aux=True
-        )(features)
+
+        def of_rows(features: Features, rows: tuple[Batch, Memory]) -> tuple[tuple, Memory]:
+            (value, memory), statistics = jax.value_and_grad(
+                lambda features: self.model.process(features).bound(*rows), has_aux=True
+            )(features)
+            return (value, statistics), memory
+
+        (value, statistics), memory = self.layout.summed(of_rows)(features, (self.batch, memory))
         return value, statistics, memory
 
     def assigned_statistics(self, features: Features, assignment: Assignment) -> Statistics:
@@ -108,6 +162,9 @@ class Problem(eqx.Module):
 def statistics_of(problem: Problem, assignment: Assignment) -> Statistics:
     """The statistics of a guess. The features only matter where they fill in gaps."""
     return problem.assigned_statistics(problem.prior_mean(), assignment)
+
+
+expected_statistics = heavy_step(Problem.expected_statistics)
 
 
 @eqx.filter_jit

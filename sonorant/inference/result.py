@@ -1,9 +1,9 @@
 """The result of a fit, and what can be asked of it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +20,7 @@ from sonorant.inference import prediction
 from sonorant.inference.draws import draw_features, in_use, spread
 from sonorant.inference.model import AbstractModel, Features, describe
 from sonorant.inference.problem import Outcome, Problem, decode, log_predictive
+from sonorant.inference.stream import in_parts
 
 if TYPE_CHECKING:
     import xarray
@@ -48,6 +49,8 @@ class Fit:
     frozen: Features
     outcome: Outcome
     labels: list[np.ndarray] | None = None
+    # A digest of the data and settings, by which a rerun knows its own work.
+    job: str | None = None
 
     @property
     def converged(self) -> bool:
@@ -107,17 +110,20 @@ class Fit:
 
     def marginals(self, data: Any = None) -> list[Float[np.ndarray, "frames states"]]:
         """The posterior probability of each state at each frame."""
-        return self._decode(data)[1]
+        return self._in_parts(data, lambda *part: self._decode(*part)[1])
 
     def segment(self, data: Any = None) -> list[Segmentation]:
-        return [
-            Segmentation(states, marginals[np.arange(len(states)), states])
-            for states, marginals in zip(*self._decode(data), strict=True)
-        ]
+        def of_part(part: Dataset, packing: Packing) -> list[Segmentation]:
+            return [
+                Segmentation(states, marginals[np.arange(len(states)), states])
+                for states, marginals in zip(*self._decode(part, packing), strict=True)
+            ]
+
+        return self._in_parts(data, of_part)
 
     def trajectories(self, data: Any = None) -> list[prediction.Trajectory]:
         """The continuous state's posterior, in the coordinates of the estimate or last draw."""
-        return prediction.trajectories(self, self.load(data), self._thinned()[-1])
+        return self._in_parts(data, partial(prediction.trajectories, self, self._thinned()[-1]))
 
     def score(self, data: Any = None) -> Float[np.ndarray, " sequences"]:
         """The log predictive density of each sequence, in the data's units."""
@@ -125,7 +131,10 @@ class Fit:
 
     def log_predictive(self, data: Any = None) -> list[Float[np.ndarray, " frames"]]:
         """log p(frame | earlier frames of its sequence), averaged over the posterior's draws."""
-        draws = list(self.log_likelihoods(data, self._thinned()))
+        return self._in_parts(data, self._log_predictive)
+
+    def _log_predictive(self, data: Dataset, packing: Packing) -> list[np.ndarray]:
+        draws = list(self.log_likelihoods(data, self._thinned(), packing))
         if len(draws) == 1:
             return draws[0]
         totals = (np.logaddexp.reduce(np.cumsum(frames, 1)) for frames in zip(*draws, strict=True))
@@ -198,27 +207,20 @@ class Fit:
         """
         if data is None:
             return self.data
-        changes = {name: value for name, value in settings.items() if value is not None}
-        data = as_dataset(data, replace(self.data.settings, **changes))
-        own, other = self.data.settings.audio, data.settings.audio
-        if other and not own:
-            raise ValueError(f"{data.names[0]}: is audio, but the fit was not made from audio")
-        if other and own != other:
-            raise ValueError(
-                f"{data.names[0]}: was loaded as {other}, but the fit needs {own}; "
-                "pass the paths themselves, or use fit.load"
-            )
-        if data.num_features != self.data.num_features:
-            raise ValueError(
-                f"{data.names[0]}: has {data.num_features} features, "
-                f"but the fit has {self.data.num_features}"
-            )
-        data = data.with_columns(self.data.columns, "the fit")
+        data = conforming(data, self.data, **settings)
         self.model.check(data, self.encoding)
         return data
 
-    def pack(self, data: Dataset) -> tuple[Packing, Batch]:
-        packing = self.model.pack(data)
+    def _in_parts[T](self, data: Any, query: Callable[[Dataset, Packing], list[T]]) -> list[T]:
+        """The answer for each sequence, from as many at a time as fit in memory."""
+        data = self.load(data)
+        answers: dict[int, T] = {}
+        for indices, packing in in_parts(self.model, self.encoding, data):
+            answers.update(zip(indices, query(data[indices], packing), strict=True))
+        return [answers[index] for index in range(len(data))]
+
+    def pack(self, data: Dataset, packing: Packing | None = None) -> tuple[Packing, Batch]:
+        packing = packing or self.model.pack(data)
         return packing, packing.batch([self.encoding.apply(frames) for frames in data], np.float64)
 
     def feature_draws(self, count: int, seed: int, prior: bool = False) -> dict[str, np.ndarray]:
@@ -230,10 +232,12 @@ class Fit:
             problem = Problem(self.model, self.encoding, None, self.frozen, {})  # type: ignore[arg-type]
             return draw_features(problem, statistics, np.random.default_rng(seed), count)
 
-    def log_likelihoods(self, data: Any, draws: list[Features]) -> Iterator[list[np.ndarray]]:
+    def log_likelihoods(
+        self, data: Any, draws: list[Features], packing: Packing | None = None
+    ) -> Iterator[list[np.ndarray]]:
         """For each draw, every sequence's one-step-ahead log densities in the data's units."""
         data = self.load(data)
-        packing, batch = self.pack(data)
+        packing, batch = self.pack(data, packing)
         units = packing.scatter([self.encoding.log_jacobian(frames) for frames in data], float, 0)
         for features in draws:
             with jax.enable_x64(True):
@@ -248,9 +252,8 @@ class Fit:
         with jax.enable_x64(True):
             return jax.device_get(_describe_draws(self.model, self.encoding, features))
 
-    def _decode(self, data: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        data = self.load(data)
-        packing, batch = self.pack(data)
+    def _decode(self, data: Dataset, packing: Packing) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        _, batch = self.pack(data, packing)
         draws, total = self._thinned(), 0
         with jax.enable_x64(True):
             for features in draws:
@@ -264,6 +267,26 @@ class Fit:
             raise ValueError(f"{name}: is impossible under the fit's frozen parameters")
         paths = packing.gather(path)
         return [states.astype(int) for states in paths], packing.gather(mean)
+
+
+def conforming(data: Any, original: Dataset, **settings: Any) -> Dataset:
+    """`data`, read as the `original` training data was and with the same features."""
+    changes = {name: value for name, value in settings.items() if value is not None}
+    data = as_dataset(data, replace(original.settings, **changes))
+    own, other = original.settings.audio, data.settings.audio
+    if other and not own:
+        raise ValueError(f"{data.names[0]}: is audio, but the fit was not made from audio")
+    if other and own != other:
+        raise ValueError(
+            f"{data.names[0]}: was loaded as {other}, but the fit needs {own}; "
+            "pass the paths themselves, or use fit.load"
+        )
+    if data.num_features != original.num_features:
+        raise ValueError(
+            f"{data.names[0]}: has {data.num_features} features, "
+            f"but the fit has {original.num_features}"
+        )
+    return data.with_columns(original.columns, "the fit")
 
 
 def _increments(totals: np.ndarray) -> np.ndarray:

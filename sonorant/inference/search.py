@@ -1,17 +1,17 @@
 """Trying a model's moves, and keeping those that raise the bound."""
 
-from collections import Counter
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
 from sonorant.data.batch import Batch
-from sonorant.distributions.process import Assignment
+from sonorant.distributions.process import Assignment, Memory
 from sonorant.inference.ascent import Climb, Position, climb, mean_field
-from sonorant.inference.model import AbstractBlock, Move, Statistics, outline
+from sonorant.inference.journal import iterate, once
+from sonorant.inference.model import AbstractBlock, Statistics, outline
 from sonorant.inference.problem import Problem, decode, statistics_of
 
 _TRIAL_ITERATIONS = 16
@@ -36,7 +36,11 @@ class Incumbent:
 
     @cached_property
     def batch(self) -> Batch:
-        return jax.device_get(self.problem.batch)
+        return self.problem.trimmed(self.problem.batch)
+
+    @cached_property
+    def memory(self) -> Memory:
+        return self.problem.trimmed(self.best.position.memory)
 
     @cached_property
     def occupancy(self) -> np.ndarray:
@@ -46,56 +50,72 @@ class Incumbent:
     def path(self) -> np.ndarray:
         """The most probable states, with -1 on padding."""
         problem, memory = self.problem, self.best.position.memory
-        return np.asarray(decode(problem.model, self.best.features, problem.batch, memory).states)
+        return problem.trimmed(
+            decode(problem.model, self.best.features, problem.batch, memory).states
+        )
 
     def statistics_of(self, states: np.ndarray, components: np.ndarray | None = None) -> Statistics:
         states = np.maximum(states, 0).astype(np.int32)
         components = np.zeros_like(states) if components is None else components.astype(np.int32)
-        assignment = Assignment(states, components, memory=self.best.position.memory)  # type: ignore[arg-type]
+        drawn = self.problem.extended(Assignment(states, components))  # type: ignore[arg-type]
+        assignment = drawn._replace(memory=self.best.position.memory)
         return jax.device_get(statistics_of(self.problem, assignment))
 
 
+class _Round(NamedTuple):
+    """`idle` counts the moves that have failed since the last success."""
+
+    best: Climb
+    budget: int
+    accepted: dict[str, int]
+    turn: int = 0
+    idle: int = 0
+
+
 class Search:
-    """Rounds of moves, until none helps or `budget` sweeps over the data are spent."""
+    """Rounds of moves, until none helps or a budget of sweeps over the data is spent."""
 
     def __init__(
-        self, problem: Problem, rng: np.random.Generator, bar: tqdm, budget: int, tolerance: float
+        self, problem: Problem, rng: np.random.Generator, bar: tqdm, tolerance: float
     ) -> None:
-        self.problem, self.rng, self.bar = problem, rng, bar
-        self.budget, self.tolerance = budget, tolerance
-        self.blocks = outline(problem.model, problem.encoding)
-        self.accepted: Counter[str] = Counter()
+        self.problem, self.rng, self.bar, self.tolerance = problem, rng, bar, tolerance
+        self.blocks, self.moves = outline(problem.model, problem.encoding), problem.model.moves()
+        self.incumbent: Incumbent | None = None
 
-    def improve(self, best: Climb) -> Climb:
-        moves, idle, turn = self.problem.model.moves(), 0, 0
-        incumbent = Incumbent(self.problem, self.blocks, best, self.rng)
-        while idle < len(moves) and self.budget > 0:
-            move, idle, turn = moves[turn % len(moves)], idle + 1, turn + 1
-            while better := self._first_success(move, incumbent):
-                self.accepted[move.__name__] += 1
-                incumbent, idle = Incumbent(self.problem, self.blocks, better, self.rng), 1
-        return incumbent.best
-
-    def report(self) -> dict[str, Any]:
-        return {"moves_accepted": dict(self.accepted), "search_finished": self.budget > 0}
-
-    def _climb(self, position: Position, target: float) -> Climb:
-        result = climb(
-            self.problem, mean_field, position, self.bar, _TRIAL_ITERATIONS, self.tolerance, target
+    def improve(self, best: Climb, budget: int) -> tuple[Climb, dict[str, Any]]:
+        last = iterate(
+            self._try_move,
+            _Round(best, budget, {}),
+            lambda state: state.idle >= len(self.moves) or state.budget <= 0,
         )
-        # A trial that succeeds has done ascent that was needed anyway.
-        self.budget -= len(result.trace) // (4 if result.trace[-1] > target else 1) or 1
-        return result
+        return last.best, {"moves_accepted": last.accepted, "search_finished": last.budget > 0}
 
-    def _first_success(self, move: Move, incumbent: Incumbent) -> Climb | None:
-        best = incumbent.best
+    def _try_move(self, state: _Round) -> _Round:
+        """Keep the first of a move's proposals that succeeds, or else pass to the next move."""
+        move, best, budget = self.moves[state.turn % len(self.moves)], state.best, state.budget
+        if self.incumbent is None or self.incumbent.best is not best:
+            self.incumbent = Incumbent(self.problem, self.blocks, best, self.rng)
         # The incumbent would have crept up too, and that must not be credited to the move.
         creep = max(float(best.position.gain), self.tolerance * self.problem.num_frames, 1e-6)
         target = best.trace[-1] + creep * _TRIAL_ITERATIONS / 4
-        for statistics in move(incumbent) if self.budget > 0 else ():
-            trial = self._climb(Position(statistics, best.position.memory), target)
-            if trial.trace[-1] > target:
-                return trial._replace(trace=best.trace + [v for v in trial.trace if v > target])
-            if self.budget <= 0:
+        for statistics in move(self.incumbent):
+            start = Position(statistics, best.position.memory)
+            trial, cost = once(partial(self._trial, start, target))
+            budget -= cost
+            if trial:
+                best = trial._replace(trace=best.trace + [v for v in trial.trace if v > target])
+                count = state.accepted.get(move.__name__, 0) + 1
+                return _Round(best, budget, state.accepted | {move.__name__: count}, state.turn)
+            if budget <= 0:
                 break
-        return None
+        return state._replace(budget=budget, turn=state.turn + 1, idle=state.idle + 1)
+
+    def _trial(self, position: Position, target: float) -> tuple[Climb | None, int]:
+        """The climb if it passes `target`, and the sweeps that it cost."""
+        result = climb(
+            self.problem, mean_field, position, self.bar, _TRIAL_ITERATIONS, self.tolerance, target
+        )
+        if result.trace[-1] > target:
+            # A trial that succeeds has done ascent that was needed anyway.
+            return result, len(result.trace) // 4 or 1
+        return None, len(result.trace)

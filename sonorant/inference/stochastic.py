@@ -1,20 +1,22 @@
 """The driver `svi`: natural-gradient steps on minibatches (Hoffman et al., 2013)."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 from tqdm.auto import tqdm
 
-from sonorant.inference.ascent import Climb, Position, estimate, mean_field
+from sonorant.distributions.process import Memory
+from sonorant.inference.ascent import Climb, Position, estimate, estimate_for, mean_field
 from sonorant.inference.driver import AbstractDriver, begin_stage
-from sonorant.inference.model import Features
-from sonorant.inference.optimizers import VI, single_estimate
+from sonorant.inference.journal import iterate, once
+from sonorant.inference.lanes import heavy_step
+from sonorant.inference.model import Features, Statistics
+from sonorant.inference.optimizers import VI, single_estimate, start_from_sample
 from sonorant.inference.parts import check_count, check_positive
-from sonorant.inference.problem import NonFiniteError, Outcome, Problem
+from sonorant.inference.problem import NonFiniteError, Outcome, Problem, expected_statistics
+from sonorant.inference.stream import Stream
 
 _LEAST_STEPS_PER_CHECK = 10
 _PATIENCE = 3
@@ -29,6 +31,7 @@ class SVI(AbstractDriver):
     """
 
     name: ClassVar[str] = "svi"
+    streams: ClassVar[bool] = True
     batch_frames: int = 8192
     start_frames: int = 16384
     forgetting: float = 0.6
@@ -43,69 +46,88 @@ class SVI(AbstractDriver):
         if not 0.5 < self.forgetting <= 1:
             raise ValueError(f"forgetting must be above 0.5 and at most 1, not {self.forgetting}")
 
-    def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
-        rows, frames = problem.batch.starts.shape
-        size, start_size = (
-            min(rows, -(-n // frames)) for n in (self.batch_frames, self.start_frames)
-        )
-        part = problem.with_batch(_take(problem.batch, np.sort(rng.permutation(rows)[:start_size])))
-        warm, report = VI(tolerance=1e-3, restarts=self.restarts).solve(part, rng, bar)
-        statistics = jax.tree.map(lambda s: s * (rows / start_size), warm.position.statistics)
-        position = _extend(problem, statistics)
-
+    def run(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Outcome:
+        start, report = once(lambda: self._start(problem, rng, bar))
         begin_stage(bar, self.name)
-        steps = max(_LEAST_STEPS_PER_CHECK, rows // size)
-        trace: list[float] = []
-        best, stalled = None, 0
-        while len(trace) < self.max_iterations and stalled < _PATIENCE:
-            picks = np.array([rng.choice(rows, size, replace=False) for _ in range(steps)])
-            rates = (len(trace) * steps + np.arange(steps) + 2.0) ** -self.forgetting
-            position, features = _epoch(problem, position, picks, rates)
-            trace.append(float(position.objective))
-            if not np.isfinite(trace[-1]):
+
+        def epoch(state: _Progress) -> _Progress:
+            position, features, steps = self._epoch(problem, state.position, state.steps, rng)
+            bound = float(position.objective)
+            if not np.isfinite(bound):
                 raise NonFiniteError(
-                    f"the bound became {trace[-1]} in epoch {len(trace)}", features
+                    f"the bound became {bound} in epoch {len(state.best.trace) + 1}", features
                 )
-            gain = trace[-1] - max(trace[:-1], default=-np.inf)
-            stalled = stalled + 1 if gain < self.tolerance * problem.num_frames else 0
-            best = position if gain > 0 else best
-            bar.set_postfix(objective=f"{trace[-1]:.1f}", refresh=False)
+            gain = bound - max(state.best.trace, default=-np.inf)
+            stalled = state.stalled + 1 if gain < self.tolerance * problem.num_frames else 0
+            kept = Position(position.statistics, None) if gain > 0 else state.best.position
+            bar.set_postfix(objective=f"{bound:.1f}", refresh=False)
             bar.update()
-        assert best is not None
-        result = Climb(best, trace, stalled >= _PATIENCE, features)
-        outcome = single_estimate(problem, result, report | {"iterations": len(trace)})
-        return outcome._replace(objective=max(trace))
+            best = Climb(kept, [*state.best.trace, bound], stalled >= _PATIENCE, features)
+            return _Progress(position, best, steps, stalled)
+
+        best = iterate(
+            epoch,
+            _Progress(start, Climb(start, [], False, {})),
+            lambda state: state.best.converged or len(state.best.trace) >= self.max_iterations,
+        ).best
+        outcome = single_estimate(problem, best, report | {"iterations": len(best.trace)})
+        return outcome._replace(objective=max(best.trace))
+
+    def _start(
+        self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm
+    ) -> tuple[Position, dict[str, Any]]:
+        driver = VI(tolerance=1e-3, restarts=self.restarts)
+        return start_from_sample(problem, driver, rng, bar, self.start_frames)
+
+    def _epoch(
+        self, problem: Problem | Stream, position: Position, done: int, rng: np.random.Generator
+    ) -> tuple[Position, Features, int]:
+        """Steps in each part of the data, in a random order, and then the full bound."""
+        statistics, memory = position[:2]
+        parts = problem.parts(memory, rng) if isinstance(problem, Stream) else [(problem, memory)]
+        least = 1 if isinstance(problem, Stream) else _LEAST_STEPS_PER_CHECK
+        for part, local in parts:
+            rows, frames = part.num_rows, part.batch.starts.shape[1]
+            size = min(rows, -(-self.batch_frames // frames))
+            steps = max(least, rows // size)
+            picks = np.array([rng.choice(rows, size, replace=False) for _ in range(steps)])
+            rates = (done + np.arange(steps) + 2.0) ** -self.forgetting
+            scale = np.array(problem.num_frames / part.num_frames * rows / size)
+            statistics, local = _steps(part, statistics, local, picks, rates, scale)
+            done += steps
+        features, penalty = estimate_for(problem.outline, mean_field, statistics)
+        if isinstance(problem, Stream):
+            value, _, memory = problem.expected_statistics(features, memory)
+        else:
+            value, _, memory = expected_statistics(problem, features, local)
+        return Position(statistics, memory, np.asarray(value) + np.asarray(penalty)), features, done
 
 
-def _take(arrays: Any, rows: Any) -> Any:
-    return jax.tree.map(lambda array: array[rows], arrays)
+class _Progress(NamedTuple):
+    position: Position
+    best: Climb
+    steps: int = 0
+    stalled: int = 0
 
 
-@eqx.filter_jit
-def _extend(problem: Problem, statistics: dict) -> Position:
-    process = problem.model.process(problem.posterior_mean(statistics))
-    return Position(statistics, process.decode(problem.batch).memory)
-
-
-@eqx.filter_jit
-def _epoch(
+@heavy_step
+def _steps(
     problem: Problem,
-    position: Position,
+    statistics: Statistics,
+    memory: Memory,
     picks: Int[np.ndarray, "steps rows"],
     rates: Float[np.ndarray, " steps"],
-) -> tuple[Position, Features]:
+    scale: Float[np.ndarray, ""],
+) -> tuple[Statistics, Memory]:
     priors = problem.priors()
-    scale = len(problem.batch.lengths) / picks.shape[1]
 
     def step(state: tuple, inputs: tuple) -> tuple[tuple, None]:
         (statistics, memory), (rows, rate) = state, inputs
         features, _ = estimate(mean_field, priors, statistics)
-        minibatch = problem.with_batch(_take(problem.batch, rows))
-        _, found, local = minibatch.expected_statistics(features, _take(memory, rows))
+        _, found, local = problem.of_rows(rows).expected_statistics(
+            features, jax.tree.map(lambda array: array[rows], memory)
+        )
         statistics = jax.tree.map(lambda s, f: s + rate * (scale * f - s), statistics, found)
         return (statistics, jax.tree.map(lambda m, new: m.at[rows].set(new), memory, local)), None
 
-    (statistics, memory), _ = jax.lax.scan(step, position[:2], (picks, rates))
-    features, penalty = estimate(mean_field, priors, statistics)
-    value, memory = problem.model.process(features).bound(problem.batch, memory)
-    return Position(statistics, memory, value + penalty, jnp.zeros(())), features  # type: ignore[arg-type]
+    return jax.lax.scan(step, (statistics, memory), (picks, rates))[0]

@@ -28,17 +28,23 @@ MODELS: dict[str, Any] = {
 _SIZES = {"num_states": 4, "state_dim": 2}
 
 
+def options_of(name: str) -> dict[str, str]:
+    """The options of the model called `name`, and its keyword for each."""
+    if name not in MODELS:
+        raise ValueError(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
+    keywords = {field.name: field.name for field in dataclasses.fields(MODELS[name])}
+    for size in keywords.keys() & {"num_states", "max_states"}:
+        keywords["states"] = size
+    return keywords
+
+
 def build_model(name: str, **options: Any) -> AbstractModel:
     """The model called `name`. Options that are None keep its defaults.
 
     `states` is the number of states, or the limit on it if the model has one.
     """
-    if name not in MODELS:
-        raise ValueError(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
+    keywords = options_of(name)
     fields = {field.name: field for field in dataclasses.fields(MODELS[name])}
-    keywords = {option: option for option in fields}
-    for size in fields.keys() & {"num_states", "max_states"}:
-        keywords["states"] = size
     given = {option: value for option, value in options.items() if value is not None}
     for option in given.keys() - keywords:
         raise ValueError(f"{name} does not take {_flag(option)}")

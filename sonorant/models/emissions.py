@@ -107,7 +107,7 @@ class GaussianMixture(AbstractEmission):
         prior = (
             Sticks.of(self.concentration, sizes)
             if self.stick_breaking
-            else Dirichlet(jnp.full(sizes, float(self.concentration)))
+            else Dirichlet(jnp.full(sizes, self.concentration, float))
         )
         weights = ProbabilityBlock(prior, tuple(shape), "weights")
         return self.component.blocks(shape, encoding) | {"weights": weights}
@@ -170,7 +170,7 @@ class Categorical(AbstractEmission):
                 )
 
     def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
-        prior = Dirichlet(jnp.full((*shape.values(), self.num_symbols), float(self.concentration)))
+        prior = Dirichlet(jnp.full((*shape.values(), self.num_symbols), self.concentration, float))
         return {"emission": ProbabilityBlock(prior, (*shape, "symbol"), "probabilities")}
 
     def given(self, features: Features) -> densities.AbstractStateEmission:

@@ -121,7 +121,7 @@ def _splittable(best: Incumbent) -> Iterator[tuple[int, int]]:
 
 
 def _halves(best: Incumbent, members: np.ndarray) -> np.ndarray:
-    landmarks = best.model.landmarks(best.rng, best.batch, best.best.position.memory)
+    landmarks = best.model.landmarks(best.rng, best.batch, best.memory)
     return cluster(best.rng, landmarks[members], 2, runs=1) == 1
 
 

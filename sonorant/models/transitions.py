@@ -74,7 +74,7 @@ class DirichletTransitions(AbstractTransitions):
     def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
         first, moves = self.allowed(num_states)
         rows = moves * (self.concentration + self.stickiness * np.eye(num_states))
-        return Dirichlet(jnp.asarray(first * float(self.concentration))), Dirichlet(
+        return Dirichlet(jnp.asarray(first * self.concentration, float)), Dirichlet(
             jnp.asarray(rows)
         )
 

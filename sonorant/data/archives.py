@@ -1,0 +1,105 @@
+"""A Dataset as an .npz file and a JSON description, neither of which needs it all in memory."""
+
+import dataclasses
+import hashlib
+import json
+import struct
+import zipfile
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sonorant.data import scratch
+from sonorant.data.dataset import Dataset, LoadSettings
+from sonorant.data.features import AudioFeatures
+from sonorant.data.writing import atomically
+
+
+def write_member(archive: zipfile.ZipFile, name: str, *parts: np.ndarray) -> None:
+    """Add the array that `parts` make end to end."""
+    dtype = np.result_type(*{part.dtype for part in parts})
+    shape = (sum(map(len, parts)), *parts[0].shape[1:]) if parts[0].ndim else ()
+    header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        np.lib.format.write_array_header_1_0(member, header)
+        for part in parts:
+            member.write(np.ascontiguousarray(part, dtype).reshape(-1).data.cast("B"))
+
+
+def write_dataset(
+    path: Path, data: Dataset, labels: Sequence[np.ndarray] | None = None
+) -> dict[str, Any]:
+    """Write the arrays, and return the description."""
+    times = [
+        np.broadcast_to(np.nan, length) if times is None else times
+        for length, times in zip(data.lengths, data.times or [None] * len(data), strict=True)
+    ]
+    with zipfile.ZipFile(path, "w") as archive:
+        write_member(archive, "frames", *data)
+        write_member(archive, "lengths", data.lengths)
+        write_member(archive, "times", *times)
+        write_member(archive, "labels", *(x.astype(np.int32) for x in labels or [np.zeros(0)]))
+    return {
+        "loading": dataclasses.asdict(data.settings),
+        "columns": data.columns,
+        "sequences": data.names,
+        "groups": data.groups,
+    }
+
+
+def read_dataset(
+    path: Path, description: dict[str, Any]
+) -> tuple[Dataset, list[np.ndarray] | None]:
+    """The data and its labels. Large frames stay on disk."""
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        member = archive.zip.getinfo("frames.npy")
+        large = member.compress_size == member.file_size > scratch.MOST_BYTES_IN_MEMORY
+        frames = _map_member(path, member) if large else archive["frames"]
+        edges, times, labels = archive["lengths"].cumsum()[:-1], archive["times"], archive["labels"]
+    loading = description["loading"]
+    data = Dataset(
+        tuple(np.split(frames, edges)),
+        tuple(description["sequences"]),
+        description["columns"] and tuple(description["columns"]),
+        tuple(None if np.isnan(part).all() else part for part in np.split(times, edges)),
+        LoadSettings(
+            loading["audio"] and AudioFeatures(**loading["audio"]),
+            loading["columns"] and tuple(loading["columns"]),
+            loading["sequence_column"],
+            loading["group_by_folder"],
+        ),
+        description["groups"] and tuple(description["groups"]),
+    )
+    return data, np.split(labels, edges) if len(labels) else None
+
+
+def cached(
+    folder: Path, files: dict[str, Path], settings: LoadSettings, load: Callable[[], Dataset]
+) -> Dataset:
+    """`load()`, unless `folder` has its result for files of these names, sizes and dates."""
+    stamps = [
+        (name, str(p.resolve()), p.stat().st_size, p.stat().st_ctime_ns, p.stat().st_mtime_ns)
+        for name, p in files.items()
+    ]
+    key = repr((stamps, settings, version("sonorant")))
+    entry = folder / hashlib.sha256(key.encode()).hexdigest()[:24]
+    if not entry.exists():
+        data = load()
+        with atomically(entry) as draft:
+            draft.mkdir()
+            description = write_dataset(draft / "data.npz", data)
+            (draft / "data.json").write_text(json.dumps(description), encoding="utf-8")
+    return read_dataset(entry / "data.npz", json.loads((entry / "data.json").read_bytes()))[0]
+
+
+def _map_member(path: Path, member: zipfile.ZipInfo) -> np.ndarray:
+    with path.open("rb") as file:
+        # A member's local header ends with the sizes of its name and extra field.
+        file.seek(member.header_offset + 26)
+        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+        np.lib.format.read_magic(file)
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran else "C"))

@@ -1,0 +1,99 @@
+"""What a fit may use: memory, devices, and a place for checkpoints."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+
+from sonorant.data.encoding import Encoding
+from sonorant.inference.lanes import Capacity
+from sonorant.inference.model import AbstractModel
+from sonorant.inference.parts import check_count, check_positive
+from sonorant.inference.sharding import Devices, Layout
+
+_GIGABYTE = 10**9
+# A constant, so that a result does not depend on the machine's memory.
+_GIGABYTES_ON_CPU = 2
+_COPIES_OF_EACH_VALUE = 8
+_MOST_LANES = 256
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Options of `fit` and `fit_many` that say how to work, and not what to find.
+
+    Attributes:
+        memory: Gigabytes for a pass over the data, past which it is visited in parts. By default
+            2 on a CPU, and half of an accelerator's.
+        devices: "all", a number or a list of the devices among which to share the sequences.
+        lanes: The most restarts, chains and fits to run as one `vmap`; 1 runs them in turn. By
+            default an accelerator takes as many as fit, and a CPU gives each a core.
+        checkpoint: A folder in which to record progress every `checkpoint_seconds`, and from
+            which the same call resumes.
+    """
+
+    memory: float | None = None
+    devices: Devices = None
+    lanes: int | None = None
+    checkpoint: str | Path | None = None
+    checkpoint_seconds: float = 10.0
+
+    def __post_init__(self) -> None:
+        check_positive("memory", 1 if self.memory is None else self.memory)
+        check_count("lanes", 1 if self.lanes is None else self.lanes, most=_MOST_LANES)
+        check_positive("checkpoint_seconds", self.checkpoint_seconds, or_zero=True)
+        if self.checkpoint is not None and Path(self.checkpoint).is_file():
+            raise NotADirectoryError(f"{self.checkpoint}: is a file, but checkpoints need a folder")
+
+    @classmethod
+    def taken_from(cls, settings: dict[str, Any]) -> Self:
+        """Built from the entries that are its own, which are removed."""
+        return cls(**{f.name: settings.pop(f.name) for f in fields(cls) if f.name in settings})
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.over(self.devices)
+
+    @property
+    def bytes(self) -> float:
+        """For the arrays of a pass over the data."""
+        if self.memory is not None:
+            return self.memory * _GIGABYTE
+        limit = _device_bytes()
+        return limit / 2 * self.layout.size if limit else _GIGABYTES_ON_CPU * _GIGABYTE
+
+    def capacity(self, bytes_per_run: float) -> Capacity:
+        """Runs share an accelerator as lanes, and a CPU by its cores."""
+        if self.layout.mesh:
+            # Devices must meet their collective operations in one order.
+            return Capacity()
+        fused = jax.default_backend() != "cpu" if self.lanes is None else self.lanes > 1
+        most = self.lanes or (_MOST_LANES if fused else _cores())
+        return Capacity(max(1, min(most, int(self.bytes // bytes_per_run))), fused)
+
+
+def bytes_per_frame(model: AbstractModel, encoding: Encoding) -> int:
+    size = 4 if model.single_precision else 8
+    return _COPIES_OF_EACH_VALUE * size * model.values_per_frame(encoding)
+
+
+def check_fits_at_all(needed: float, advice: str) -> None:
+    """Refuse work that would only end by exhausting the machine."""
+    import psutil
+
+    available = _device_bytes() or psutil.virtual_memory().total
+    if needed > available:
+        raise MemoryError(
+            f"the fit needs about {needed / _GIGABYTE:.0f} GB, but there are only "
+            f"{available / _GIGABYTE:.0f}; {advice}"
+        )
+
+
+def _device_bytes() -> int | None:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,37 @@
+"""A fit into a folder, as the command line makes it: safe to interrupt, and to run again."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from sonorant.data.notices import notify
+from sonorant.inference.checkpoint import discard
+from sonorant.inference.fitting import complete
+from sonorant.inference.jobs import Job
+from sonorant.inference.resources import Resources
+from sonorant.inference.result import Fit
+from sonorant.inference.storage import check_destination, read_fit, saved_job
+
+
+def fit_into(out: Path, job: Job, resources: Resources, overwrite: bool) -> Fit | None:
+    """The saved fit, in the process that saves it. Until then, checkpoints lie beside `out`."""
+    folder, layout = out.resolve().with_name(f"{out.resolve().name}.checkpoint"), resources.layout
+    done = layout.agreed(not layout.leads or (not overwrite and saved_job(out) == job.digest))
+    if layout.leads and not done:
+        check_destination(out, overwrite)
+    result = None if done else complete(job, replace(resources, checkpoint=folder))
+    if not layout.leads:
+        return None
+    if result:
+        result.save(out, overwrite=overwrite)
+    else:
+        notify(f"{out} already holds this very fit.")
+    _tidy(folder, job)
+    return result or read_fit(out)
+
+
+def _tidy(folder: Path, job: Job) -> None:
+    discard(folder, job.digest)
+    # The folder stays if it holds the checkpoint of another job.
+    with suppress(OSError):
+        folder.rmdir()

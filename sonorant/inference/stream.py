@@ -1,0 +1,148 @@
+"""Data too large for one batch, visited in parts of a few shapes."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sonorant.data.batch import Packing, padded
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding
+from sonorant.data.scratch import Spool
+from sonorant.distributions.prior import AbstractPrior
+from sonorant.inference.model import AbstractModel, Features, Statistics
+from sonorant.inference.problem import Problem, expected_statistics
+from sonorant.inference.resources import Resources, bytes_per_frame
+from sonorant.inference.sharding import to_host
+
+# Shares of the frames that fit in memory. Small parts are reused from the processor's cache.
+_PARTS_IN_MEMORY = 16
+_SAMPLES_IN_MEMORY = 8
+
+
+def divide(
+    model: AbstractModel, data: Dataset, most_frames: int
+) -> list[tuple[np.ndarray, Packing]]:
+    """The sequences of each part, and their packing. Parts hold sequences of similar lengths, in
+    a fixed random order, and share their shapes. A sequence is never cut, nor a model's group.
+    """
+    frames = max(1, most_frames // _PARTS_IN_MEMORY)
+    owners = data.group_index if model.grouped else np.arange(len(data))
+    lengths = np.bincount(owners, data.lengths)
+    # Short sequences lie end to end, so they need no buckets of their own.
+    buckets = (
+        np.log2(lengths) if model.grouped else np.log2(np.maximum(lengths * 32 / frames, 1)) / 2
+    )
+    buckets, parts = np.ceil(buckets), []
+    for bucket in np.unique(buckets):
+        members = np.random.default_rng(0).permutation(np.flatnonzero(buckets == bucket))
+        count = min(len(members), math.ceil(lengths[members].sum() / frames))
+        middles = lengths[members].cumsum() - lengths[members] / 2
+        shares = (middles * count / lengths[members].sum()).astype(int)
+        chosen = [np.flatnonzero(np.isin(owners, members[shares == n])) for n in np.unique(shares)]
+        rows = model.pack(data[chosen[0]]).shape[0]
+        packings = [model.pack(data[indices], rows) for indices in chosen]
+        shape = tuple(map(max, zip(*(packing.shape for packing in packings), strict=True)))
+        parts += [(i, p._replace(shape=shape)) for i, p in zip(chosen, packings, strict=True)]
+    return parts
+
+
+def in_parts(
+    model: AbstractModel, encoding: Encoding, data: Dataset
+) -> list[tuple[np.ndarray, Packing]]:
+    """`divide` for the default memory, unless the data fits in it whole."""
+    most_frames, packing = (
+        int(Resources().bytes // bytes_per_frame(model, encoding)),
+        model.pack(data),
+    )
+    # Queries work in float64, which doubles the room.
+    if 2 * math.prod(packing.shape) <= most_frames:
+        return [(np.arange(len(data)), packing)]
+    return divide(model, data, most_frames)
+
+
+def added_up(results: Iterable[tuple[Any, Any]]) -> tuple[Any, Spool]:
+    """The sum of the results' first items, and a list on disk of their second."""
+    total, rest = None, Spool()
+    pending: list[tuple[Any, Any]] = []
+
+    def take() -> None:
+        nonlocal total
+        term, other = to_host(pending.pop(0))
+        total = term if total is None else jax.tree.map(np.add, total, term)
+        rest.append(other)
+
+    for result in results:
+        # The device works on one part while the next is read.
+        pending.append(result)
+        if len(pending) > 1:
+            take()
+    take()
+    return total, rest
+
+
+class Stream:
+    """A `Problem` whose standardised batches lie in a temporary file, as does its memory."""
+
+    def __init__(
+        self,
+        outline: Problem,
+        data: Dataset,
+        labels: list[np.ndarray] | None,
+        dtype: DTypeLike,
+        most_frames: int,
+    ) -> None:
+        self.outline, self.data, self.labels = outline, data, labels
+        self.dtype, self.most_frames = np.dtype(dtype), most_frames
+        self.num_frames = data.num_frames
+        self.num_values = self.num_frames * data.num_features
+        self.pinned = bool(outline.frozen) or labels is not None
+        self.batches = Spool()
+        for indices, packing in divide(outline.model, data, most_frames):
+            known = labels and [labels[index] for index in indices]
+            batch = packing.batch([outline.encoding.apply(data[i]) for i in indices], dtype, known)
+            self.batches.append(padded(batch, packing.shape))
+
+    def priors(self) -> dict[str, AbstractPrior]:
+        return self.outline.priors()
+
+    def parts(
+        self, memory: Spool | None, rng: np.random.Generator | None = None
+    ) -> Iterator[tuple[Problem, Any]]:
+        """Each part with its memory; in a random order, given `rng`."""
+        count = len(self.batches)
+        for index in rng.permutation(count) if rng else range(count):
+            batch = self.outline.layout.place(self.batches[index])
+            yield self.outline.with_batch(batch), memory and memory[index]
+
+    def expected_statistics(
+        self, features: Features, memory: Spool | None
+    ) -> tuple[Any, Statistics, Spool | None]:
+        results = (expected_statistics(part, features, m) for part, m in self.parts(memory))
+        (value, statistics), memories = added_up((result[:2], result[2]) for result in results)
+        return value, statistics, memory and memories
+
+    def memory_for(self, statistics: Statistics) -> Spool:
+        return Spool(to_host(part.memory_for(statistics)) for part, _ in self.parts(None))
+
+    def sample(self, rng: np.random.Generator, frames: int | None) -> Problem:
+        """About `frames` in random sequences. A very long one gives only a stretch."""
+        frames = min(frames or self.most_frames, max(1, self.most_frames // _SAMPLES_IN_MEMORY))
+        order = rng.permutation(len(self.data))
+        sizes = np.minimum(self.data.lengths[order], max(2048, frames // min(16, len(order))))
+        order = order[: np.searchsorted(sizes.cumsum(), frames) + 1]
+        firsts = rng.integers(self.data.lengths[order] - sizes[: len(order)] + 1)
+        cuts = list(
+            zip(order.tolist(), map(slice, firsts, firsts + sizes[: len(order)]), strict=True)
+        )
+        sequences = tuple(self.outline.encoding.apply(self.data[i][cut]) for i, cut in cuts)
+        packing = self.outline.model.pack(
+            replace(self.data[order], sequences=sequences, times=None)
+        )
+        labels = self.labels and [self.labels[index][cut] for index, cut in cuts]
+        batch = packing.batch(sequences, self.dtype, labels)
+        return self.outline.with_batch(self.outline.layout.place(batch))

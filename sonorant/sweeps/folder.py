@@ -1,0 +1,66 @@
+"""What a sweep has finished, on disk. Each result is filed under the digest of its job."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sonorant.data.writing import as_text, atomically, check_run_free, write_csv
+from sonorant.inference.comparison import Comparison, Ranking
+from sonorant.inference.jobs import Job
+from sonorant.inference.storage import saved_job
+from sonorant.inference.validation import Terms
+
+_MARKER = "sweep.json"
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        check_run_free(path, True, _MARKER, "sweep's folder")
+        self.path, self.checkpoints = path, path / "checkpoints"
+
+    def begin(self, jobs: Mapping[str, Job], overwrite: bool) -> None:
+        """Refuse to replace fits of other data or settings, and withdraw any earlier ranking."""
+        for name, job in jobs.items():
+            if not overwrite and self.fit_path(name).exists() and not self.has_fit(name, job):
+                raise FileExistsError(
+                    f"{self.fit_path(name)}: was fitted to other data or settings; "
+                    "choose another folder, or overwrite it (--overwrite)"
+                )
+        self.path.mkdir(parents=True, exist_ok=True)
+        # The marker comes first, so that a folder left by any crash is known as a sweep's.
+        (self.path / _MARKER).touch()
+        _write_json(self.path / _MARKER, {"runs": list(jobs)})
+        for name in ("comparison.json", "comparison.csv"):
+            (self.path / name).unlink(missing_ok=True)
+
+    def fit_path(self, name: str) -> Path:
+        return self.path / "fits" / name
+
+    def has_fit(self, name: str, job: Job) -> bool:
+        return saved_job(self.fit_path(name)) == job.digest
+
+    def scores_path(self, key: str) -> Path:
+        return self.path / "scores" / f"{key}.json"
+
+    def write_scores(self, key: str, terms: Terms, converged: bool) -> None:
+        _write_json(self.scores_path(key), {"terms": terms.tolist(), "converged": converged})
+
+    def read_scores(self, key: str) -> tuple[Terms, bool]:
+        scores = json.loads(self.scores_path(key).read_bytes())
+        return np.array(scores["terms"]), scores["converged"]
+
+    def write_failures(self, failures: Mapping[str, str]) -> None:
+        _write_json(self.path / "failures.json", dict(sorted(failures.items())))
+
+    def write_comparison(self, comparison: Comparison) -> None:
+        rows = ((as_text(ranking.run), *ranking[1:]) for ranking in comparison)
+        write_csv(self.path / "comparison.csv", Ranking._fields, rows)
+        _write_json(self.path / "comparison.json", [ranking._asdict() for ranking in comparison])
+
+
+def _write_json(path: Path, content: Any) -> None:
+    with atomically(path) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
