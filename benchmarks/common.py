@@ -2,9 +2,12 @@
 
 import os
 import platform
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +26,33 @@ def race(*contenders, rounds=7, budget=4.0):
             jax.block_until_ready(contender())
             record.append(time.perf_counter() - start)
     return [1000 * float(np.median(record)) for record in times]
+
+
+class Usage(NamedTuple):
+    seconds: float
+    gigabytes: float
+
+
+def whole_process(*arguments, cache=None):
+    """Run Python with the arguments, and with an empty compilation cache unless one is given."""
+    with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+") as said:
+        environment = os.environ | {
+            "JAX_COMPILATION_CACHE_DIR": cache or empty,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        began = time.perf_counter()
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, env=environment, stdout=said, stderr=said)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        if process.returncode:
+            said.seek(0)
+            sys.exit(f"{command} failed:\n{said.read()}")
+        return Usage(time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9)
+
+
+def cold_and_warm(*arguments):
+    with tempfile.TemporaryDirectory() as cache:
+        return [whole_process(*arguments, cache=cache) for _ in range(2)]
 
 
 def header(*columns):

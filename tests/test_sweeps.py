@@ -194,10 +194,12 @@ def test_three_devices_give_the_fit_of_one(folder, start):
 
 
 def test_two_processes_give_the_draws_of_one(folder, start, free_port):
-    command = ["sonorant", *FIT, "--method", "gibbs", "--chains", 1, "--out", "shared"]
+    command = ["sonorant", *FIT, "--method", "gibbs", "--out", "shared"]
+    command += ["--chains", 1, "--warmup", 0, "--draws", 25, "--restarts", 1]
     command += ["--checkpoint-seconds", 0, "--coordinator", f"127.0.0.1:{free_port}"]
     processes = [start(*command, "--processes", 2, "--process-id", n) for n in (0, 1)]
-    expected = sonorant.fit(GaussianHMM(2, "diagonal"), folder / "data", "gibbs", chains=1)
+    settings = {"chains": 1, "warmup": 0, "draws": 25, "restarts": 1}
+    expected = sonorant.fit(GaussianHMM(2, "diagonal"), folder / "data", "gibbs", **settings)
     for process in processes:
         succeeds(process)
     assert_equal_within_rounding(folder / "shared", expected)

@@ -162,7 +162,7 @@ def test_hum_goes_and_a_held_vowel_stays(mains):
     [("nuts", {"chains": 1, "warmup": 40, "draws": 60}), ("guide", {"max_iterations": 300})],
 )
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
-def test_the_program_agrees_with_the_staged_fit(method, settings):
+def test_the_program_agrees_with_the_staged_fit(method, settings, tmp_path):
     rng = np.random.default_rng(0)
     tract = voices.random_tract(rng)
     vowel = voices.vowel(rng, np.linspace(224, 216, 4800), tract)
@@ -172,4 +172,25 @@ def test_the_program_agrees_with_the_staged_fit(method, settings):
     assert table["median"]["f0"] == pytest.approx(220, rel=0.003)
     np.testing.assert_allclose(table["median"][1:4], tract[0, :3], rtol=0.04)
     assert (table["covered"][:4] > 0.4).all() and (table["high"] > table["low"]).all()
-    assert fit.to_arviz().posterior["f1"].dims == ("chain", "draw", "time")
+    fit.save(tmp_path)
+    tree = sonorant.load_fit(tmp_path).to_arviz()
+    assert tree.equals(fit.to_arviz())
+    assert (
+        tree.posterior["f1"].dims
+        == tree.log_likelihood["samples"].dims
+        == ("chain", "draw", "time")
+    )
+    replicas, observed = tree.posterior_predictive["samples"], tree.observed_data["samples"]
+    assert (replicas.mean(("chain", "draw")) - observed).std() < 0.1 * observed.std()
+    assert tree.prior["f0"].std() > 20 * tree.posterior["f0"].std()
+
+
+def test_draws_of_the_staged_fit_keep_its_intervals():
+    rng = np.random.default_rng(0)
+    vowel = voices.vowel(rng, np.linspace(224, 216, 4800), voices.random_tract(rng))
+    fit = sonorant.fit(AcousticTube(), (vowel, voices.RATE))
+    drawn = fit.to_arviz(draws=4000).posterior["f2"][0, :, 15]
+    expected = [fit[0][name][15] for name in ("f2_low", "f2", "f2_high")]
+    np.testing.assert_allclose(
+        drawn.quantile([0.05, 0.5, 0.95]), expected, atol=0.05 * np.ptp(expected)
+    )

@@ -189,8 +189,16 @@ def _names(columns: list[str] | None) -> tuple[str, ...] | None:
     return tuple(name.strip() for group in columns or () for name in group.split(",")) or None
 
 
+def open_fit(run: Path) -> "Fit":
+    """A saved fit that has states and scores."""
+    import sonorant.models  # noqa: F401 (a saved model is rebuilt from its class)
+    from sonorant.inference.storage import read_fit
+
+    return read_fit(run)
+
+
 def _open(
     run: Path, inputs: list[Path], columns: list[str] | None, sequence_column: str | None
 ) -> tuple["Fit", "Dataset"]:
-    result = sonorant.load_fit(run)
+    result = open_fit(run)
     return result, result.load(inputs, columns=_names(columns), sequence_column=sequence_column)

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import sonorant
-from sonorant.cli.fitting import Cache, CheckpointSeconds, Memory, Overwrite, given
+from sonorant.cli.fitting import Cache, CheckpointSeconds, Memory, Overwrite, given, open_fit
 
 if TYPE_CHECKING:
     from sonorant import Fit
@@ -85,4 +85,4 @@ def report(
 
 
 def _open(runs: list[Path]) -> dict[str, "Fit"]:
-    return {str(run): sonorant.load_fit(run) for run in runs}
+    return {str(run): open_fit(run) for run in runs}

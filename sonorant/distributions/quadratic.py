@@ -1,6 +1,7 @@
 """Gaussian log densities of many frames under many states, as matrix products."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,12 @@ def map_blocks(function: Callable[..., Array], size: int, *arrays: Array) -> Arr
     Work stays in the cache, and gradients are added up block by block in the parameters' own
     precision, so float32 frames still give accurate statistics.
     """
-    total = len(arrays[0])
+    total, mesh = len(arrays[0]), jax.sharding.get_abstract_mesh()
+    if mesh.auto_axes and not total % mesh.size:
+        # Each device takes the blocks of its own rows, or else all would gather them all.
+        rows = jax.sharding.PartitionSpec(mesh.auto_axes)
+        local = partial(map_blocks, function, size)
+        return jax.shard_map(local, in_specs=rows, out_specs=rows, check_vma=False)(*arrays)
     if total <= 2 * size:
         return function(*arrays)
     size = next((even for even in range(size, size // 2, -1) if total % even == 0), size)

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sonorant.inference.journal import STOPS, Stopped, branch
+from sonorant.kernels import forms
 
 
 class Capacity(NamedTuple):
@@ -113,13 +114,14 @@ def side_by_side[T](tasks: Sequence[Callable[[], T]]) -> list[T]:
     queue, results = deque(enumerate(tasks)), {}
     stop, tokens = threading.Event(), deque(range(workers))
     wide, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    kernels = forms.CURRENT.value
 
     def work() -> None:
         CAPACITY.set(capacity._replace(runs=capacity.runs // workers))
         STOPS.set((*STOPS.get(), stop))
         _LANES.set(lanes)
         # JAX's settings are local to a thread.
-        with jax.enable_x64(wide), jax.default_device(device):
+        with jax.enable_x64(wide), jax.default_device(device), forms.strategy(kernels):
             try:
                 while not stop.is_set() and (item := _pop(queue)):
                     results[item[0]] = item[1]()

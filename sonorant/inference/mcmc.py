@@ -186,8 +186,9 @@ def _draw_paths(
     problem: Problem, point: Point, reference: Array, key: PRNGKeyArray
 ) -> tuple[tuple[Statistics, dict[str, Any]], Memory]:
     """What adds up over parts of the data, and what the next sweep needs."""
-    assignment, record = observe(problem, point, reference, key)
-    statistics = problem.assigned_statistics(record.pop("features"), assignment)
+    with problem.layout.announced():
+        assignment, record = observe(problem, point, reference, key)
+        statistics = problem.assigned_statistics(record.pop("features"), assignment)
     return (statistics, record), assignment.memory
 
 

@@ -125,7 +125,8 @@ class Problem(eqx.Module):
         """The model's NumPyro program, on the packed batch."""
         features = {name: prior.site(name) for name, prior in self.priors().items()}
         process = self.model.process(features).sample_sites(self.batch)
-        numpyro.factor("observations", process.bound(self.batch, None)[0])
+        with self.layout.announced():
+            numpyro.factor("observations", process.bound(self.batch, None)[0])
 
     def expected_statistics(
         self, features: Features, memory: Memory

@@ -1,6 +1,7 @@
 """One batch over several devices or machines, by rows."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,11 +74,13 @@ class Layout:
             padded(batch, (rows + -rows % self.size, frames)),
         )
 
-    def summed(self, function: Callable[[Any, Any], tuple[Any, Any]]) -> Callable:
-        """`function(shared, by_row) -> (total, by_row)` on each device's rows, with totals added.
+    def announced(self) -> AbstractContextManager:
+        """A context for tracing in which kernels can see the mesh."""
+        mesh = self.mesh
+        return jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else nullcontext()
 
-        Left to itself, the compiler would gather the frames wherever a kernel works in blocks.
-        """
+    def summed(self, function: Callable[[Any, Any], tuple[Any, Any]]) -> Callable:
+        """`function(shared, by_row) -> (total, by_row)` on each device's rows, with totals added."""
         if self.mesh is None:
             return function
 

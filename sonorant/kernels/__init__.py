@@ -1,5 +1,6 @@
 """Chain recursions on plain arrays. They know no model, and work under jit, vmap and grad."""
 
+from sonorant.kernels.forms import strategy
 from sonorant.kernels.graph import (
     Arcs,
     Graph,
@@ -65,5 +66,6 @@ __all__ = [
     "semi_markov_sample",
     "semi_markov_viterbi",
     "stack_graphs",
+    "strategy",
     "warp_template",
 ]

@@ -11,8 +11,8 @@ All functions take the same potentials, which need not be normalised and may be 
 - `lengths`: frames per sequence. What lies beyond is padding and may hold anything.
 - `starts`: a Boolean per frame that begins another sequence in the same row of the batch. Results
   that are "per sequence" then cover the whole row.
-- `parallel`: use the parallel-in-time form. It costs a factor `states` more arithmetic, so it is
-  for long sequences on accelerators.
+- `parallel`: use the parallel-in-time form, whatever the `strategy`. It costs a factor `states`
+  more arithmetic, so it is for long sequences on accelerators.
 """
 
 from collections.abc import Callable
@@ -25,6 +25,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sonorant.kernels import hmm_log, hmm_scaled
+from sonorant.kernels.forms import hmm_form
 from sonorant.kernels.hmm_log import Chains, map_rows
 from sonorant.kernels.numerics import redo_unless, weighted, with_derivative_of
 from sonorant.kernels.ragged import check_lengths, frame_mask
@@ -183,6 +184,7 @@ def _run(
     chains = Chains(
         initial.reshape(-1, states), steps, emission.reshape(-1, frames, states), valid, linked
     )
+    parallel = parallel or hmm_form(len(valid), frames, states, dtype) == "parallel"
     return kernel(chains, parallel, lambda result: result if rows else result[0], *extra)
 
 

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from sonorant.kernels import hmm_fused
+from sonorant.kernels.forms import hmm_form
 from sonorant.kernels.hmm_log import Chains
 from sonorant.kernels.numerics import einsum, finite_or_zero, matmul
 from sonorant.kernels.ragged import following
@@ -29,10 +31,11 @@ class _Layout(NamedTuple):
 
     rows: int
     states: int
+    fused: bool
 
     @property
     def wide(self) -> bool:
-        return self.rows >= max(self.states, 8) and self.states <= 32
+        return self.fused or (self.rows >= max(self.states, 8) and self.states <= 32)
 
     @property
     def axis(self) -> int:
@@ -106,7 +109,9 @@ class _Scaled(NamedTuple):
 
 
 def _exponentiate(chains: Chains) -> _Scaled:
-    layout = _Layout(len(chains.linked), chains.log_emission.shape[-1])
+    rows, frames, states = chains.log_emission.shape
+    form = hmm_form(rows, frames, states, chains.log_emission.dtype)
+    layout = _Layout(rows, states, form == "fused")
     log_transition = chains.log_transition[0, 0]
     # A state that is hard to enter from anywhere has that cost moved into its emission, which is
     # rescaled frame by frame. Stick-breaking priors make many such states.
@@ -146,6 +151,10 @@ def _sweep(scaled: _Scaled, floor: float, reverse: bool = False) -> tuple[Array,
 
     start = jnp.ones_like(scaled.emission[0])
     frames = scaled.emission, following(scaled.linked) if reverse else scaled.linked
+    if layout.fused:
+        return hmm_fused.sweep(
+            matrix, *frames, floor, small, reverse, jax.default_backend() == "cpu"
+        )
     return lax.scan(step, (start, layout.fold(jnp.add, start)), frames, reverse=reverse)[1]
 
 
@@ -201,7 +210,7 @@ def posterior(chains: Chains, pooled: bool) -> ScaledPosterior:
     filtered, totals = _sweep(scaled, floor)
     # A running float32 total of the counts loses digits over many thousands of steps.
     in_loop = pooled and layout.rows >= 24 and not layout.unrolled and len(totals) <= 8192
-    smooth = _smooth_in_loop if in_loop else _smooth_after_loop
+    smooth = _smooth_in_loop if in_loop and not layout.fused else _smooth_after_loop
     marginals, scale, counts = smooth(scaled, filtered, floor, pooled)
     leak = ((2 * layout.states * floor) * scale / totals).sum()
     # Whatever is smaller than the leak cannot be told from zero, which forbidden states must be.

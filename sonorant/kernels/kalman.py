@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant.kernels import kalman_covariance, kalman_information, kalman_square_root
+from sonorant.kernels.forms import kalman_in_parallel
 from sonorant.kernels.kalman_information import Pattern
 from sonorant.kernels.linear_gaussian import (
     KalmanFiltered,
@@ -143,6 +144,7 @@ def _run(
     data = arrange(
         system, observations, frame_mask(observations.shape[:-1], lengths).valid, known.complete
     )
+    parallel = parallel or kalman_in_parallel(observations.shape[-2])
     result = kernel(data, known, parallel, *extra)
     return result if observations.ndim == 3 else jax.tree.map(lambda rows: rows[0], result)
 

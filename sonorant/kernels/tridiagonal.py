@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from sonorant.kernels.forms import kalman_in_parallel
 from sonorant.kernels.numerics import LOG_2PI
 from sonorant.kernels.ragged import following, preceding
 from sonorant.kernels.small import (
@@ -51,6 +52,8 @@ class Moments(NamedTuple):
 
 def solve(chain: Tridiagonal, noise: Array | None = None) -> Moments:
     """The moments, and the draw that standard normal `noise` maps to."""
+    if len(chain.linear) > 1 and kalman_in_parallel(len(chain.linear)):
+        return solve_in_parallel(chain, noise)
     return eliminate(lambda t: (chain.diagonal[t], chain.coupling[t]), chain.linear, noise)
 
 

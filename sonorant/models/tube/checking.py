@@ -15,6 +15,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray
+from numpyro import handlers
 from numpyro.infer import autoguide, util
 
 from sonorant.data.notices import notify
@@ -46,10 +47,28 @@ class _Target(NamedTuple):
     def potential(self, x: Array) -> Array:
         return self._call(util.potential_energy, x)
 
-    def quantities(self, x: Array) -> Array:
-        found = self._call(util.constrain_fn, x, return_deterministic=True)
-        glottis = jnp.exp(found["parameters"][:, spectrum.GLOTTAL_FREQUENCY])
-        return jnp.r_[found["f0"], found["formants"][0, :3], OPEN_QUOTIENT_SCALE / glottis]
+    def record(self, x: Array, key: PRNGKeyArray) -> dict[str, Array]:
+        """What is kept of a draw, beside one from the prior."""
+        arguments = *self.limits, self.sites["phases"].shape[1]
+        unobserved = self.frames._replace(samples=None)
+
+        def simulate(key: PRNGKeyArray, values: dict[str, Array]) -> tuple[Array, Any]:
+            story = handlers.substitute(handlers.seed(program.tube, key), values)
+            sites = handlers.trace(story).get_trace(unobserved, *arguments)
+            f0, formants, source = (sites[n]["value"] for n in ("f0", "formants", "parameters"))
+            quotient = OPEN_QUOTIENT_SCALE / jnp.exp(source[:, spectrum.GLOTTAL_FREQUENCY])
+            return jnp.r_[f0, formants[0, :3], quotient], sites["samples"]
+
+        first, second = jax.random.split(key)
+        quantities, samples = simulate(first, self._call(util.constrain_fn, x))
+        prior, prior_samples = simulate(second, {})
+        return {
+            "quantities": quantities,
+            "log_likelihood": samples["fn"].log_prob(self.frames.samples)[0],
+            "replica": samples["value"][0],
+            "prior": prior,
+            "prior_replica": prior_samples["value"][0],
+        }
 
 
 @jax.jit
@@ -81,15 +100,14 @@ class _Sampler(Part):
 
         def advance(state: Any, _: None) -> tuple[Any, tuple[Array, Array]]:
             state = kernel.sample(state, (), {})
-            return state, (target.quantities(state.z), state.diverging)
+            return state, (state.z, state.diverging)
 
         def chain(key: PRNGKeyArray) -> tuple[Array, Array]:
             state = kernel.init(key, self.warmup, jnp.zeros_like(target.centre), (), {})
             values, diverged = jax.lax.scan(advance, state, length=self.warmup + self.draws)[1]
-            return values[self.warmup :], diverged[self.warmup :].sum()
+            return values[self.warmup :], diverged[self.warmup :]
 
-        values, diverged = jax.lax.map(chain, jax.random.split(key, self.chains))
-        return values, diverged.sum()
+        return jax.lax.map(chain, jax.random.split(key, self.chains))
 
 
 class _Guide(Part):
@@ -119,25 +137,38 @@ class _Guide(Part):
         draws = guide.sample_posterior(
             second, trainer.get_params(state), sample_shape=(self.draws,)
         )
-        return jax.vmap(target.quantities)(draws["x"])[None], jnp.zeros((), int)
+        return draws["x"][None], jnp.zeros((1, self.draws), bool)
 
 
 METHODS: dict[str, Any] = {method.name: method for method in (_Sampler, _Guide)}
 
 
 @partial(jax.jit, static_argnums=0)
-def _run(method: Any, key: PRNGKeyArray, target: _Target) -> tuple[Array, Array]:
-    return method.run(key, target)
+def _run(method: Any, key: PRNGKeyArray, target: _Target) -> dict[str, Array]:
+    points, diverging = method.run(key, target)
+    keys = jax.random.split(jax.random.fold_in(key, 0), diverging.shape)
+    records = jax.lax.map(
+        lambda chain: jax.lax.map(lambda draw: target.record(*draw), chain), (points, keys)
+    )
+    return records | {"diverging": diverging}
 
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """Draws of `QUANTITIES` as (chains, draws, frames), beside the staged fit that they check."""
+    """Records of (chains, draws, frames), beside the staged fit that they check."""
 
     analysis: Analysis
     frames: np.ndarray
-    draws: dict[str, np.ndarray]
-    divergences: int
+    records: dict[str, np.ndarray]
+
+    @property
+    def draws(self) -> dict[str, np.ndarray]:
+        """Each of `QUANTITIES`."""
+        return {name: self.records["quantities"][..., n] for n, name in enumerate(QUANTITIES)}
+
+    @property
+    def divergences(self) -> int:
+        return int(self.records["diverging"].sum())
 
     def table(self) -> Any:
         """A row per frame and quantity, with both 90% intervals and the share of draws covered."""
@@ -167,15 +198,6 @@ class Check:
         """The largest split R-hat."""
         split = numpyro.diagnostics.split_gelman_rubin
         return max(float(split(draws).max()) for draws in self.draws.values())
-
-    def to_arviz(self) -> Any:
-        import arviz
-
-        coordinates, dims = (
-            {"time": self.analysis.time[self.frames]},
-            {name: ["time"] for name in self.draws},
-        )
-        return arviz.from_dict({"posterior": self.draws}, coords=coordinates, dims=dims)
 
 
 def frames_of(analysis: Analysis, frames: np.ndarray) -> Frames:
@@ -235,9 +257,8 @@ def check(analysis: Analysis, method: Any, most: int, limits: np.ndarray, seed: 
             )
             key = jax.random.fold_in(jax.random.key(seed), index)
             results.append(jax.device_get(_run(method, key, target)))
-    values = np.stack([draws for draws, _ in results], -2)
-    draws = {name: values[..., index] for index, name in enumerate(QUANTITIES)}
-    result = Check(analysis, frames, draws, int(sum(diverged for _, diverged in results)))
+    records = jax.tree.map(lambda *each: np.stack(each, 2), *results)
+    result = Check(analysis, frames, records | {"observed": np.asarray(observed.samples)})
     if method.name == "nuts" and (result.r_hat > 1.1 or result.divergences):
         notify(
             f"nuts did not converge on {analysis.recording}: R-hat is {result.r_hat:.2f}, with "

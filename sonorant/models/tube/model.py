@@ -9,6 +9,7 @@ Breath passes through the same tract, and background noise is added. `program.py
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -22,7 +23,7 @@ from sonorant.data.notices import listing
 from sonorant.data.recording import Recording, as_recordings
 from sonorant.inference.model import AbstractStagedModel
 from sonorant.inference.parts import check_count, check_positive
-from sonorant.models.tube import checking, program, stages, synthesis
+from sonorant.models.tube import checking, export, program, stages, synthesis
 from sonorant.models.tube.program import Frames
 from sonorant.models.tube.result import Analysis
 from sonorant.models.tube.spectrum import CEILING
@@ -31,7 +32,7 @@ from sonorant.models.tube.tape import FRAME_RATE, take
 _PITCH_LIMITS = 30, 1500
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class TubeFit(Sequence[Analysis]):
     """An `Analysis` per recording, by position. `nuts` and `guide` add a `Check` of each."""
 
@@ -46,10 +47,21 @@ class TubeFit(Sequence[Analysis]):
     def __len__(self) -> int:
         return len(self.analyses)
 
-    def to_arviz(self, index: int = 0) -> Any:
-        if not self.checks:
-            raise ValueError("the staged fit has intervals but no draws; use nuts or guide")
-        return self.checks[index].to_arviz()
+    def __repr__(self) -> str:
+        seconds = sum(analysis.recording.duration for analysis in self)
+        return f"TubeFit({self.method}, {len(self)} recordings, {seconds:.1f} s in all)"
+
+    def to_arviz(self, index: int = 0, draws: int = 1000, seed: int = 0) -> Any:
+        """The posterior for one recording. Only the staged fit draws anew, `draws` times."""
+        if self.checks:
+            return export.sampled_tree(self.checks[index])
+        return export.staged_tree(self.analyses[index], draws, seed)
+
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write the fit, with its audio, to a folder that `sonorant.load_fit` opens."""
+        from sonorant.models.tube.storage import save_tube
+
+        save_tube(self, Path(path), overwrite)
 
 
 class AcousticTube(AbstractStagedModel):
