@@ -82,7 +82,7 @@ def test_nothing_is_dropped_silently(tmp_path):
     assert (data.names, data.groups) == (("one/take", "two/take"), ("one", "two"))
     with pytest.raises(ValueError, match=r"broken\.wav: cannot be read as audio"):
         sonorant.load([tmp_path / "one", write(tmp_path / "broken.wav", "RIFF")])
-    with pytest.raises(ValueError, match=r"list\.csv is a table, but"):
+    with pytest.raises(ValueError, match=r"list\.csv holds features, but"):
         sonorant.load([tmp_path / "one", write(tmp_path / "list.csv", CLEAN)])
     soundfile.write(tmp_path / "empty.wav", np.zeros(0), 8000)
     with pytest.raises(ValueError, match=r"empty\.wav: holds no audio"):

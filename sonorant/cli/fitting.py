@@ -16,7 +16,7 @@ app = typer.Typer()
 
 Run = Annotated[Path, Argument(help="A folder that `sonorant fit` wrote.")]
 Inputs = Annotated[
-    list[Path], Argument(metavar="INPUT...", help="Audio, .npy, .csv or .tsv files, or folders.")
+    list[Path], Argument(metavar="INPUT...", help="Audio, table or feature files, or folders.")
 ]
 Columns = Annotated[
     list[str] | None,

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from sonorant.data.limits import check_room
+
 AUDIO_SUFFIXES = frozenset(
     f".{suffix}"
     for suffix in (
@@ -41,6 +43,7 @@ def read_audio(
     with open_audio(Path(path)) as file:
         if file.frames * file.channels > MAX_SAMPLES:
             raise ValueError(f"{path}: has over {MAX_SAMPLES:,} samples; cut it into parts")
+        check_room(12 * file.frames * file.channels, str(path), "cut it into parts")
         samples, own_rate = file.read(dtype="float32", always_2d=True), file.samplerate
     if not len(samples):
         raise ValueError(f"{path}: holds no audio samples")

@@ -8,23 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from sonorant.data.archives import cached
 from sonorant.data.audio import AUDIO_SUFFIXES, read_audio, sample_rate, to_mono
 from sonorant.data.dataset import (
     Dataset,
     LoadSettings,
-    as_frames,
     concatenate,
     from_arrays,
     in_one_order,
 )
+from sonorant.data.feature_files import (
+    TABLE_SUFFIXES,
+    TOOLKIT_SUFFIXES,
+    holds_features,
+    pick,
+    read_features,
+)
 from sonorant.data.features import AudioFeatures
 from sonorant.data.notices import listing, notify
-from sonorant.data.scratch import MOST_BYTES_IN_MEMORY, spilled
-
-TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".npy"})
+from sonorant.data.scratch import spilled
 
 
 def load(
@@ -38,8 +40,9 @@ def load(
 ) -> Dataset:
     """Read sequences from files and folders, or wrap arrays of frames by features.
 
-    Audio becomes `features`: "mfcc" (the default), "log-mel" or an `AudioFeatures`. A .npy, .csv
-    or .tsv file is one sequence, unless `sequence_column` splits it. `columns` picks features by
+    Audio becomes `features`: "mfcc" (the default), "log-mel" or an `AudioFeatures`. A table, array,
+    HTK or EST file is one sequence, unless `sequence_column` splits it; a Kaldi archive has many.
+    `columns` picks features by
     name, or by position from 0 where there is no header. `groups` gives each sequence's
     speaker or subject; "folder" takes the folder that holds it.
 
@@ -72,26 +75,27 @@ def as_dataset(
     if hasattr(source, "ndim") or not source or not isinstance(source[0], str | os.PathLike):
         return from_arrays(source)
     settings = settings or LoadSettings()
-    files = find_files(source, AUDIO_SUFFIXES | TABLE_SUFFIXES)
+    files = find_files(source, AUDIO_SUFFIXES | TABLE_SUFFIXES, TOOLKIT_SUFFIXES)
     if cache is None:
         return _load_files(files, settings)
     return cached(Path(cache), files, settings, lambda: _load_files(files, settings))
 
 
 def _load_files(files: dict[str, Path], settings: LoadSettings) -> Dataset:
-    tables = [path for path in files.values() if _is_table(path)]
+    tables = [path for path in files.values() if holds_features(path)]
     if not tables:
         return _load_audio(files, settings)
     if len(tables) < len(files):
-        audio = next(path for path in files.values() if not _is_table(path))
-        raise ValueError(f"{tables[0]} is a table, but {audio} is audio; give only one kind")
-    parts = (_load_table(path, name, settings) for name, path in files.items())
+        audio = next(path for path in files.values() if not holds_features(path))
+        raise ValueError(f"{tables[0]} holds features, but {audio} is audio; give only one kind")
+    parts = (part for name, path in files.items() for part in read_features(path, name, settings))
     return concatenate(spilled(in_one_order(parts)), replace(settings, audio=None))
 
 
-def find_files(inputs: Iterable[str | os.PathLike], suffixes: Collection[str]) -> dict[str, Path]:
-    """The files named, and those with one of `suffixes` under the folders named, by unique name.
+def find_files(inputs: Iterable[str | os.PathLike], *kinds: Collection[str]) -> dict[str, Path]:
+    """The files named, and those under the folders named, by unique name.
 
+    A folder gives the files of the first of the `kinds`, or sets of suffixes, that it holds.
     A name is the path below the folder that all inputs share, without its suffix.
     """
     files, roots, skipped = [], [], []
@@ -103,10 +107,11 @@ def find_files(inputs: Iterable[str | os.PathLike], suffixes: Collection[str]) -
             files.append(path)
             continue
         inside = _walk(path)
-        wanted = [file for file in inside if file.suffix.lower() in suffixes]
-        if not wanted:
+        present = {file.suffix.lower() for file in inside}
+        suffixes = next((kind for kind in kinds if not present.isdisjoint(kind)), None)
+        if suffixes is None:
             raise ValueError(f"{path}: holds no files of a kind that can be read")
-        files += wanted
+        files += [file for file in inside if file.suffix.lower() in suffixes]
         skipped += [file for file in inside if file.suffix.lower() not in suffixes]
     if skipped:
         notify(f"Passed over {len(skipped)} files of other kinds: {listing(skipped, 3)}.")
@@ -136,10 +141,6 @@ def _walk(folder: Path) -> list[Path]:
     return sorted(files)
 
 
-def _is_table(path: Path) -> bool:
-    return path.suffix.lower() in TABLE_SUFFIXES | {".txt"}
-
-
 def _load_audio(files: dict[str, Path], settings: LoadSettings) -> Dataset:
     if settings.sequence_column:
         raise ValueError(f"{next(iter(files.values()))}: audio has no sequence column")
@@ -159,40 +160,10 @@ def _load_audio(files: dict[str, Path], settings: LoadSettings) -> Dataset:
     def extract(name: str) -> Dataset:
         frames = features(to_mono(read_audio(files[name], rate)[0]), rate)
         whole = Dataset((frames,), (name,), features.columns, (features.times(len(frames), rate),))
-        return _pick(whole, features.columns, settings.columns, files[name])
+        return pick(whole, settings.columns, files[name])
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         # A few files at a time, or finished ones would pile up in memory.
         some = itertools.batched(files, 64)
         parts = spilled(part for names in some for part in pool.map(extract, names))
     return concatenate(parts, replace(settings, audio=replace(features, rate=rate)))
-
-
-def _pick(data: Dataset, names: Sequence[str], wanted: Sequence[str] | None, path: Path) -> Dataset:
-    if wanted is None:
-        return data
-    for column in wanted:
-        if column not in names:
-            raise ValueError(f"{path}: has no column {column!r}; its columns are {listing(names)}")
-    frames = data[0][:, [names.index(column) for column in wanted]]
-    return replace(data, sequences=(frames,), columns=data.columns and tuple(wanted))
-
-
-def _load_table(path: Path, name: str, settings: LoadSettings) -> Dataset:
-    if path.suffix.lower() != ".npy":
-        # pandas takes longer to import than a small fit takes to run.
-        from sonorant.data.series import table_sequences
-        from sonorant.data.tables import read_table
-
-        table = read_table(path, units=True)
-        return table_sequences(table, name, settings.columns, settings.sequence_column)
-    if settings.sequence_column:
-        raise ValueError(f"{path}: a .npy file has no sequence column")
-    try:
-        mapped = np.lib.format.open_memmap(path, mode="r")
-        # A map holds its file open, so only a large one is worth keeping.
-        values = np.asarray(mapped) if mapped.nbytes > MOST_BYTES_IN_MEMORY else np.array(mapped)
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path}: is not a NumPy array of numbers: {error}") from None
-    data = replace(Dataset((as_frames(values, str(path)),), (str(path),)), names=(name,))
-    return _pick(data, list(map(str, range(data.num_features))), settings.columns, path)

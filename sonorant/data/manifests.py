@@ -80,7 +80,7 @@ def _read_csv(path: Path) -> list[Utterance]:
     return utterances
 
 
-def _keyed(path: Path) -> dict[str, str]:
+def kaldi_entries(path: Path) -> dict[str, str]:
     """A Kaldi table: the rest of each line, by its first field. A missing file is empty."""
     entries: dict[str, str] = {}
     for number, line in _lines(path).items() if path.exists() else ():
@@ -91,18 +91,22 @@ def _keyed(path: Path) -> dict[str, str]:
     return entries
 
 
+def kaldi_file(script: Path, key: str, entry: str) -> Path:
+    """The file that an entry of a Kaldi script names."""
+    if entry.endswith("|") or entry.startswith("|"):
+        raise ValueError(
+            f"{script}: {key} is a command, and commands are never run; "
+            "write its output to a file and list that"
+        )
+    # Kaldi's paths start from the recipe, which holds data/<name>.
+    return _locate(entry, script.parent, script.absolute().parent.parent.parent, Path())
+
+
 def _read_kaldi(folder: Path) -> list[Utterance]:
-    files = {}
-    for key, entry in _keyed(folder / "wav.scp").items():
-        if entry.endswith("|"):
-            raise ValueError(
-                f"{folder / 'wav.scp'}: {key} is a command, and commands are never run; "
-                "convert the audio and list the files"
-            )
-        # Kaldi's paths start from the recipe, which holds data/<name>.
-        files[key] = _locate(entry, folder, folder.absolute().parent.parent, Path())
+    script = folder / "wav.scp"
+    files = {key: kaldi_file(script, key, entry) for key, entry in kaldi_entries(script).items()}
     sources: dict[str, tuple[Path, tuple[float, float] | None]] = {}
-    for key, entry in _keyed(folder / "segments").items():
+    for key, entry in kaldi_entries(folder / "segments").items():
         try:
             recording, start, end = entry.split()
             span = float(start), np.inf if float(end) == -1 else float(end)
@@ -115,10 +119,10 @@ def _read_kaldi(folder: Path) -> list[Utterance]:
                 f"later end, but has {entry!r}"
             )
     sources = sources or {key: (file, None) for key, file in files.items()}
-    words = {key: split_words(text) for key, text in _keyed(folder / "text").items()}
+    words = {key: split_words(text) for key, text in kaldi_entries(folder / "text").items()}
     if unheard := [key for key in words if key not in sources]:
         raise ValueError(f"{folder / 'text'}: there is no audio for {listing(unheard)}")
-    speakers = _keyed(folder / "utt2spk")
+    speakers = kaldi_entries(folder / "utt2spk")
     return [
         Utterance(key, file, speakers.get(key), words.get(key), span)
         for key, (file, span) in sources.items()

@@ -65,7 +65,7 @@ def _without_spacer_rows(table: Table, identified: bool) -> Table:
     """Where frames carry a time or a name, a row of empty cells is no frame. Otherwise it is."""
     if identified:
         return replace(table, cells=table.cells[~table.rows_without_values()])
-    empty = (table.cells == "").all(axis=1)
+    empty = (table.cells.isna() | (table.cells == "")).all(axis=1)
     if empty.any():
         notify(
             f"{table.path}: rows of empty cells are read as missing frames "
@@ -111,7 +111,8 @@ def _counts_rows(table: Table, column: str, rows: dict[str, np.ndarray]) -> bool
     longest = max(rows.values(), key=len)
     steps = np.diff(
         pd.to_numeric(
-            table.cells[column].iloc[longest[:1000]].str.replace(",", "."), errors="coerce"
+            table.cells[column].iloc[longest[:1000]].astype(str).str.replace(",", "."),
+            errors="coerce",
         )
     )
     return len(steps) >= 4 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0)

@@ -4,6 +4,8 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +14,12 @@ import pandas as pd
 from jaxtyping import Float
 
 from sonorant.data.dataset import column_key
+from sonorant.data.limits import check_room
 from sonorant.data.notices import listing
 
 MAX_BYTES = 2**31
+_HEAD_CHARACTERS = 2**17
+_BYTES_PER_CELL = 150
 _MISSING = ["", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "."]
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+|inf(inity)?)(e[-+]?\d+)?", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
@@ -35,7 +40,10 @@ def read_text(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    """Cells as text, indexed by line number. Without a header, columns are named 0, 1, 2..."""
+    """Cells as text, indexed by line number. Without a header, columns are named 0, 1, 2...
+
+    In a large table of series, columns of numbers are numbers already.
+    """
 
     path: Path
     cells: pd.DataFrame
@@ -51,20 +59,26 @@ class Table:
 
     def rows_without_values(self) -> np.ndarray:
         """Which rows hold nothing but marks for a missing value."""
-        absent = self.cells.iloc[:, 0].str.lower().isin(_MISSING).to_numpy(copy=True)
-        absent[absent] = [
-            all(cell.lower() in _MISSING for cell in row) for row in self.cells[absent].to_numpy()
-        ]
+        absent = np.ones(len(self.cells), bool)
+        for _, cells in self.cells.items():
+            rest = cells[absent]
+            absent[absent] = (
+                rest.isna() if cells.dtype == float else rest.str.lower().isin(_MISSING)
+            )
         return absent
 
     def is_text(self, column: str) -> bool:
         """Whether a column holds words and not a single number."""
+        if self.cells[column].dtype == float:
+            return False
         filled = (cell for cell in self.cells[column] if cell.lower() not in _MISSING)
         first = next(filled, "0")
         return _is_word(first) and all(map(_is_word, filled))
 
     def numbers(self, columns: list[str]) -> Float[np.ndarray, "rows columns"]:
         """The columns as numbers, with either decimal mark and NaN for a missing value."""
+        if (self.cells[columns].dtypes == np.float64).all():
+            return self.cells[columns].to_numpy()
         cells = self.cells[columns].to_numpy(object)
         try:
             return np.where(cells == "", "nan", cells).astype(float)
@@ -98,13 +112,53 @@ class Table:
         )
 
 
-def read_table(path: Path, units: bool = False) -> Table:
+def read_table(path: Path, units: bool = False, text_columns: Sequence[str] | None = None) -> Table:
     """Read a table, finding its delimiter and header and passing over titles and comments.
 
-    With `units`, words between the header and the numbers are passed over too.
+    With `units`, words between the header and the numbers are passed over too. Given
+    `text_columns`, a large and regular table has its other numbers parsed at once.
     """
     text = read_text(path)
-    delimiter = _delimiter(text)
+    delimiter = _delimiter(text[:_HEAD_CHARACTERS])
+    if text_columns is not None and len(text) > 2 * _HEAD_CHARACTERS:
+        with suppress(ValueError):
+            return _read_regular(path, text, delimiter, units, text_columns)
+    cells = text.count(delimiter) + text.count("\n")
+    check_room(_BYTES_PER_CELL * cells, str(path), "split it, or save it as .npy")
+    return _parse(path, text, delimiter, units)
+
+
+def _read_regular(
+    path: Path, text: str, delimiter: str, units: bool, text_columns: Sequence[str]
+) -> Table:
+    """The table by the layout of its head. It raises unless every row is like those."""
+    head = _parse(path, text[: text.rindex("\n", 0, _HEAD_CHARACTERS)], delimiter, units)
+    names, first = list(head.cells), head.cells.index[0]
+    kept = set(map(column_key, text_columns))
+    numeric = [n for n in names if column_key(n) not in kept and not head.is_text(n)]
+    expected = head.numbers(numeric)
+    body = text.split("\n", first - 1)[-1].rstrip("\n").encode()
+    rows = body.count(b"\n") + 1
+    if body.count(delimiter.encode()) != rows * (len(names) - 1):
+        raise ValueError("its rows differ in length")
+    commas = any(head.cells[name].str.contains(",", regex=False).any() for name in numeric)
+    cells = pd.read_csv(
+        io.BytesIO(body),
+        sep=delimiter,
+        names=names,
+        dtype={name: float if name in numeric else object for name in names},
+        decimal="," if commas else ".",
+        na_values={name: [*_MISSING, *map(str.upper, _MISSING), "NaN"] for name in numeric},
+        keep_default_na=False,
+        skip_blank_lines=False,
+    ).set_axis(range(first, first + rows))
+    if not np.allclose(cells[numeric][: len(expected)], expected, 1e-12, 0, equal_nan=True):
+        raise ValueError("its head reads otherwise")
+    words = {name: cells[name].fillna("").str.strip() for name in names if name not in numeric}
+    return Table(path, cells.assign(**words), head.has_header)
+
+
+def _parse(path: Path, text: str, delimiter: str, units: bool) -> Table:
     if delimiter == " ":
         text = re.sub(r"(?m)^ +| +$", "", text)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)

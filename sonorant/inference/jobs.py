@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 from sonorant.data.batch import Packing, padded
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
+from sonorant.data.limits import check_room
 from sonorant.inference.checkpoint import Checkpoint
 from sonorant.inference.driver import AbstractDriver
 from sonorant.inference.journal import SCOPE, branch, setting
@@ -32,7 +33,7 @@ from sonorant.inference.problem import (
     Problem,
     log_predictive,
 )
-from sonorant.inference.resources import Resources, bytes_per_frame, check_fits_at_all
+from sonorant.inference.resources import Resources, bytes_per_frame, device_bytes
 from sonorant.inference.result import Fit
 from sonorant.inference.sharding import to_host
 from sonorant.inference.stream import Stream, in_parts
@@ -92,7 +93,7 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
     layout, most_frames = resources.layout, max(1, int(resources.bytes // job.bytes_per_frame))
     streamed = job.driver.streams and job.bytes > resources.bytes
     if job.bytes > resources.bytes:
-        _check_size(job, streamed)
+        _check_size(job, streamed, layout.size)
     if layout.spans_processes:
         digests = layout.from_each(np.frombuffer(job.digest.encode(), np.uint8))
         if (digests != digests[0]).any():
@@ -135,13 +136,14 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
     )
 
 
-def _check_size(job: Job, streamed: bool) -> None:
-    if not streamed:
-        return check_fits_at_all(job.bytes, "use em, vi, svi or gibbs, which work in parts")
-    owners = job.data.group_index if job.model.grouped else np.arange(len(job.data))
-    longest, unit = np.bincount(owners, job.data.lengths).max(), ("sequence", "group")
-    advice = f"the longest {unit[job.model.grouped]} has {longest:,.0f} frames, so cut it up"
-    return check_fits_at_all(longest * job.bytes_per_frame, advice)
+def _check_size(job: Job, streamed: bool, devices: int) -> None:
+    needed, advice = job.bytes / devices, "use em, vi, svi or gibbs, which work in parts"
+    if streamed:
+        owners = job.data.group_index if job.model.grouped else np.arange(len(job.data))
+        longest = np.bincount(owners, job.data.lengths).max()
+        unit, needed = "group" if job.model.grouped else "sequence", longest * job.bytes_per_frame
+        advice = f"the longest {unit} has {longest:,.0f} frames, so cut it up"
+    check_room(needed, "the fit", advice, device_bytes())
 
 
 def _in_some_precision(job: Job, attempt: Any) -> tuple[Outcome, str]:

@@ -8,12 +8,12 @@ from typing import Any, Self
 import jax
 
 from sonorant.data.encoding import Encoding
+from sonorant.data.limits import GIGABYTE
 from sonorant.inference.lanes import Capacity
 from sonorant.inference.model import AbstractModel
 from sonorant.inference.parts import check_count, check_positive
 from sonorant.inference.sharding import Devices, Layout
 
-_GIGABYTE = 10**9
 # A constant, so that a result does not depend on the machine's memory.
 _GIGABYTES_ON_CPU = 2
 _COPIES_OF_EACH_VALUE = 8
@@ -60,9 +60,9 @@ class Resources:
     def bytes(self) -> float:
         """For the arrays of a pass over the data."""
         if self.memory is not None:
-            return self.memory * _GIGABYTE
-        limit = _device_bytes()
-        return limit / 2 * self.layout.size if limit else _GIGABYTES_ON_CPU * _GIGABYTE
+            return self.memory * GIGABYTE
+        limit = device_bytes()
+        return limit / 2 * self.layout.size if limit else _GIGABYTES_ON_CPU * GIGABYTE
 
     def capacity(self, bytes_per_run: float) -> Capacity:
         """Runs share an accelerator as lanes, and a CPU by its cores."""
@@ -79,19 +79,8 @@ def bytes_per_frame(model: AbstractModel, encoding: Encoding) -> int:
     return _COPIES_OF_EACH_VALUE * size * model.values_per_frame(encoding)
 
 
-def check_fits_at_all(needed: float, advice: str) -> None:
-    """Refuse work that would only end by exhausting the machine."""
-    import psutil
-
-    available = _device_bytes() or psutil.virtual_memory().total
-    if needed > available:
-        raise MemoryError(
-            f"the fit needs about {needed / _GIGABYTE:.0f} GB, but there are only "
-            f"{available / _GIGABYTE:.0f}; {advice}"
-        )
-
-
-def _device_bytes() -> int | None:
+def device_bytes() -> int | None:
+    """An accelerator's memory, or None on a CPU."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 

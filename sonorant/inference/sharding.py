@@ -80,7 +80,7 @@ class Layout:
         return jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else nullcontext()
 
     def summed(self, function: Callable[[Any, Any], tuple[Any, Any]]) -> Callable:
-        """`function(shared, by_row) -> (total, by_row)` on each device's rows, with totals added."""
+        """`function(shared, by_row) -> (total, by_row)` on each device's rows; totals are added."""
         if self.mesh is None:
             return function
 
