@@ -32,7 +32,7 @@ _SUBPACKAGES = ("data", "distributions", "inference", "kernels", "models", "plot
 
 def load_fit(path: str | Path) -> "Fit":
     """Open a fit that `Fit.save` or `sonorant fit` wrote."""
-    importlib.import_module("sonorant.models")  # A saved model is rebuilt from its class.
+    importlib.import_module("sonorant.models.catalog")  # A model is rebuilt from its class.
     from sonorant.inference.storage import opening, read_fit
 
     with opening(Path(path)) as description:

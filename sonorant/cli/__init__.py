@@ -1,5 +1,7 @@
 """The command line. Commands import the library when they run, so that help appears at once."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -22,6 +24,9 @@ for commands in (fitting, workflow, recognition, analysis, separation, articulat
 
 def main() -> None:
     """Run a command. Bad input ends in one message, and notices are single lines."""
+    # Importing and tracing make millions of lasting objects, which collections would only rescan.
+    gc.set_threshold(200_000, 20, 100)
+    atexit.register(gc.freeze)
     _cache_compilation()
     warnings.formatwarning = _one_line
     try:

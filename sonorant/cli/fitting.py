@@ -191,7 +191,7 @@ def _names(columns: list[str] | None) -> tuple[str, ...] | None:
 
 def open_fit(run: Path) -> "Fit":
     """A saved fit that has states and scores."""
-    import sonorant.models  # noqa: F401 (a saved model is rebuilt from its class)
+    import sonorant.models.catalog  # noqa: F401 (a model is rebuilt from its class)
     from sonorant.inference.storage import read_fit
 
     return read_fit(run)

@@ -1,11 +1,10 @@
 """k-means, for codebooks and for starting fits."""
 
-import warnings
-
 import numpy as np
 from jaxtyping import Float, Int
 
 _SAMPLE_PER_CLUSTER = 256
+_ITERATIONS = 10
 
 
 def kmeans(
@@ -15,18 +14,31 @@ def kmeans(
     runs: int = 3,
 ) -> Float[np.ndarray, "clusters features"]:
     """Up to `count` centres: the best of some k-means++ `runs` on a sample of the points."""
-    from scipy.cluster.vq import kmeans2, vq
-
     size = min(len(points), _SAMPLE_PER_CLUSTER * count)
     sample = points[rng.choice(len(points), size, replace=False)].astype(np.float64)
-    distinct = np.unique(sample, axis=0)
-    if len(distinct) <= count:
-        return distinct
-    with warnings.catch_warnings():
-        # An emptied cluster keeps its last centre, which serves as well.
-        warnings.filterwarnings("ignore", "One of the clusters is empty")
-        found = [kmeans2(sample, count, minit="++", rng=rng)[0] for _ in range(runs)]
-    return min(found, key=lambda centers: np.square(vq(sample, centers)[1]).sum())
+    return min((_lloyd(rng, sample, count) for _ in range(runs)), key=lambda run: run[0])[1]
+
+
+def _lloyd(rng: np.random.Generator, points: np.ndarray, count: int) -> tuple[float, np.ndarray]:
+    """A cost and centres. SciPy's takes longer to import than a small fit takes to run."""
+    chosen, gaps = [], np.ones(len(points))
+    while len(chosen) < count and gaps.any():
+        chosen.append(points[np.searchsorted(gaps.cumsum(), rng.random() * gaps.sum(), "right")])
+        offsets = points - chosen[-1]
+        squares = np.einsum("pf,pf->p", offsets, offsets)
+        gaps = np.minimum(gaps, squares) if len(chosen) > 1 else squares
+    if not gaps.any():
+        return 0.0, np.unique(chosen, axis=0)
+    centers = np.array(chosen)
+    for _ in range(_ITERATIONS):
+        costs = np.square(centers).sum(1) / 2 - points @ centers.T
+        members = costs.argmin(1) == np.arange(count)[:, None]
+        sizes = members.sum(1, keepdims=True)
+        # An emptied cluster keeps its last centre.
+        centers = np.where(
+            sizes > 0, members.astype(float) @ points / np.maximum(sizes, 1), centers
+        )
+    return costs.min(1).sum(), centers
 
 
 def nearest(

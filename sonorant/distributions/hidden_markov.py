@@ -17,28 +17,10 @@ from sonorant.distributions import quadratic
 from sonorant.distributions.emissions import has_partial_frames
 from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import map_leading
+from sonorant.distributions.probabilities import check_probabilities, safe_log
 from sonorant.distributions.sequences import observed_batch
 from sonorant.kernels.numerics import LOG_2PI, logsumexp
 from sonorant.kernels.ragged import check_lengths
-
-
-def safe_log(probabilities: ArrayLike) -> Array:
-    """The logarithm, with a zero gradient, not NaN, at a structural zero."""
-    zero = jnp.asarray(probabilities) == 0
-    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, probabilities)))
-
-
-def check_probabilities(name: str, probabilities: Any) -> None:
-    """Raise unless the last axis holds probabilities. Values under a trace cannot be checked."""
-    if isinstance(probabilities, jax.core.Tracer):
-        return
-    values = np.asarray(probabilities, float)
-    if not (values >= 0).all():
-        raise ValueError(f"{name} holds a probability that is negative or NaN")
-    totals = values.sum(-1).ravel()
-    if (abs(totals - 1) > 1e-4).any():
-        worst = totals[abs(totals - 1).argmax()]
-        raise ValueError(f"the probabilities of {name} must sum to 1, but some sum to {worst:g}")
 
 
 class HiddenMarkov(Distribution):

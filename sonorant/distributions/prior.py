@@ -12,9 +12,7 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpyro
 from jaxtyping import Array, Float, PRNGKeyArray
-from numpyro.distributions import Distribution, constraints
 
 from sonorant.kernels.numerics import weighted
 
@@ -77,6 +75,10 @@ class AbstractPrior(eqx.Module):
 
     def site(self, name: str) -> Array:
         """Sample the block in a NumPyro program, and return its features."""
+        import numpyro
+
+        from sonorant.distributions.sites import Site
+
         empty = 0 in self.point_shape
         point = (
             jnp.zeros(self.point_shape) if empty else numpyro.sample(site_name(name), Site(self))
@@ -132,27 +134,6 @@ class Fixed(AbstractPrior, AbstractPosterior):
 
     def mean_field(self, statistics: Array) -> tuple[Array, Array]:
         return self.value, jnp.zeros(())
-
-
-class Site(Distribution):
-    """A prior as a NumPyro distribution over its points."""
-
-    pytree_data_fields = ("prior",)
-
-    def __init__(self, prior: AbstractPrior) -> None:
-        self.prior = prior
-        super().__init__(event_shape=prior.point_shape)
-
-    @constraints.dependent_property(is_discrete=False)
-    def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, self.event_dim)
-
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
-        keys = jax.random.split(key, sample_shape)
-        return map_leading(self.prior.sample, keys, len(sample_shape))
-
-    def log_prob(self, value: Array, intermediates: None = None) -> Array:
-        return map_leading(self.prior.log_prob, value, value.ndim - self.event_dim)
 
 
 def map_leading(function: Callable[[Array], Array], values: Array, count: int) -> Array:

@@ -7,9 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jaxtyping import Array, Float, PRNGKeyArray
-from numpyro.distributions import Normal
 
 from sonorant import kernels
 from sonorant.data.batch import Batch
@@ -219,6 +217,9 @@ class SupervectorProcess(AbstractProcess):
         return self._emit(value_key, empty, Assignment(states, components, memory=belief))
 
     def sample_sites(self, batch: Batch) -> "SupervectorProcess":
+        import numpyro
+        from numpyro.distributions import Normal
+
         with numpyro.plate("sequences", len(batch.lengths)):
             vectors = numpyro.sample("ivector", Normal().expand([self.mixture.rank]).to_event(1))
         return replace(self, vectors=vectors)

@@ -5,20 +5,16 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-import numpyro
 from jaxtyping import Array, PRNGKeyArray
-from numpyro.distributions import Distribution, constraints
 
 from sonorant import kernels
 from sonorant.data.batch import Batch
 from sonorant.distributions.dynamics import Belief, LinearDynamics, informative
 from sonorant.distributions.emissions import Scores, pick
 from sonorant.distributions.markov import MarkovChain
-from sonorant.distributions.prior import map_leading
 from sonorant.distributions.process import AbstractProcess, Assignment, Decoding, blank
 from sonorant.distributions.readout import Latent
 from sonorant.kernels.hmm import evidence_and_marginals
-from sonorant.kernels.numerics import LOG_2PI
 from sonorant.kernels.ragged import frame_mask
 from sonorant.kernels.switching import Quadratic, switching_filter
 
@@ -120,6 +116,10 @@ class SwitchingProcess(AbstractProcess):
         return self.dynamics.readout.complete(value_key, blank(batch), states, latent)
 
     def sample_sites(self, batch: Batch) -> "SwitchingProcess":
+        import numpyro
+
+        from sonorant.distributions.sites import LatentPath
+
         return replace(self, latent_path=numpyro.sample("latent", LatentPath(self, batch)))
 
     def sample_path(self, key: PRNGKeyArray, batch: Batch) -> Latent:
@@ -151,33 +151,3 @@ class SwitchingProcess(AbstractProcess):
         # A shared readout does not depend on the regimes.
         frames = self._path_scores(batch, path, evidence) - self._path_scores(batch, path, None)
         return frames[..., 0].sum(1)
-
-
-class LatentPath(Distribution):
-    """Every row's continuous state, with the regimes summed out. Padding is standard normal."""
-
-    pytree_data_fields = ("process", "template")
-    support = constraints.independent(constraints.real, 3)
-
-    def __init__(self, process: SwitchingProcess, template: Batch) -> None:
-        self.process, self.template = process, template
-        super().__init__(
-            event_shape=(*template.starts.shape, process.dynamics.size), validate_args=False
-        )
-
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
-        def draw(key: PRNGKeyArray) -> Array:
-            path_key, padding_key = jax.random.split(key)
-            path = self.process.sample_path(path_key, self.template)
-            return jnp.where(
-                self.template.valid[..., None], path, jax.random.normal(padding_key, path.shape)
-            )
-
-        return map_leading(draw, jax.random.split(key, sample_shape), len(sample_shape))
-
-    def log_prob(self, value: Array, intermediates: None = None) -> Array:
-        def density(path: Array) -> Array:
-            padding = jnp.where(self.template.valid[..., None], 0, path**2 + LOG_2PI).sum() / 2
-            return self.process.path_log_prob(self.template, path).sum() - padding
-
-        return map_leading(density, value, value.ndim - 3)

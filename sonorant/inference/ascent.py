@@ -17,6 +17,7 @@ from sonorant.inference.lanes import heavy_step
 from sonorant.inference.model import Features, Statistics
 from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem, statistics_of
 from sonorant.inference.stream import Stream
+from sonorant.kernels.forms import WITHOUT_RESCUE
 
 # A block's features given its statistics, and what its prior then adds to the objective.
 type Estimator = Callable[[AbstractPrior, Array], tuple[Array, Array]]
@@ -82,9 +83,15 @@ def _sweep_from_given(problem: Problem, statistics: Statistics) -> tuple[Statist
     return problem.expected_statistics(features, memory)[1:]
 
 
+def _advance(*arguments: Any) -> tuple[Position, Array, Array, Features]:
+    """`_sweeps`, which compiles the kernels' rescue only once it is needed."""
+    result = _sweeps(*arguments, True)
+    return _sweeps(*arguments, False) if np.isnan(np.asarray(result[0].objective)) else result
+
+
 @heavy_step
-def _advance(
-    problem: Climbable, estimator: Estimator, position: Position, limits: np.ndarray
+def _sweeps(
+    problem: Climbable, estimator: Estimator, position: Position, limits: np.ndarray, hasty: bool
 ) -> tuple[Position, Array, Array, Features]:
     """Sweep until a limit is met. Returns the objectives, their number, and the last features."""
     steps, least_gain, target, horizon = limits
@@ -103,7 +110,8 @@ def _advance(
         return position, trace.at[count].set(position.objective), count + 1, features
 
     start = position, jnp.zeros(_MOST_STEPS_PER_CALL), jnp.int32(0), position.statistics
-    return jax.lax.while_loop(unfinished, sweep, start)
+    with WITHOUT_RESCUE(hasty):
+        return jax.lax.while_loop(unfinished, sweep, start)
 
 
 def _swept(problem: Climbable, position: Position, features: Features, penalty: Any) -> Position:

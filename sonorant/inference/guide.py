@@ -5,9 +5,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import numpy as np
-import numpyro.infer
 from jaxtyping import Array, PRNGKeyArray
-from numpyro.infer import autoguide
 from tqdm.auto import tqdm
 
 from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
@@ -20,9 +18,9 @@ from sonorant.inference.problem import NonFiniteError, Outcome, Problem
 from sonorant.inference.sharding import to_host
 
 _FAMILIES = {
-    "normal": autoguide.AutoNormal,
-    "low-rank": autoguide.AutoLowRankMultivariateNormal,
-    "multivariate": autoguide.AutoMultivariateNormal,
+    "normal": "AutoNormal",
+    "low-rank": "AutoLowRankMultivariateNormal",
+    "multivariate": "AutoMultivariateNormal",
 }
 _WINDOW = 100
 _RATE_CUTS = 4
@@ -51,13 +49,15 @@ class Guide(AbstractDriver):
 
     def start(
         self, problem: Problem, point: Point, rate: Array | np.ndarray, key: PRNGKeyArray
-    ) -> tuple[numpyro.infer.SVI, Any]:
+    ) -> tuple[Any, Any]:
+        import numpyro.infer.autoguide
         import optax
 
         if not point.sites():
             raise ValueError("every parameter is frozen, so there is nothing to fit")
         start = numpyro.infer.init_to_value(values=point.sites())
-        guide = _FAMILIES[self.family](problem.program, init_loc_fn=start, init_scale=0.03)
+        family = getattr(numpyro.infer.autoguide, _FAMILIES[self.family])
+        guide = family(problem.program, init_loc_fn=start, init_scale=0.03)
         trainer = numpyro.infer.SVI(
             problem.program, guide, optax.adam(rate, b2=0.99), numpyro.infer.Trace_ELBO()
         )

@@ -10,10 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.infer
 from jaxtyping import Array, PRNGKeyArray
-from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
-from numpyro.infer.util import potential_energy
 from tqdm.auto import tqdm
 
 from sonorant.data.scratch import Spool
@@ -116,6 +113,8 @@ def _advance(
 
 def _diagnose(trace: np.ndarray, per_draw: dict[str, np.ndarray]) -> dict[str, Any]:
     """Split R-hat and effective size of the likelihood and of the used states' shares."""
+    from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+
     watched = trace[..., None]
     if "occupancy" in per_draw:
         used = in_use(per_draw["occupancy"].mean((0, 1)))
@@ -236,9 +235,10 @@ class NUTS(AbstractSampler):
     target_accept_prob: float = 0.85
     max_tree_depth: int = 8
 
-    def _start(
-        self, problem: Problem, point: Point, key: PRNGKeyArray
-    ) -> tuple[numpyro.infer.NUTS, Any]:
+    def _start(self, problem: Problem, point: Point, key: PRNGKeyArray) -> tuple[Any, Any]:
+        import numpyro.infer
+        from numpyro.infer.util import potential_energy
+
         if not point.sites():
             raise ValueError("every parameter is frozen, so there is nothing to sample")
         kernel = numpyro.infer.NUTS(

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jaxtyping import Array, PRNGKeyArray
 
 from sonorant.data.batch import Batch, Packing, one_per_row, one_row_per_group, pack
@@ -16,7 +15,6 @@ from sonorant.data.encoding import Encoding, identity, standardize
 from sonorant.data.loading import as_dataset
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.process import AbstractProcess, Assignment
-from sonorant.distributions.sequences import Observations
 from sonorant.inference.parts import Part
 
 if TYPE_CHECKING:
@@ -138,6 +136,10 @@ class AbstractModel(Part):
 
         With `observe=False` the data gives only the shape and scale, as `Predictive` needs.
         """
+        import numpyro
+
+        from sonorant.distributions.sequences import Observations
+
         data = as_dataset(data)
         model, encoding = self.adapt(data)
         model.check(data, encoding)

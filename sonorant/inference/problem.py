@@ -7,7 +7,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jaxtyping import Array, Float
 
 from sonorant.data.batch import Batch
@@ -123,6 +122,8 @@ class Problem(eqx.Module):
 
     def program(self) -> None:
         """The model's NumPyro program, on the packed batch."""
+        import numpyro
+
         features = {name: prior.site(name) for name, prior in self.priors().items()}
         process = self.model.process(features).sample_sites(self.batch)
         with self.layout.announced():

@@ -25,7 +25,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sonorant.kernels import hmm_log, hmm_scaled
-from sonorant.kernels.forms import hmm_form
+from sonorant.kernels.forms import WITHOUT_RESCUE, hmm_form
 from sonorant.kernels.hmm_log import Chains, map_rows
 from sonorant.kernels.numerics import redo_unless, weighted, with_derivative_of
 from sonorant.kernels.ragged import check_lengths, frame_mask
@@ -193,6 +193,7 @@ def _can_scale(chains: Chains, parallel: bool) -> bool:
     return not parallel and chains.log_transition.shape[:2] == (1, 1)
 
 
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array, Array]:
     """Log normalisers, marginals, and counts that are summed over rows only if `pooled`."""
 
@@ -205,6 +206,8 @@ def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array,
 
     def fast(chains: Chains) -> tuple[Array, Array, Array]:
         normalizers, _, marginals, counts, trusted = hmm_scaled.posterior(chains, pooled)
+        if WITHOUT_RESCUE.value:
+            return jnp.where(trusted, normalizers, jnp.nan), marginals, counts
         return redo_unless(trusted, (normalizers, marginals, counts), lambda: exact(chains))
 
     return (with_derivative_of(exact, fast) if _can_scale(chains, parallel) else exact)(chains)

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from sonorant.data.encoding import Encoding
-from sonorant.distributions.hidden_markov import check_probabilities, safe_log
 from sonorant.distributions.prior import AbstractPrior
+from sonorant.distributions.probabilities import check_probabilities, safe_log
 from sonorant.distributions.regression import Regression, regression_features, regression_moments
 from sonorant.inference.model import AbstractBlock
 from sonorant.kernels.numerics import matmul
