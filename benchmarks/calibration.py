@@ -36,5 +36,6 @@ if __name__ == "__main__":
     for method in sys.argv[2:] or SETTINGS:
         for name in MODELS:
             measure(name, method, replicates)
-    measure("LDS", "gibbs", replicates, ", ten times longer", thin=100)
+    for name in ("LDS", "switching LDS"):
+        measure(name, "gibbs", 2 * replicates, ", values within 10", limit=10)
     measure("HMM", "gibbs", replicates, ", data scaled by 1.5", distort=lambda values: 1.5 * values)

@@ -1,5 +1,6 @@
 """Simulation-based calibration (Talts et al., 2018): is an inference method itself right?"""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -51,12 +52,14 @@ def calibrate(
     seed: int = 0,
     *,
     distort: Callable[[np.ndarray], np.ndarray] = lambda values: values,
+    limit: float = np.inf,
     **settings: Any,
 ) -> Calibration:
     """Draw parameters from the prior, simulate sequences of `lengths`, fit, and rank the truth.
 
     The priors are those for data of unit scale. `distort` changes the data before it is fitted,
-    which plants an error that the check should find.
+    which plants an error that the check should find. Data with a value beyond `limit` is drawn
+    again, which leaves the ranks uniform, since the choice depends on the data alone.
     """
     if method == "em":
         raise ValueError("em has no posterior to calibrate")
@@ -65,8 +68,11 @@ def calibrate(
     batch, ranks = one_per_row(np.array(lengths)).batch(empty, float), []
     with jax.enable_x64(True):
         template = Problem(model, identity(num_features), jax.device_put(batch), {}, {})
-        for _ in range(replicates):
-            (truth, data), (_, other) = (_simulate(template, new_key(rng)) for _ in range(2))
+        pairs = (
+            [_simulate(template, new_key(rng)) for _ in range(2)] for _ in range(100 * replicates)
+        )
+        within = (pair for pair in pairs if not abs(np.asarray(pair[0][1])).max() > limit)
+        for (truth, data), (_, other) in itertools.islice(within, replicates):
             values = jax.device_put(distort(np.asarray(data)))
             problem = template.with_batch(template.batch._replace(values=values))
             outcome = driver.run(problem, rng, tqdm(disable=True))
@@ -79,6 +85,8 @@ def calibrate(
             )
             below = (np.array(drawn) < np.asarray(true)).sum(0)
             ranks.append((below + rng.random(len(below))) / (len(drawn) + 1))
+    if len(ranks) < replicates:
+        raise ValueError(f"under 1% of the prior's data sets lie within the limit of {limit}")
     return Calibration(np.array(ranks))
 
 
