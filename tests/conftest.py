@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -5,6 +6,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+
+# Tracing leaves millions of objects, which frequent collections would only rescan.
+gc.set_threshold(200_000, 20, 100)
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

@@ -21,7 +21,8 @@ def kmeans(
 
 def _lloyd(rng: np.random.Generator, points: np.ndarray, count: int) -> tuple[float, np.ndarray]:
     """A cost and centres. SciPy's takes longer to import than a small fit takes to run."""
-    chosen, gaps = [], np.ones(len(points))
+    chosen: list[np.ndarray] = []
+    gaps = np.ones(len(points))
     while len(chosen) < count and gaps.any():
         chosen.append(points[np.searchsorted(gaps.cumsum(), rng.random() * gaps.sum(), "right")])
         offsets = points - chosen[-1]

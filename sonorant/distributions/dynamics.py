@@ -106,10 +106,12 @@ class LinearDynamics(eqx.Module):
         )
 
         def average(part: Array) -> Array:
+            if part.shape[2] == 1:
+                return _only(mask.valid, part[:, :, 0])
+            if part.shape[:2] == (1, 1):
+                return _only(mask.valid, einsum("rtk,k...->rt...", weights, part[0, 0]))
             shares = weights.reshape(weights.shape + (1,) * (part.ndim - 3))
-            return _only(
-                mask.valid, part[:, :, 0] if part.shape[2] == 1 else (shares * part).sum(2)
-            )
+            return _only(mask.valid, (shares * part).sum(2))
 
         constant, linear, square = map(average, evidence)
         first, unit = opening[None, None], jnp.eye(self.size, dtype=opening.dtype)[None, None]

@@ -15,6 +15,8 @@ from sonorant.data.batch import Batch, Gaps
 # What a process with two coupled chains carries from one sweep to the next; otherwise None.
 type Memory = Any
 
+_WARMUP_SWEEPS = 8
+
 
 class Assignment(NamedTuple):
     """Values for the latent variables of a batch.
@@ -91,6 +93,41 @@ class AbstractProcess(eqx.Module):
     def sample_sites(self, batch: Batch) -> "AbstractProcess":
         """Sample, in a NumPyro program, what `log_prob` cannot sum out, and condition on it."""
         return self
+
+
+class AbstractCoupledProcess(AbstractProcess):
+    """Two sets of latent variables, each tractable given the other, so that draws take sweeps."""
+
+    @abc.abstractmethod
+    def first_memory(self, key: PRNGKeyArray, batch: Batch) -> Memory:
+        """A start for Gibbs sweeps, near the variational posterior."""
+
+    @abc.abstractmethod
+    def emit(self, key: PRNGKeyArray, batch: Batch, assignment: Assignment) -> Array:
+        """The batch's values, with the missing ones drawn given the latent variables."""
+
+    def sweeps(
+        self, key: PRNGKeyArray, batch: Batch, warmup: int, count: int, keep: Callable[..., Array]
+    ) -> Array:
+        """What `keep(key, assignment)` takes from successive Gibbs sweeps at these parameters."""
+
+        def sweep(memory: Memory, key: PRNGKeyArray) -> tuple[Memory, Array]:
+            sweep_key, kept_key = jax.random.split(key)
+            drawn, _ = self.draw(sweep_key, batch, memory)
+            return drawn.memory, keep(kept_key, drawn)
+
+        keys = jax.random.split(key, 1 + warmup + count)
+        return jax.lax.scan(sweep, self.first_memory(keys[0], batch), keys[1:])[1][warmup:]
+
+    def completions(
+        self, key: PRNGKeyArray, batch: Batch, count: int, keep: Callable[[Array], Array]
+    ) -> Array:
+        return self.sweeps(
+            key, batch, _WARMUP_SWEEPS, count, lambda key, drawn: keep(self.emit(key, batch, drawn))
+        )
+
+    def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:
+        return self.completions(key, batch, 1, lambda values: values)[0]
 
 
 def blank(batch: Batch) -> Batch:

@@ -1,6 +1,5 @@
 """The supervector HMM as a process. Each row of the batch is a group, with its own vector."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from sonorant import kernels
 from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import Scores, States
 from sonorant.distributions.markov import MarkovChain
-from sonorant.distributions.process import AbstractProcess, Assignment, Decoding, blank
+from sonorant.distributions.process import AbstractCoupledProcess, Assignment, Decoding, blank
 from sonorant.distributions.supervector_mixture import (
     Belief,
     Joint,
@@ -26,10 +25,9 @@ from sonorant.distributions.supervector_mixture import (
     second_moments,
 )
 from sonorant.kernels.hmm import evidence_and_marginals
-from sonorant.kernels.numerics import cholesky, diagonal, einsum, finite_or_zero, logsumexp
+from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, einsum, finite_or_zero, logsumexp
 
 _DECODING_SWEEPS = 12
-_WARMUP_SWEEPS = 8
 # The proposals for the predictive density: what share of the evidence each has, and its draws.
 _TEMPERINGS = {1.0: 40, 0.5: 12, 0.1: 6, 0.0: 6}
 
@@ -51,7 +49,7 @@ def _shifted(belief: Belief, noise: Float[Array, "*draws groups rank"]) -> Array
     return jnp.broadcast_to(belief["ivector"], spread.shape) + spread
 
 
-class SupervectorProcess(AbstractProcess):
+class SupervectorProcess(AbstractCoupledProcess):
     """Its memory is a belief about the vectors.
 
     Given the `vectors`, as it is inside a NumPyro program, `log_prob` is exact.
@@ -109,7 +107,7 @@ class SupervectorProcess(AbstractProcess):
         components = jnp.zeros_like(states) if components is None else components
         counts = self._assigned_counts(batch, states, components)
         frames = self.mixture.expected_score(counts, second_moments(assignment.memory))
-        prior = Normal().log_prob(assignment.memory["ivector"]).sum()
+        prior = -(assignment.memory["ivector"] ** 2 + LOG_2PI).sum() / 2
         return frames + self.chain.score(batch, states) + prior
 
     def _evidence(self, batch: Batch) -> Array:
@@ -178,20 +176,10 @@ class SupervectorProcess(AbstractProcess):
         names = {"latent": "ivector", "covariances": "covariances"}
         return {name: belief[own][:, None].repeat(frames, 1) for name, own in names.items()}
 
-    def sweeps(
-        self, key: PRNGKeyArray, batch: Batch, warmup: int, count: int, keep: Callable[..., Array]
-    ) -> Array:
-        """What `keep(key, assignment)` takes from successive Gibbs sweeps at these parameters."""
+    def first_memory(self, key: PRNGKeyArray, batch: Batch) -> Belief:
+        return {"ivector": self.belief(batch)["ivector"]}
 
-        def sweep(belief: Belief, key: PRNGKeyArray) -> tuple[Belief, Array]:
-            sweep_key, kept_key = jax.random.split(key)
-            drawn, _ = self.draw(sweep_key, batch, belief)
-            return drawn.memory, keep(kept_key, drawn)
-
-        start = {"ivector": self.belief(batch)["ivector"]}
-        return jax.lax.scan(sweep, start, jax.random.split(key, warmup + count))[1][warmup:]
-
-    def _emit(self, key: PRNGKeyArray, batch: Batch, assignment: Assignment) -> Array:
+    def emit(self, key: PRNGKeyArray, batch: Batch, assignment: Assignment) -> Array:
         weights, variances = self.mixture.moments()
         means = einsum("smdp,gp->gsmd", weights, second_moments(assignment.memory)[:, 0])
         cells = assignment.states, assignment.components
@@ -199,22 +187,12 @@ class SupervectorProcess(AbstractProcess):
         draws = means + jnp.sqrt(variances[cells]) * jax.random.normal(key, means.shape)
         return jnp.where(jnp.isnan(batch.values), draws.astype(batch.values.dtype), batch.values)
 
-    def completions(
-        self, key: PRNGKeyArray, batch: Batch, count: int, keep: Callable[[Array], Array]
-    ) -> Array:
-        return self.sweeps(
-            key, batch, _WARMUP_SWEEPS, count, lambda key, a: keep(self._emit(key, batch, a))
-        )
-
-    def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:
-        return self.completions(key, batch, 1, lambda values: values)[0]
-
     def simulate(self, key: PRNGKeyArray, batch: Batch) -> Array:
         (vector_key, path_key, value_key), empty = jax.random.split(key, 3), blank(batch)
         drawn = jax.random.normal(vector_key, (len(batch.lengths), self.mixture.rank))
         belief = {"ivector": drawn if self.vectors is None else self.vectors}
         states, components, _ = self._draw_paths(path_key, empty, belief)
-        return self._emit(value_key, empty, Assignment(states, components, memory=belief))
+        return self.emit(value_key, empty, Assignment(states, components, memory=belief))
 
     def sample_sites(self, batch: Batch) -> "SupervectorProcess":
         import numpyro

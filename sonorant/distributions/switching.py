@@ -1,6 +1,5 @@
 """The switching LDS as a process: two chains, each tractable given the other."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -12,17 +11,16 @@ from sonorant.data.batch import Batch
 from sonorant.distributions.dynamics import Belief, LinearDynamics, informative
 from sonorant.distributions.emissions import Scores, pick
 from sonorant.distributions.markov import MarkovChain
-from sonorant.distributions.process import AbstractProcess, Assignment, Decoding, blank
+from sonorant.distributions.process import AbstractCoupledProcess, Assignment, Decoding, blank
 from sonorant.distributions.readout import Latent
 from sonorant.kernels.hmm import evidence_and_marginals
 from sonorant.kernels.ragged import frame_mask
 from sonorant.kernels.switching import Quadratic, switching_filter
 
 _DECODING_SWEEPS = 12
-_WARMUP_SWEEPS = 8
 
 
-class SwitchingProcess(AbstractProcess):
+class SwitchingProcess(AbstractCoupledProcess):
     """Its memory is a belief about the continuous state, which does not depend on state labels.
 
     Given the `latent_path`, as it is inside a NumPyro program, `log_prob` is exact.
@@ -89,25 +87,12 @@ class SwitchingProcess(AbstractProcess):
         belief = memory or self._settle(batch)
         return self.chain.decode(batch, self._scores(batch, belief))._replace(memory=belief)
 
-    def completions(
-        self, key: PRNGKeyArray, batch: Batch, count: int, keep: Callable[[Array], Array]
-    ) -> Array:
-        """Successive Gibbs sweeps, after a few from the variational posterior."""
+    def first_memory(self, key: PRNGKeyArray, batch: Batch) -> Belief:
+        return self.draw(key, batch, self._settle(batch))[0].memory
 
-        def sweep(belief: Belief, key: PRNGKeyArray) -> tuple[Belief, Array]:
-            path_key, value_key = jax.random.split(key)
-            drawn, _ = self.draw(path_key, batch, belief)
-            values = self.dynamics.readout.complete(
-                value_key, batch, drawn.states, drawn.memory["latent"]
-            )
-            return drawn.memory, keep(values)
-
-        keys = jax.random.split(key, 1 + _WARMUP_SWEEPS + count)
-        start, _ = sweep(self._settle(batch), keys[0])
-        return jax.lax.scan(sweep, start, keys[1:])[1][_WARMUP_SWEEPS:]
-
-    def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:
-        return self.completions(key, batch, 1, lambda values: values)[0]
+    def emit(self, key: PRNGKeyArray, batch: Batch, assignment: Assignment) -> Array:
+        latent = assignment.memory["latent"]
+        return self.dynamics.readout.complete(key, batch, assignment.states, latent)
 
     def simulate(self, key: PRNGKeyArray, batch: Batch) -> Array:
         path_key, regime_key, value_key = jax.random.split(key, 3)

@@ -17,7 +17,7 @@ from sonorant.inference.lanes import heavy_step
 from sonorant.inference.model import Features, Statistics
 from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem, statistics_of
 from sonorant.inference.stream import Stream
-from sonorant.kernels.forms import WITHOUT_RESCUE
+from sonorant.kernels.rescue import WITHOUT_RESCUE
 
 # A block's features given its statistics, and what its prior then adds to the objective.
 type Estimator = Callable[[AbstractPrior, Array], tuple[Array, Array]]

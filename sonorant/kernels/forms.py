@@ -25,10 +25,6 @@ def _checked(name: str) -> str:
 # Unlike a plain variable, this is part of the key under which JAX keeps compiled programs.
 CURRENT = jax.make_user_context(_checked(os.environ.get("SONORANT_KERNELS", "scan")))
 
-# The log-space rescue is a third of an HMM's compile time, and is seldom needed. In this context
-# it is left out, and a likelihood that needed it is NaN, so the caller must try again outside.
-WITHOUT_RESCUE = jax.make_user_context(False)
-
 
 def strategy(name: str) -> Any:
     """A context in which kernels and fits use one of `STRATEGIES`."""

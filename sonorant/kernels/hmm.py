@@ -25,10 +25,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sonorant.kernels import hmm_log, hmm_scaled
-from sonorant.kernels.forms import WITHOUT_RESCUE, hmm_form
+from sonorant.kernels.forms import hmm_form
 from sonorant.kernels.hmm_log import Chains, map_rows
-from sonorant.kernels.numerics import redo_unless, weighted, with_derivative_of
+from sonorant.kernels.numerics import weighted, with_derivative_of
 from sonorant.kernels.ragged import check_lengths, frame_mask
+from sonorant.kernels.rescue import redo_unless, rescued_on_demand
 
 
 class HMMPosterior(NamedTuple):
@@ -157,8 +158,8 @@ def _call(
             f"log_transition is {transition.shape}, but log_emission is {emission.shape}"
         )
     lengths = check_lengths(emission.shape[:-1], lengths)
-    extra = () if key is None else (key,)
-    return _run(kernel, parallel, initial, transition, emission, lengths, starts, *extra)
+    arguments = kernel, parallel, initial, transition, emission, lengths, starts
+    return rescued_on_demand(_run, *arguments) if key is None else _run(*arguments, key)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -206,8 +207,6 @@ def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array,
 
     def fast(chains: Chains) -> tuple[Array, Array, Array]:
         normalizers, _, marginals, counts, trusted = hmm_scaled.posterior(chains, pooled)
-        if WITHOUT_RESCUE.value:
-            return jnp.where(trusted, normalizers, jnp.nan), marginals, counts
         return redo_unless(trusted, (normalizers, marginals, counts), lambda: exact(chains))
 
     return (with_derivative_of(exact, fast) if _can_scale(chains, parallel) else exact)(chains)

@@ -30,8 +30,9 @@ from sonorant.kernels.linear_gaussian import (
     check_system,
     map_rows,
 )
-from sonorant.kernels.numerics import redo_unless, with_derivative_of
+from sonorant.kernels.numerics import with_derivative_of
 from sonorant.kernels.ragged import check_lengths, frame_mask
+from sonorant.kernels.rescue import redo_unless, rescued_on_demand
 
 
 class Known(NamedTuple):
@@ -101,7 +102,7 @@ def _call(
     if on_host and not any(isinstance(v, jax.core.Tracer) for v in (observations, lengths)):
         observations = observations if hasattr(observations, "shape") else np.asarray(observations)
         known = _known_pattern(np.asarray(observations), lengths)
-    return _run(kernel, known, parallel, system, observations, lengths, *extra)
+    return rescued_on_demand(_run, kernel, known, parallel, system, observations, lengths, *extra)
 
 
 def _known_pattern(observations: np.ndarray, lengths: Any) -> Known:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -46,17 +46,6 @@ def softmax(values: Array, axis: int | tuple[int, ...] = -1) -> Array:
 def weighted(weights: Array, values: Array) -> Array:
     """`weights * values`, where a weight of zero silences even an infinite value."""
     return weights * jnp.where(weights == 0, 0, values)
-
-
-def redo_unless[T](trusted: Bool[Array, ""], result: T, redo: Callable[[], T]) -> T:
-    """`result` if it is trusted, and otherwise `redo()`.
-
-    Under `vmap`, `cond` runs both branches every time. A loop of at most one turn runs `redo`
-    only when some member of the batch needs it.
-    """
-    return lax.while_loop(
-        lambda state: ~state[0], lambda _: (jnp.asarray(True), redo()), (trusted, result)
-    )[1]
 
 
 def with_derivative_of[T](smooth: Callable[..., T], fast: Callable[..., T]) -> Callable[..., T]:

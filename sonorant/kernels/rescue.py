@@ -1,0 +1,43 @@
+"""Falling back on a slow, exact method when a fast one cannot vouch for its result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool
+
+# A rescue is seldom needed, yet is much of a kernel's compile time and slows the fast path. In this
+# context it is left out, and a result that needed it is NaN, so the caller must try again outside.
+WITHOUT_RESCUE = jax.make_user_context(False)
+
+
+def redo_unless[T](trusted: Bool[Array, ""], result: T, redo: Callable[[], T]) -> T:
+    """`result` if it is trusted, and otherwise `redo()`.
+
+    Under `vmap`, `cond` runs both branches every time. A loop of at most one turn runs `redo`
+    only when some member of the batch needs it.
+    """
+    if WITHOUT_RESCUE.value:
+        return jax.tree.map(lambda values: jnp.where(trusted, values, jnp.nan), result)
+    return lax.while_loop(
+        lambda state: ~state[0], lambda _: (jnp.asarray(True), redo()), (trusted, result)
+    )[1]
+
+
+def rescued_on_demand[T](function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, whose first result turns NaN if it needed a rescue.
+
+    Outside any trace it runs without its rescues first. That means waiting for the result, which
+    only on a CPU costs nothing.
+    """
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
+    if not traced and jax.default_backend() == "cpu":
+        with WITHOUT_RESCUE(True):
+            result = function(*arguments)
+        first = jax.tree.leaves(result)[0]
+        if not isinstance(first, jax.core.Tracer) and not np.isnan(np.asarray(first)).any():
+            return result
+    return function(*arguments)
