@@ -17,9 +17,9 @@ from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, standardize
 from sonorant.distributions import emissions as densities
-from sonorant.distributions.hidden_markov import safe_log
 from sonorant.distributions.markov import HiddenChain
 from sonorant.distributions.prior import AbstractPrior, Fixed
+from sonorant.distributions.probabilities import safe_log
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.inference.model import AbstractBlock, Features, Statistics
 from sonorant.inference.parts import check_count
