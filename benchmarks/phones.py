@@ -114,21 +114,26 @@ def accuracy():
 
 
 def speed():
-    """Whole commands with an empty compilation cache."""
+    """Whole commands from an empty compilation cache."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, parts = Path(scratch), split()
         for name, part in zip(("train", "test"), parts, strict=True):
             lines = (f"{u.file.absolute()},{u.labels.absolute()}\n" for u in part)
             (folder / f"{name}.csv").write_text("path,labels\n" + "".join(lines))
         cold = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
-        commands = ["train train.csv --model ldm --out run", "recognize run test.csv --out out.csv"]
-        header("command", "seconds", "times real time")
-        for command, part in zip(commands, parts, strict=True):
+        recognize = "recognize run test.csv --out out.csv --overwrite"
+        commands = {
+            "train": ("train train.csv --model ldm --out run", parts[0]),
+            "recognize, cold": (recognize, parts[1]),
+            "recognize, compilation cached": (recognize, parts[1]),
+        }
+        header("whole command", "seconds", "times real time")
+        for name, (command, part) in commands.items():
             began = time.perf_counter()
             call = [sys.executable, "-m", "sonorant", *command.split()]
             subprocess.run(call, cwd=folder, env=cold, check=True, capture_output=True)
             seconds = time.perf_counter() - began
-            row(command.split()[0], seconds, sum(u.seconds for u in part.analyzed()) / seconds)
+            row(name, seconds, sum(u.seconds for u in part.analyzed()) / seconds)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,9 @@ class Search:
 def _best_route(network: Network, table: Table) -> tuple[Route, Segments]:
     stay = np.where(network.states == 0, 0, _LOG_REPEAT).astype(np.float32)
     graph, models = jax.tree.map(padded, (network.graph._replace(log_stay=stay), network.states))
-    path = jax.device_get(semi_markov_viterbi(graph, padded(table), len(table), models))
+    # Compiling costs more than padding, so all sentences share one size.
+    filled = np.pad(table, ((0, -len(table) % (512 if len(table) > 128 else 128)), (0, 0), (0, 0)))
+    path = jax.device_get(semi_markov_viterbi(graph, filled, len(table), models))
     route = Route.through(network, path.log_score, path.nodes, path.entered)
     edges = np.r_[np.flatnonzero(path.onsets), len(route.nodes)]
     return route, np.column_stack([route.states[edges[:-1]], edges[:-1], edges[1:]])

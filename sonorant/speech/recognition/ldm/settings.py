@@ -44,7 +44,7 @@ class SegmentDecoding:
     """These defaults are for words. A recogniser of phones has its own."""
 
     lm_weight: float = 14.0
-    word_penalty: float = 10.0
+    word_penalty: float = 25.0
     duration_weight: float = 3.0
 
     def __post_init__(self) -> None:
