@@ -23,11 +23,11 @@ from sonorant.data.recording import as_recording
 from sonorant.data.songs import read_songs
 from sonorant.data.spectra import blocks
 from sonorant.data.voices import RATE, glottal_pulse
+from sonorant.models import SourceFilterNMF
 from sonorant.models.melody.cues import NOTES
 from sonorant.models.source_filter import (
     BINS,
     Factors,
-    SourceFilterNMF,
     glottal_harmonics,
     glottal_spectra,
 )
@@ -230,6 +230,7 @@ def test_melody_files(name, text, tmp_path):
     [
         ("220\n230\n", "needs the columns time and f0"),
         ("time,loudness\n0,1\n", "has no column 'f0'"),
+        ("time,f0\n#REF!,\n0.1,220\n", "line 2, column time"),
         ("time,f0\n0.1,220\n0.1,220\n", "times must rise"),
         ("time,f0\n0,220\n0.01,22000\n", "at 0.01 s is 22000"),
         ("time,f0\n0,220\n10,220\n20,220\n", "in seconds"),

@@ -95,7 +95,7 @@ def read_melody(path: str | Path) -> Melody:
     path = Path(path)
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path}: is over {MAX_BYTES >> 20} MiB, which is too large for a melody")
-    table = read_table(path, units=True)
+    table = read_table(path)
     table = replace(table, cells=table.cells[(table.cells != "").any(axis=1)])
     columns, unvoiced = {column_key(name): name for name in table.cells}, None
     if table.has_header:
