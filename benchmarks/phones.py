@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,9 @@ from common import corpus, header, row
 import sonorant
 from sonorant.data import AudioFeatures
 from sonorant.data.labels import phone_name
-from sonorant.inference.fitting import refit
+from sonorant.inference.fitting import make_job, run_all
+from sonorant.inference.jobs import sharing_programs
+from sonorant.inference.resources import Resources
 from sonorant.models import GaussianHMM, GaussianMixture
 from sonorant.speech.recognition import Manifest, Utterance, train
 from sonorant.speech.recognition.ldm.recognizer import with_phones_as_words
@@ -58,14 +61,13 @@ def classify_by_hmm(training, test, components):
     for name, frames in tokens(training):
         examples.setdefault(name, []).append(frames)
     model = GaussianHMM(3, GaussianMixture(components), "left-to-right")
-    # Every phone's fit reuses the standardisation, and the program, of one on a sample of them all.
+    # Every phone's prior takes its scale from a sample of them all.
     sample = [frames for own in examples.values() for frames in own[::5]]
-    first = sonorant.fit(model, sample, max_iterations=15, restarts=1)
+    job = make_job(model, sample, None, 0, max_iterations=15, restarts=1)
+    jobs = sharing_programs([replace(job, data=sonorant.load(own)) for own in examples.values()])
     unknown = sonorant.load([frames for _, frames in tokens(test)])
-    scores = [
-        refit(first, sonorant.load(own), None).score(unknown) + 3 * np.log(len(own))
-        for own in examples.values()
-    ]
+    fits = run_all(jobs, Resources(), lambda _, work: work())
+    scores = [fit.score(unknown) + 3 * np.log(len(fit.data)) for fit in fits]
     return np.array([*examples])[np.argmax(scores, 0)]
 
 
