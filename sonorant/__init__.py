@@ -33,9 +33,9 @@ _SUBPACKAGES = ("data", "distributions", "inference", "kernels", "models", "plot
 def load_fit(path: str | Path) -> "Fit":
     """Open a fit that `Fit.save` or `sonorant fit` wrote."""
     importlib.import_module("sonorant.models.catalog")  # A model is rebuilt from its class.
-    from sonorant.inference.storage import opening, read_fit
+    from sonorant.inference.storage import FIT, read_fit
 
-    with opening(Path(path)) as description:
+    with FIT.opening(Path(path)) as description:
         is_tube = "recordings" in description
     if is_tube:
         from sonorant.models.tube.storage import read_tube

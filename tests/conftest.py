@@ -11,6 +11,10 @@ import pytest
 gc.set_threshold(200_000, 20, 100)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--extended", action="store_true", help="also run the slowest agreement tests")
+
+
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
 def dtype(request):
     with jax.enable_x64(request.param is np.float64):

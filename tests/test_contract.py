@@ -42,6 +42,7 @@ MODELS = {
     "slds": SwitchingLDS(2, 2, transitions="dirichlet"),
     "slds-per-regime": SwitchingLDS(2, 1, "full", False, "stick-breaking"),
 }
+ONE_OF_EACH_KIND = ("full", "stick-breaking", "sticky-hdp", "lds", "slds")
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compile"),
     pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning"),
@@ -86,13 +87,20 @@ def prior_point(problem, key):
     return point
 
 
-def test_the_program_and_the_filter_match_enumeration(name):
+@pytest.fixture(scope="module")
+def points(name):
+    """Three draws from the prior, for the shortest data. Sampling them is slow to compile."""
+    with jax.enable_x64(True):
+        problem, draw = bind(name, sequences(name, [4, 2, 1])), eqx.filter_jit(prior_point)
+        return [jax.device_get(draw(problem, jax.random.key(seed))) for seed in (1, 2, 3)]
+
+
+def test_the_program_and_the_filter_match_enumeration(name, points):
     data = sequences(name, [4, 2, 1])
     problem = bind(name, data)
 
     @jax.jit
-    def run(key):
-        point = prior_point(problem, key)
+    def run(point):
         trace = handlers.trace(handlers.substitute(MODELS[name], point.sites())).get_trace(data)
         parameters = {
             n: site["value"] for n, site in trace.items() if site["type"] == "deterministic"
@@ -104,7 +112,7 @@ def test_the_program_and_the_filter_match_enumeration(name):
             log_predictive(problem.model, point.features(problem), problem.batch),
         )
 
-    parameters, rows, steps = jax.device_get(run(jax.random.key(1)))
+    parameters, rows, steps = jax.device_get(run(points[0]))
     opening = problem.encoding.center, problem.encoding.scale**2
     expected = [model_log_likelihood(parameters, frames, opening) for frames in data]
     filtered = steps.sum(1) + [problem.encoding.log_jacobian(frames).sum() for frames in data]
@@ -116,13 +124,13 @@ def test_the_program_and_the_filter_match_enumeration(name):
         assert_allclose([rows, filtered], [expected, expected], atol=1e-9)
 
 
-def test_the_programs_gradient_is_that_of_prior_plus_statistics(name):
+def test_the_programs_gradient_is_that_of_prior_plus_statistics(name, points):
     data = sequences(name, [4, 2, 1])
     problem = bind(name, data)
 
     @jax.jit
-    def gradients(key):
-        point, priors = prior_point(problem, key), problem.priors()
+    def gradients(point):
+        priors = problem.priors()
         program = jax.grad(lambda sites: log_density(MODELS[name], (data,), {}, sites)[0])(
             point.sites()
         )
@@ -146,38 +154,39 @@ def test_the_programs_gradient_is_that_of_prior_plus_statistics(name):
             (program[site_name(b)], jax.grad(posterior, 1)(b, v)) for b, v in point.blocks.items()
         ]
 
-    for program, conjugate in gradients(jax.random.key(2)):
+    for program, conjugate in gradients(points[1]):
         assert_allclose(program, conjugate, rtol=1e-7, atol=1e-7)
 
 
-def test_potentials_are_affine_in_the_features(name):
+def test_potentials_are_affine_in_the_features(name, points):
     problem = bind(name, sequences(name, [4, 2, 1]))
 
     @jax.jit
-    def scores(keys):
-        points = jax.vmap(lambda key: prior_point(problem, key))(keys)
+    def scores(points):
         ends = jax.vmap(lambda point: point.features(problem))(points)
         memory, first = jax.tree.map(lambda both: both[0], (points.memory, ends))
-        assignment, _ = problem.model.process(first).draw(keys[0], problem.batch, memory)
+        assignment, _ = problem.model.process(first).draw(jax.random.key(3), problem.batch, memory)
         line = jax.tree.map(lambda e: jnp.stack([e[0], e[1], 0.3 * e[0] + 0.7 * e[1]]), ends)
         return jax.vmap(lambda f: problem.model.process(f).score(problem.batch, assignment))(line)
 
-    first, second, between = scores(jax.random.split(jax.random.key(3)))
+    first, second, between = scores(jax.tree.map(lambda *both: np.stack(both), *points[1:]))
     assert np.isfinite([first, second]).all()
     assert_allclose(between, 0.3 * first + 0.7 * second)
 
 
-def test_packing_and_padding_change_nothing(name):
+def test_packing_and_padding_change_nothing(name, points):
     data, lengths = sequences(name, [4, 2, 1]), np.array([4, 2, 1])
-    packed = Packing((3, 9), np.array([2, 2, 0]), np.array([2, 0, 0]), lengths)
+    # One shape, so one program: a row each, or two sequences in one row beside an empty one.
+    apart = Packing((3, 9), np.arange(3), np.zeros(3, int), lengths)
+    packed = Packing((3, 9), np.array([2, 0, 2]), np.array([1, 0, 0]), lengths)
 
     @eqx.filter_jit
     def sweep(problem):
-        features = prior_point(problem, jax.random.key(4)).features(problem)
+        features = points[2].features(problem)
         memory = problem.model.process(features).decode(problem.batch).memory
         return problem.expected_statistics(features, memory)[:2]
 
-    plain, padded = (sweep(bind(name, data, packing)) for packing in (None, packed))
+    plain, padded = (sweep(bind(name, data, packing)) for packing in (apart, packed))
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8, atol=1e-8), plain, padded)
 
 
@@ -237,7 +246,9 @@ def test_gewekes_test_catches_a_planted_error():
     assert abs(geweke_scores("full", lambda values: 1.2 * values)).max() > 6
 
 
-def test_gibbs_and_nuts_agree(name):
+def test_gibbs_and_nuts_agree(name, request):
+    if name not in ONE_OF_EACH_KIND and not request.config.getoption("extended"):
+        pytest.skip("run with --extended")
     data = sequences(name, [40, 24])
     if name in ("autoregressive", "slds-per-regime"):
         # A random walk explains steps in level as well as two states do, and short chains

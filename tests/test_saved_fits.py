@@ -1,8 +1,11 @@
 """Fits saved in every released format open, and say what they said. Never rewrite the fixtures."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -23,3 +26,18 @@ def test_an_old_fit_opens_whole(folder):
     assert_allclose(fit.score(), expected.pop("score"), rtol=1e-6)
     for name, values in expected.items():
         assert_allclose(fit.parameters[name], values, rtol=1e-6, atol=1e-12)
+
+
+def test_an_old_tube_fit_opens_whole():
+    folder = Path(__file__).parent / "saved_fits/acoustic-tube-1"
+    (analysis,) = sonorant.load_fit(folder)
+    expected = json.loads((folder / "expected.json").read_text())
+    assert analysis.recording.length == expected.pop("samples")
+    for name, values in expected.items():
+        assert_allclose(analysis[name], np.array(values, float), rtol=1e-5)
+
+
+def test_fits_open_with_no_model_imported_and_without_numpyro():
+    program = "import sys, sonorant; [*map(sonorant.load_fit, sys.argv[1:])]"
+    program += "; assert 'numpyro' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program, *FOLDERS], check=True)

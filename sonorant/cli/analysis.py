@@ -45,8 +45,6 @@ def analyze(
 
         writers["png"] = write_picture
     model, recordings = AcousticTube(min_pitch, max_pitch), as_recordings(inputs)
-    if out.is_file():
-        raise NotADirectoryError(f"{out}: is a file, but --out names a folder")
     check_files_free(
         (out / f"{one.name}.{kind}" for one in recordings for kind in writers), overwrite
     )

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from sonorant.cli.fitting import Overwrite, _names, given
+from sonorant.cli.fitting import Overwrite, column_names, given
 
 app = typer.Typer()
 
@@ -34,7 +34,7 @@ def train_inversion(
     from sonorant.speech.articulation.storage import check_destination
 
     check_destination(out, overwrite)
-    settings = given(columns=_names(columns), components=components, members=members)
+    settings = given(columns=column_names(columns), components=components, members=members)
     inverter = articulation.train_inversion(manifest, seed=seed, **settings)
     inverter.save(out, overwrite=overwrite)
     typer.echo(f"{inverter}\nSaved to {out}")
@@ -110,7 +110,7 @@ def repair_sensors(
     from sonorant.speech.articulation import learn_shapes, load_articulation
     from sonorant.speech.articulation.repair import write_repairs
 
-    data = load_articulation(inputs, _names(columns))
+    data = load_articulation(inputs, column_names(columns))
     _check_folder(out, list(data.names), ["csv"], overwrite)
     typer.echo(write_repairs(out, data, learn_shapes(data, axes=axes, seed=seed).repair(data)))
 
@@ -138,6 +138,4 @@ def spot(
 def _check_folder(out: Path, names: list[str], suffixes: list[str], overwrite: bool) -> None:
     from sonorant.data.writing import check_files_free
 
-    if out.is_file():
-        raise NotADirectoryError(f"{out}: is a file, but --out names a folder")
     check_files_free((out / f"{name}.{suffix}" for name in names for suffix in suffixes), overwrite)

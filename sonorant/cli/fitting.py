@@ -59,8 +59,8 @@ def fit(
     model: Annotated[
         str,
         Argument(
-            help="hmm, stick-breaking-hmm, sticky-hdp-hmm, factor-analyzer, lds, slds or "
-            "supervector-hmm."
+            help="hmm, stick-breaking-hmm, sticky-hdp-hmm, ppca, factor-analyzer, factor-mixture, "
+            "lds, slds or supervector-hmm."
         ),
     ],
     inputs: Inputs,
@@ -71,12 +71,15 @@ def fit(
     rank: Annotated[int | None, Option(help="The size of a group's vector.")] = None,
     emission: Annotated[
         str | None,
-        Option(help="diagonal, full, mixture, stick-breaking-mixture, categorical or ar."),
+        Option(
+            help="diagonal, full, mixture, stick-breaking-mixture, categorical, ar or isotropic."
+        ),
     ] = None,
     transitions: Annotated[
-        str | None, Option(help="dirichlet, sticky, left-to-right, stick-breaking or hdp.")
+        str | None,
+        Option(help="dirichlet, sticky, left-to-right, stick-breaking, hdp or explicit-durations."),
     ] = None,
-    features: Annotated[str | None, Option(help="For audio: mfcc or log-mel.")] = None,
+    features: Annotated[str | None, Option(help="For audio: mfcc, plp or log-mel.")] = None,
     columns: Columns = None,
     sequence_column: SequenceColumn = None,
     groups: Annotated[
@@ -129,7 +132,7 @@ def fit(
     data = sonorant.load(
         inputs,
         features=features,
-        columns=_names(columns),
+        columns=column_names(columns),
         sequence_column=sequence_column,
         groups=groups,
         cache=cache,
@@ -185,7 +188,7 @@ def score(
     typer.echo(json.dumps(report | {"sequences": each}, indent=2) if as_json else line)
 
 
-def _names(columns: list[str] | None) -> tuple[str, ...] | None:
+def column_names(columns: list[str] | None) -> tuple[str, ...] | None:
     return tuple(name.strip() for group in columns or () for name in group.split(",")) or None
 
 
@@ -201,4 +204,6 @@ def _open(
     run: Path, inputs: list[Path], columns: list[str] | None, sequence_column: str | None
 ) -> tuple["Fit", "Dataset"]:
     result = open_fit(run)
-    return result, result.load(inputs, columns=_names(columns), sequence_column=sequence_column)
+    return result, result.load(
+        inputs, columns=column_names(columns), sequence_column=sequence_column
+    )

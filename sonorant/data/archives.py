@@ -15,6 +15,7 @@ import numpy as np
 from sonorant.data import scratch
 from sonorant.data.dataset import Dataset, LoadSettings
 from sonorant.data.features import AudioFeatures
+from sonorant.data.saved import write_json
 from sonorant.data.writing import atomically
 
 
@@ -91,7 +92,7 @@ def cached(
         with atomically(entry) as draft:
             draft.mkdir()
             description = write_dataset(draft / "data.npz", data)
-            (draft / "data.json").write_text(json.dumps(description), encoding="utf-8")
+            write_json(draft / "data.json", description)
     return read_dataset(entry / "data.npz", json.loads((entry / "data.json").read_bytes()))[0]
 
 

@@ -40,11 +40,10 @@ def load(
 ) -> Dataset:
     """Read sequences from files and folders, or wrap arrays of frames by features.
 
-    Audio becomes `features`: "mfcc" (the default), "log-mel" or an `AudioFeatures`. A table, array,
-    HTK or EST file is one sequence, unless `sequence_column` splits it; a Kaldi archive has many.
-    `columns` picks features by
-    name, or by position from 0 where there is no header. `groups` gives each sequence's
-    speaker or subject; "folder" takes the folder that holds it.
+    Audio becomes `features`: "mfcc" (the default), "plp", "log-mel" or an `AudioFeatures`. A table,
+    array, HTK or EST file is one sequence, unless `sequence_column` splits it; a Kaldi archive has
+    many. `columns` picks features by name, or by position from 0 where there is no header. `groups`
+    gives each sequence's speaker or subject; "folder" takes the folder that holds it.
 
     Frames past the first gigabyte stay on disk. `cache` is a folder that keeps them for reuse.
     """

@@ -50,7 +50,7 @@ def _lines(path: Path) -> dict[int, str]:
     return {number: line for number, line in lines if line}
 
 
-def _locate(name: str, *folders: Path) -> Path:
+def locate(name: str, *folders: Path) -> Path:
     """The first reading of a path that names a file. It may have been written on Windows."""
     spellings = name, name.replace("\\", "/")
     options = [folder / Path(text).expanduser() for folder in folders for text in spellings]
@@ -61,7 +61,7 @@ def _read_csv(path: Path) -> list[Utterance]:
     lines = [line.strip('"') for line in _lines(path).values()]
     if lines and column_key(lines[0]) == "path":
         # In a lone column of words, the table reader cannot tell a header from a title.
-        return [Utterance(name, _locate(name, path.parent)) for name in lines[1:]]
+        return [Utterance(name, locate(name, path.parent)) for name in lines[1:]]
     table = read_table(path)
     table.find("path")
     cells = table.cells[(table.cells != "").any(axis=1)].rename(columns=column_key)
@@ -72,10 +72,10 @@ def _read_csv(path: Path) -> list[Utterance]:
     for line, row in cells.to_dict("index").items():
         if not row["path"]:
             raise ValueError(f"{path}: line {line} has no path")
-        file, text = _locate(row["path"], path.parent), row.get("text")
+        file, text = locate(row["path"], path.parent), row.get("text")
         speaker = unicodedata.normalize("NFC", row.get("speaker", "")) or None
         words = split_words(text) if text else None
-        labels = _locate(row["labels"], path.parent) if row.get("labels") else None
+        labels = locate(row["labels"], path.parent) if row.get("labels") else None
         utterances.append(Utterance(row["path"], file, speaker, words, labels=labels))
     return utterances
 
@@ -99,7 +99,7 @@ def kaldi_file(script: Path, key: str, entry: str) -> Path:
             "write its output to a file and list that"
         )
     # Kaldi's paths start from the recipe, which holds data/<name>.
-    return _locate(entry, script.parent, script.absolute().parent.parent.parent, Path())
+    return locate(entry, script.parent, script.absolute().parent.parent.parent, Path())
 
 
 def _read_kaldi(folder: Path) -> list[Utterance]:

@@ -53,7 +53,7 @@ def read_songs(manifest: str | Path, voice_channel: str | None = None) -> list[S
 
 def _listed_files(path: Path) -> dict[int, dict[str, Path]]:
     """Each line's files, by column."""
-    from sonorant.data.manifests import _lines, _locate
+    from sonorant.data.manifests import _lines, locate
     from sonorant.data.tables import read_table
 
     if path.stat().st_size > MAX_BYTES:
@@ -61,14 +61,14 @@ def _listed_files(path: Path) -> dict[int, dict[str, Path]]:
     lines = [(number, line.strip('"')) for number, line in _lines(path).items()]
     if lines and column_key(lines[0][1]) == "path":
         # In a lone column of words, the table reader cannot tell a header from a title.
-        return {number: {"path": _locate(name, path.parent)} for number, name in lines[1:]}
+        return {number: {"path": locate(name, path.parent)} for number, name in lines[1:]}
     cells = read_table(path).cells.rename(columns=column_key)
     if not cells.columns.isin(_COLUMNS).any():
         raise ValueError(f"{path}: needs a header with some of the columns {listing(_COLUMNS)}")
     if unused := [column for column in cells if column not in _COLUMNS]:
         notify(f"{path}: these columns are not used: {listing(unused)}.")
     return {
-        line: {name: _locate(row[name], path.parent) for name in _COLUMNS if row.get(name)}
+        line: {name: locate(row[name], path.parent) for name in _COLUMNS if row.get(name)}
         for line, row in cells[(cells != "").any(axis=1)].to_dict("index").items()
     }
 

@@ -30,7 +30,11 @@ def check_run_free(path: Path, overwrite: bool, marker: str, kind: str) -> None:
     """
     check_free(path, overwrite)
     if path.is_file() or (path.is_dir() and any(path.iterdir()) and not (path / marker).exists()):
-        raise FileExistsError(f"{path}: is not a {kind}, so it will not be overwritten")
+        raise FileExistsError(f"{path}: is not {kind}, so it will not be overwritten")
+    _check_reachable(path)
+
+
+def _check_reachable(path: Path) -> None:
     blocker = next(parent for parent in path.resolve().parents if parent.exists())
     if not blocker.is_dir():
         raise NotADirectoryError(f"{path}: cannot be made, because {blocker} is a file")
@@ -40,6 +44,7 @@ def check_files_free(paths: Iterable[Path], overwrite: bool) -> None:
     for path in paths:
         if path.is_dir():
             raise IsADirectoryError(f"{path}: is a folder, but a file is to be written there")
+        _check_reachable(path)
         check_free(path, overwrite)
 
 

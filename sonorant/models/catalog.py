@@ -5,6 +5,7 @@ from typing import Any
 
 from sonorant.data.notices import notify
 from sonorant.inference.model import AbstractModel
+from sonorant.models import lattice  # noqa: F401 (only for Python, but its fits must open)
 from sonorant.models.factors import MixtureOfFactorAnalyzers, ProbabilisticPCA
 from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from sonorant.models.lds import LDS, FactorAnalyzer

@@ -26,7 +26,7 @@ from sonorant.inference.parts import check_count
 from sonorant.models import lds
 from sonorant.models.blocks import ProbabilityBlock
 from sonorant.models.chain import MAX_STATES
-from sonorant.models.guesses import _agree
+from sonorant.models.guesses import agreeing_with
 
 
 class ProbabilisticPCA(AbstractModel):
@@ -120,7 +120,7 @@ def _local_components(
     frames = np.array(batch.values[used], float)
     found = cluster(rng, frames, num_states, runs=1)
     if batch.labels is not None:
-        found = _agree(found, np.asarray(batch.labels)[used], num_states)
+        found = agreeing_with(found, np.asarray(batch.labels)[used], num_states)
     # Factors that match the frames exactly would start the noise at zero, where EM barely moves.
     factors = 0.3 * rng.normal(size=(len(frames), size))
     for state in np.unique(found):

@@ -34,7 +34,7 @@ def guess_states(
         rank = -np.bincount(found, minlength=num_states).astype(float)
     found = np.argsort(np.argsort(rank, kind="stable"))[found]
     if batch.labels is not None:
-        found = _agree(found, np.asarray(batch.labels)[valid], num_states)
+        found = agreeing_with(found, np.asarray(batch.labels)[valid], num_states)
     states = np.zeros(valid.shape, np.int32)
     states[valid] = found
     return states
@@ -48,7 +48,7 @@ def _progress(starts: np.ndarray) -> np.ndarray:
     ]
 
 
-def _agree(found: np.ndarray, known: np.ndarray, num_states: int) -> np.ndarray:
+def agreeing_with(found: np.ndarray, known: np.ndarray, num_states: int) -> np.ndarray:
     from scipy.optimize import linear_sum_assignment
 
     overlap = np.zeros((num_states, num_states))

@@ -90,6 +90,11 @@ def _state_rows(fit: Fit) -> list[tuple[int, float, float, float]]:
     if "transition" not in fit.parameters:
         return []
     stay, shares = fit.parameters["transition"].diagonal(), fit.occupancy / fit.occupancy.sum()
+    if "durations" in fit.parameters:
+        # The last entry is the chance of lasting another full span and drawing again.
+        chances = fit.parameters["durations"]
+        span = chances.shape[1] - 1
+        stay = 1 - (1 - chances[:, -1]) / (chances @ np.r_[1 : span + 1, span])
     used = np.flatnonzero(in_use(fit.occupancy))[:_MOST_STATE_ROWS]
     return [
         (int(k), 100 * shares[k], stay[k], 1 / (1 - stay[k]) if stay[k] < 1 else np.inf)

@@ -1,8 +1,5 @@
-"""Tasks built on the models. Recognition is in `sonorant.speech.recognition`."""
+"""Tasks built on the models."""
 
-from sonorant.speech.analysis import analyze
-from sonorant.speech.enhancement import enhance
-from sonorant.speech.resynthesis import resynthesize
-from sonorant.speech.separation import separate
+import lazy_loader
 
-__all__ = ["analyze", "enhance", "resynthesize", "separate"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

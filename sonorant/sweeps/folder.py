@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from sonorant.data.writing import as_text, atomically, check_run_free, write_csv
+from sonorant.data.saved import write_json
+from sonorant.data.writing import as_text, check_run_free, write_csv
 from sonorant.inference.comparison import Comparison, Ranking
 from sonorant.inference.jobs import Job
 from sonorant.inference.storage import saved_job
@@ -18,7 +18,7 @@ _MARKER = "sweep.json"
 
 class SweepFolder:
     def __init__(self, path: Path) -> None:
-        check_run_free(path, True, _MARKER, "sweep's folder")
+        check_run_free(path, True, _MARKER, "a sweep's folder")
         self.path, self.checkpoints = path, path / "checkpoints"
 
     def begin(self, jobs: Mapping[str, Job], overwrite: bool) -> None:
@@ -32,7 +32,7 @@ class SweepFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         # The marker comes first, so that a folder left by any crash is known as a sweep's.
         (self.path / _MARKER).touch()
-        _write_json(self.path / _MARKER, {"runs": list(jobs)})
+        write_json(self.path / _MARKER, {"runs": list(jobs)})
         for name in ("comparison.json", "comparison.csv"):
             (self.path / name).unlink(missing_ok=True)
 
@@ -46,21 +46,16 @@ class SweepFolder:
         return self.path / "scores" / f"{key}.json"
 
     def write_scores(self, key: str, terms: Terms, converged: bool) -> None:
-        _write_json(self.scores_path(key), {"terms": terms.tolist(), "converged": converged})
+        write_json(self.scores_path(key), {"terms": terms.tolist(), "converged": converged})
 
     def read_scores(self, key: str) -> tuple[Terms, bool]:
         scores = json.loads(self.scores_path(key).read_bytes())
         return np.array(scores["terms"]), scores["converged"]
 
     def write_failures(self, failures: Mapping[str, str]) -> None:
-        _write_json(self.path / "failures.json", dict(sorted(failures.items())))
+        write_json(self.path / "failures.json", dict(sorted(failures.items())))
 
     def write_comparison(self, comparison: Comparison) -> None:
         rows = ((as_text(ranking.run), *ranking[1:]) for ranking in comparison)
         write_csv(self.path / "comparison.csv", Ranking._fields, rows)
-        _write_json(self.path / "comparison.json", [ranking._asdict() for ranking in comparison])
-
-
-def _write_json(path: Path, content: Any) -> None:
-    with atomically(path) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        write_json(self.path / "comparison.json", [ranking._asdict() for ranking in comparison])

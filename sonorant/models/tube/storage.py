@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from sonorant.data.recording import Recording
+from sonorant.data.saved import grouped, read_arrays, write_json
 from sonorant.inference.parts import from_spec, to_spec
-from sonorant.inference.storage import opening, read_arrays, writing
+from sonorant.inference.storage import FIT
 from sonorant.models.tube.background import Channel
 from sonorant.models.tube.checking import Check
 from sonorant.models.tube.model import TubeFit
@@ -18,9 +19,8 @@ from sonorant.models.tube.result import Analysis, Pitch, Shape
 def save_tube(fit: TubeFit, path: Path, overwrite: bool) -> None:
     about = [{"name": one.recording.name, "rate": one.recording.rate} for one in fit]
     description = {"model": to_spec(fit.model), "method": fit.method, "recordings": about}
-    with writing(
-        path, overwrite, description, {"model": fit.model.name, "method": fit.method}
-    ) as draft:
+    with FIT.writing(path, overwrite, description) as draft:
+        write_json(draft / "summary.json", {"model": fit.model.name, "method": fit.method})
         for index, analysis in enumerate(fit):
             arrays: Any = _flattened(analysis, fit.checks[index] if fit.checks else None)
             np.savez(draft / f"recording-{index}.npz", allow_pickle=False, **arrays)
@@ -39,9 +39,9 @@ def _flattened(analysis: Analysis, check: Check | None) -> dict[str, Any]:
 
 
 def read_tube(path: Path) -> TubeFit:
-    with opening(path) as description:
+    with FIT.opening(path) as description:
         found = [
-            _assembled(about, read_arrays(path / f"recording-{index}.npz"))
+            _assembled(about, grouped(read_arrays(path / f"recording-{index}.npz")))
             for index, about in enumerate(description["recordings"])
         ]
         analyses, checks = zip(*found, strict=True)

@@ -82,14 +82,14 @@ def measured_tracks(
 
 
 def _manifest_rows(path: Path) -> list[list[Path]]:
-    from sonorant.data.manifests import _locate
+    from sonorant.data.manifests import locate
     from sonorant.data.tables import read_table
 
     table = read_table(path)
     cells = table.cells[[table.find("path"), table.find("articulation")]]
     rows = []
     for line, *names in cells[(cells != "").any(axis=1)].itertuples():
-        rows.append([_locate(name, path.parent) for name in names])
+        rows.append([locate(name, path.parent) for name in names])
         for column, name, file in zip(cells, names, rows[-1], strict=True):
             if not file.is_file():
                 cause = f"names {name}, which is not a file" if name else f"has no {column}"

@@ -1,7 +1,5 @@
 """Saved inversion models. The format is described in docs/articulation.md."""
 
-import json
-import zipfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,23 +7,18 @@ from typing import Any
 import numpy as np
 
 from sonorant.data.features import AudioFeatures
-from sonorant.data.writing import atomically, check_run_free
+from sonorant.data.saved import SavedFormat, read_arrays
 from sonorant.models.factor_density import FactorDensity
 from sonorant.speech.articulation.context import Context
 from sonorant.speech.articulation.inversion import Accuracy, Inverter
 
-FORMAT_VERSION = 1
-_DESCRIPTION, _ARRAYS = "inverter.json", "inverter.npz"
-
-
-def check_destination(path: Path, overwrite: bool) -> None:
-    check_run_free(path, overwrite, _DESCRIPTION, "saved inversion model")
+_FORMAT = SavedFormat("an inversion model", "inverter.json", version=1)
+_ARRAYS = "inverter.npz"
+check_destination = _FORMAT.check_destination
 
 
 def save_inverter(inverter: Inverter, path: Path, overwrite: bool) -> None:
-    check_destination(path, overwrite)
     description = {
-        "format_version": FORMAT_VERSION,
         "features": asdict(inverter.features),
         "columns": inverter.columns,
         "widening": inverter.widening.tolist(),
@@ -36,27 +29,14 @@ def save_inverter(inverter: Inverter, path: Path, overwrite: bool) -> None:
     }
     stacked = FactorDensity(*map(np.stack, zip(*inverter.members, strict=True)))
     arrays: dict[str, Any] = inverter.context._asdict() | stacked._asdict()
-    with atomically(path) as draft:
-        draft.mkdir()
+    with _FORMAT.writing(path, overwrite, description) as draft:
         np.savez(draft / _ARRAYS, allow_pickle=False, **arrays)
-        text = json.dumps(description, indent=2, ensure_ascii=False)
-        (draft / _DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
 
 def load_inverter(path: str | Path) -> Inverter:
     """Open a model that `Inverter.save` or `sonorant train-inversion` wrote."""
-    path = Path(path)
-    if not (path / _DESCRIPTION).is_file():
-        raise FileNotFoundError(f"{path}: is not an inversion model: it has no {_DESCRIPTION}")
-    try:
-        description = json.loads((path / _DESCRIPTION).read_text(encoding="utf-8-sig"))
-        if description["format_version"] > FORMAT_VERSION:
-            raise ValueError(f"it has format {description['format_version']}; upgrade sonorant")
-        with (path / _ARRAYS).open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return _assemble(description, dict(archive))
-    except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path}: cannot be opened as an inversion model: {cause}") from None
+    with _FORMAT.opening(Path(path)) as description:
+        return _assemble(description, read_arrays(Path(path, _ARRAYS)))
 
 
 def _assemble(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Inverter:

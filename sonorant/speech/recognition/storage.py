@@ -1,7 +1,5 @@
 """Saved recognisers. The format is described in docs/recognition.md."""
 
-import json
-import zipfile
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
-from sonorant.data.writing import atomically, check_run_free
+from sonorant.data.saved import SavedFormat, read_arrays
 from sonorant.kernels import LinearGaussian
 from sonorant.kernels.linear_gaussian import own_shapes
 from sonorant.speech.recognition.acoustics import Acoustics
@@ -27,20 +25,16 @@ from sonorant.speech.recognition.structural import (
 )
 from sonorant.speech.recognition.units import Units
 
-FORMAT_VERSION = 1
-_DESCRIPTION, _ARRAYS = "recognizer.json", "acoustics.npz"
+_FORMAT = SavedFormat("a recogniser", "recognizer.json", version=1)
+_ARRAYS = "acoustics.npz"
 _MODELS = ("independent", "supervector", "eigenvoices")
 type Arrays = dict[str, np.ndarray]
-
-
-def check_destination(path: Path, overwrite: bool) -> None:
-    check_run_free(path, overwrite, _DESCRIPTION, "recogniser")
+check_destination = _FORMAT.check_destination
 
 
 def save_recognizer(recognizer: Any, path: Path, overwrite: bool) -> None:
     """Fields that are tuples of arrays go to the archive, and the others to the description."""
-    check_destination(path, overwrite)
-    description = {"format_version": FORMAT_VERSION, "model": recognizer.model}
+    description = {"model": recognizer.model}
     arrays: dict[str, Any] = {}
     for field in fields(recognizer):
         value = getattr(recognizer, field.name)
@@ -50,11 +44,8 @@ def save_recognizer(recognizer: Any, path: Path, overwrite: bool) -> None:
             arrays |= _flattened(field.name, value)
         else:
             description[field.name] = asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
-    with atomically(path) as draft:
-        draft.mkdir()
+    with _FORMAT.writing(path, overwrite, description) as draft:
         np.savez(draft / _ARRAYS, allow_pickle=False, **arrays)
-        text = json.dumps(description, ensure_ascii=False, default=lambda number: number.item())
-        (draft / _DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
 
 def _flattened(name: str, value: Any) -> Arrays:
@@ -66,23 +57,13 @@ def _flattened(name: str, value: Any) -> Arrays:
 
 def load_recognizer(path: str | Path) -> Any:
     """Open a recogniser of any model, which its `save` or `sonorant train` wrote."""
-    path = Path(path)
-    if not (path / _DESCRIPTION).is_file():
-        raise FileNotFoundError(f"{path}: is not a recogniser, since it has no {_DESCRIPTION}")
-    try:
-        description = json.loads((path / _DESCRIPTION).read_text(encoding="utf-8-sig"))
-        if description["format_version"] > FORMAT_VERSION:
-            raise ValueError(f"it has format {description['format_version']}; upgrade sonorant")
-        with (path / _ARRAYS).open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
+    with _FORMAT.opening(Path(path)) as description:
+        arrays = read_arrays(Path(path, _ARRAYS))
         if broken := [name for name, values in arrays.items() if not np.isfinite(values).all()]:
             raise ValueError(f"{broken[0]} is not finite")
         if description["model"] not in _ASSEMBLERS:
             raise ValueError(f"there is no model {description['model']!r}; upgrade sonorant")
         return _ASSEMBLERS[description["model"]](description, arrays)
-    except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path}: cannot be opened as a recogniser: {cause}") from None
 
 
 def _group(kind: Any, name: str, arrays: Arrays) -> Any:

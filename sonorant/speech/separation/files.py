@@ -84,8 +84,6 @@ def _melody_files(source: Path, recordings: Sequence[Recording]) -> dict[Recordi
 def _check_outputs(
     recordings: Sequence[Recording], folder: Path, suffixes: Sequence[str], overwrite: bool
 ) -> None:
-    if folder.is_file():
-        raise NotADirectoryError(f"{folder}: is a file, but --out names a folder")
     inputs = {one.source.resolve() for one in recordings if isinstance(one.source, Path)}
     for recording in recordings:
         if recording.length * recording.channels > MAX_SAMPLES:
