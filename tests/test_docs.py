@@ -1,5 +1,6 @@
 """The manual's Python examples run as written."""
 
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -7,6 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+import typer.main
+
+import sonorant
+from sonorant.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,3 +58,13 @@ def test_example_scripts_run_on_real_data(
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(path))
     assert re.search(expected, capsys.readouterr().out)
+
+
+def test_the_manual_lists_every_public_name_and_command():
+    api, commands = ((ROOT / f"docs/{page}.md").read_text() for page in ("api", "command-line"))
+    names = list(sonorant.__all__)
+    for module in re.findall(r"^\| `(\.[\w.]+)`", api, re.MULTILINE):
+        names += importlib.import_module(module, "sonorant").__all__
+    assert [name for name in names if not re.search(rf"[`.]{name}`", api)] == []
+    listed = typer.main.get_command(app).commands
+    assert [name for name in listed if f"`sonorant {name} " not in commands] == []
