@@ -1,16 +1,12 @@
 """Training time and memory on AN4, and decoding speed beside PocketSphinx's stock model."""
 
-import os
-import resource
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
 
 import soundfile
-from common import corpus, header, row
+from common import corpus, header, row, whole_process
 from pocketsphinx import Decoder
 
 from sonorant.data.corpora import load_an4
@@ -19,16 +15,9 @@ from sonorant.speech.recognition import load_recognizer, word_errors
 
 def train_cold(an4, folder):
     """The whole command, with features and an empty compilation cache."""
-    command = [sys.executable, "-m", "sonorant", "train", corpus("an4"), "--lexicon", an4.lexicon]
-    began = time.perf_counter()
-    subprocess.run(
-        [*command, "--out", folder / "run"],
-        check=True,
-        env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")},
-    )
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
-    header("training, s", "peak memory, GiB")
-    row(time.perf_counter() - began, peak)
+    command = "-m", "sonorant", "train", corpus("an4"), "--lexicon", an4.lexicon
+    header("training, s", "peak memory, GB")
+    row(*whole_process(*command, "--out", folder / "run"))
     return load_recognizer(folder / "run")
 
 

@@ -7,18 +7,15 @@ first half of `fsdd`'s takes; settings were chosen there. `speed` times the two 
 """
 
 import itertools
-import os
 import runpy
-import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from common import corpus, header, row
+from common import corpus, header, row, whole_process
 from scipy.ndimage import gaussian_filter1d
 
 import sonorant
@@ -263,14 +260,11 @@ def speed():
     with tempfile.TemporaryDirectory() as scratch:
         manifest, run = Path(scratch, "train.csv"), Path(scratch, "run")
         write_csv(manifest, ["path", "articulation"], pairs(TRAIN))
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(Path(scratch, "cache"))}
         for arguments in (
             ["train-inversion", manifest, "--out", run, "--columns", ",".join(COLUMNS)],
             ["invert", run, *(audio for audio, _ in pairs(TEST)), "--out", Path(scratch, "out")],
         ):
-            command, began = [sys.executable, "-m", "sonorant", *arguments], time.perf_counter()
-            subprocess.run(command, check=True, env=environment, stdout=subprocess.DEVNULL)
-            row(arguments[0], time.perf_counter() - began)
+            row(arguments[0], whole_process("-m", "sonorant", *arguments).seconds)
 
 
 if __name__ == "__main__":

@@ -4,18 +4,14 @@ The singers alternate, in alphabetical order, between training and test.
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import soundfile
 import soxr
-from common import corpus, header, row
+from common import cold_and_warm, corpus, header, row
 
 from sonorant.data import music
 from sonorant.data.melodies import midi
@@ -128,22 +124,16 @@ def speed(minutes):
     verse = soxr.resample(
         np.c_[music.band(rng, 30), music.band(rng, 30)] + voice[:, None], RATE, 44100
     )
-    header(f"{minutes} minutes, stereo, 44.1 kHz", "seconds", "CPU seconds", "peak memory, GB")
+    header("minutes of stereo at 44.1 kHz", "cold, s", "warm, s", "GB")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "song.wav"
         with soundfile.SoundFile(path, "w", 44100, 2) as file:
             for _ in range(2 * minutes):
                 file.write(verse / 2)
-        command = [sys.executable, "-m", "sonorant", "separate", path, "--out", folder]
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(Path(folder) / "cache")}
-        for name in ("first run", "later run"):
-            began = time.perf_counter()
-            child = subprocess.Popen([*command, "--overwrite"], env=environment, stdout=sys.stderr)
-            _, status, usage = os.wait4(child.pid, 0)
-            if status:
-                sys.exit("sonorant separate failed")
-            seconds = time.perf_counter() - began
-            row(name, seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)
+        cold, warm = cold_and_warm(
+            "-m", "sonorant", "separate", path, "--out", folder, "--overwrite"
+        )
+        row(minutes, cold.seconds, warm.seconds, cold.gigabytes)
 
 
 if __name__ == "__main__":

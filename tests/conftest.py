@@ -12,13 +12,19 @@ gc.set_threshold(200_000, 20, 100)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--extended", action="store_true", help="also run the slowest agreement tests")
+    parser.addoption("--extended", action="store_true", help="also run the slowest tests")
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
 def dtype(request):
     with jax.enable_x64(request.param is np.float64):
         yield request.param
+
+
+@pytest.fixture
+def extended(request):
+    if not request.config.getoption("extended"):
+        pytest.skip("run with --extended")
 
 
 @pytest.fixture

@@ -247,8 +247,8 @@ def test_gewekes_test_catches_a_planted_error():
 
 
 def test_gibbs_and_nuts_agree(name, request):
-    if name not in ONE_OF_EACH_KIND and not request.config.getoption("extended"):
-        pytest.skip("run with --extended")
+    if name not in ONE_OF_EACH_KIND:
+        request.getfixturevalue("extended")
     data = sequences(name, [40, 24])
     if name in ("autoregressive", "slds-per-regime"):
         # A random walk explains steps in level as well as two states do, and short chains

@@ -178,3 +178,8 @@ def test_packing_is_tight_and_reversible():
             np.hstack(packing.gather(packing.scatter(sequences, float, 0))), np.hstack(sequences)
         )
         assert np.prod(packing.shape) < 1.3 * lengths.sum()
+
+
+def test_a_first_row_of_spreadsheet_errors_is_not_taken_for_units(tmp_path):
+    with pytest.raises(ValueError, match="line 2, column a: '#REF!' is not a number"):
+        sonorant.load(write(tmp_path / "broken.csv", "a,b\n#REF!,#REF!\n1,5\n3,2\n"))

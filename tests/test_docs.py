@@ -18,8 +18,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples(page, mark="python"):
+    """Blocks marked "py" need a corpus, and take longer."""
+    return re.findall(rf"^```{mark}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
@@ -30,9 +31,35 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("recordings").mkdir()
     soundfile.write("recordings/noise.wav", np.random.default_rng(0).uniform(-1, 1, 8000), 16000)
+    run_examples(page, "python")
+
+
+def run_examples(page, mark):
     namespace = {"__name__": "example"}
-    for example in examples(page):
+    for example in examples(page, mark):
         exec(compile(example, str(page), "exec"), namespace)
+
+
+@pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page, "py")], ids=lambda page: page.name
+)
+def test_examples_run_on_corpora(page, corpora, extended, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    audio = sorted((corpora / "cmu_arctic/slt/wav").iterdir())[:40]
+    labels = sorted((corpora / "cmu_arctic/slt/lab").iterdir())[:40]
+    speakers = ["ann", "bob", "cy", "teacher"] * 10
+    rows = ["path,labels,speaker", *map("{},{},{}".format, audio, labels, speakers)]
+    if page.stem == "articulation":
+        tracks = sorted((corpora / "stem_e2va").rglob("*.mat"))[:16]
+        sounds = {path.stem: path for path in (corpora / "stem_e2va").rglob("*.flac")}
+        rows = ["path,articulation", *(f"{sounds[track.stem]},{track}" for track in tracks)]
+    for name in ("train", "test", "class"):
+        Path(f"{name}.csv").write_text("\n".join(rows))
+    for name in ("word", "new"):
+        soundfile.write(f"{name}.wav", *soundfile.read(audio[0]))
+    Path("an4").symlink_to(corpora / "an4")
+    run_examples(page, "py")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

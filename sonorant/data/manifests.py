@@ -45,7 +45,7 @@ def _report_similar_speakers(path: Path, utterances: list[Utterance]) -> None:
         notify(f"{path}: these count as different speakers: {listing(similar)}.")
 
 
-def _lines(path: Path) -> dict[int, str]:
+def numbered_lines(path: Path) -> dict[int, str]:
     lines = enumerate(map(str.strip, read_text(path).splitlines()), 1)
     return {number: line for number, line in lines if line}
 
@@ -58,7 +58,7 @@ def locate(name: str, *folders: Path) -> Path:
 
 
 def _read_csv(path: Path) -> list[Utterance]:
-    lines = [line.strip('"') for line in _lines(path).values()]
+    lines = [line.strip('"') for line in numbered_lines(path).values()]
     if lines and column_key(lines[0]) == "path":
         # In a lone column of words, the table reader cannot tell a header from a title.
         return [Utterance(name, locate(name, path.parent)) for name in lines[1:]]
@@ -83,7 +83,7 @@ def _read_csv(path: Path) -> list[Utterance]:
 def kaldi_entries(path: Path) -> dict[str, str]:
     """A Kaldi table: the rest of each line, by its first field. A missing file is empty."""
     entries: dict[str, str] = {}
-    for number, line in _lines(path).items() if path.exists() else ():
+    for number, line in numbered_lines(path).items() if path.exists() else ():
         key, *rest = line.split(maxsplit=1)
         if key in entries:
             raise ValueError(f"{path}: line {number} lists {key} a second time")
@@ -143,10 +143,13 @@ def _sphinx_list(folder: Path, part: str) -> Path:
 
 
 def _read_sphinx(fileids: Path) -> list[Utterance]:
-    names, transcription = list(_lines(fileids).values()), fileids.with_suffix(".transcription")
+    names, transcription = (
+        list(numbered_lines(fileids).values()),
+        fileids.with_suffix(".transcription"),
+    )
     words: list[tuple[str, ...] | None] = [None] * len(names)
     if transcription.exists():
-        lines = _lines(transcription)
+        lines = numbered_lines(transcription)
         if len(lines) != len(names):
             raise ValueError(
                 f"{transcription}: has {len(lines)} lines, but {fileids} has {len(names)}"

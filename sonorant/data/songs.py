@@ -53,12 +53,12 @@ def read_songs(manifest: str | Path, voice_channel: str | None = None) -> list[S
 
 def _listed_files(path: Path) -> dict[int, dict[str, Path]]:
     """Each line's files, by column."""
-    from sonorant.data.manifests import _lines, locate
+    from sonorant.data.manifests import locate, numbered_lines
     from sonorant.data.tables import read_table
 
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path}: is over {MAX_BYTES >> 20} MiB, too large for a list of songs")
-    lines = [(number, line.strip('"')) for number, line in _lines(path).items()]
+    lines = [(number, line.strip('"')) for number, line in numbered_lines(path).items()]
     if lines and column_key(lines[0][1]) == "path":
         # In a lone column of words, the table reader cannot tell a header from a title.
         return {number: {"path": locate(name, path.parent)} for number, name in lines[1:]}

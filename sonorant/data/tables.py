@@ -264,7 +264,8 @@ def _is_units(row: list[str], below: list[list[str]]) -> bool:
     """A second header row: it has no number, and has a word where the next row has one."""
     pairs = zip(row, below[0] if below else (), strict=False)
     numeric = (_is_word(cell) and _NUMBER.fullmatch(under) for cell, under in pairs)
-    return len(row) > 1 and not any(map(_NUMBER.fullmatch, row)) and any(numeric)
+    values = any(_NUMBER.fullmatch(cell) or _SPREADSHEET_ERROR.match(cell) for cell in row)
+    return len(row) > 1 and not values and any(numeric)
 
 
 def _is_header(first: list[str], others: list[list[str]]) -> bool:
