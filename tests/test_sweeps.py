@@ -126,7 +126,7 @@ def test_held_out_data_is_scored_and_other_fits_are_kept(folder, finished, tmp_p
         ("restarts", "chains", "vi has no setting 'chains'"),
         ("restarts", "States", "states twice"),
         ('"hmm"', '"hm"', "no model 'hm'"),
-        ('"hmm"', "hmm", "line 6"),
+        ('"hmm"', "hmm", "line 6.*straight quotes"),
         ("[1, 2]", "[1, 2.5]", "whole number"),
         ("[1, 2]", "[]", "states is an empty list"),
         ("[0, 1]", str(list(range(60_000))), "limit is 100,000"),
@@ -142,6 +142,7 @@ def test_a_mistake_in_the_spec_is_named_before_anything_runs(old, new, message, 
 
 def test_a_spec_reads_the_same_however_it_is_typed(folder):
     typed = SPEC.replace("states", "Num-States").replace('"hmm"', '" HMM"').replace("\n", " \r\n")
+    typed = typed.replace("folds = 2", 'FOLDS="2"')
     (folder / "typed.toml").write_bytes(typed.encode("utf-8-sig"))
     assert read_spec(folder / "typed.toml") == read_spec(folder / "spec.toml")
 

@@ -21,7 +21,7 @@ from sonorant.inference.sharding import to_host
 
 # Shares of the frames that fit in memory. Small parts are reused from the processor's cache.
 _PARTS_IN_MEMORY = 16
-_SAMPLES_IN_MEMORY = 8
+_SAMPLES_IN_MEMORY = 4
 
 
 def divide(

@@ -6,12 +6,14 @@ import itertools
 import math
 import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sonorant.data.dataset import column_key
 from sonorant.data.notices import listing
+from sonorant.data.tables import read_text
 from sonorant.inference.fitting import DRIVERS, choose_driver
 from sonorant.inference.model import AbstractModel
 from sonorant.inference.parts import check_count
@@ -20,6 +22,10 @@ from sonorant.models.catalog import build_model, options_of
 MOST_FITS = 100_000
 _LOADING = ("features", "columns", "sequence_column", "groups")
 _TOP = ("inputs", "held_out", "seeds", "folds", "models", *_LOADING)
+_SYNTAX = (
+    "In TOML, text goes in straight quotes (single ones around a backslash), lists are [1, 2], "
+    "decimals take a point, spaces are plain, and a title begins with #."
+)
 _ALIASES = {"input": "inputs", "seed": "seeds", "num_states": "states", "max_states": "states"}
 
 
@@ -43,10 +49,11 @@ class Spec(NamedTuple):
 
 def read_spec(path: Path) -> Spec:
     """Read and check a whole spec. Its paths are relative to its folder."""
+    text = read_text(path)
     try:
-        return _parse(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.parent)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+        return _parse(tomllib.loads(text), path.parent)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path}: {error}. {_SYNTAX}") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -58,7 +65,10 @@ def _parse(document: dict[str, Any], folder: Path) -> Spec:
             raise ValueError(f"there are no {key}; give inputs = [...] and a [[models]] table")
     if "held_out" in top and "folds" in top:
         raise ValueError("give held_out or folds, but not both")
-    folds, seeds = top.get("folds", 5), _choices(top.get("seeds", 0), "seeds")
+    folds, seeds = (
+        _word(top.get("folds", 5)),
+        list(map(_word, _choices(top.get("seeds", 0), "seeds"))),
+    )
     check_count("folds", folds, least=2, most=1000)
     for seed in seeds:
         check_count("a seed", seed, least=0)
@@ -123,7 +133,13 @@ def _text(value: Any, key: str) -> str:
 
 
 def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    """A name in our spelling, or the number that is in the quotes."""
+    if not isinstance(value, str):
+        return value
+    word = unicodedata.normalize("NFKC", value).strip().lower()
+    if re.fullmatch(r"\d+(\.\d+)?", word):
+        return float(word) if "." in word else int(word)
+    return word
 
 
 def _check_size(fits: int) -> None:
