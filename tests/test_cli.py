@@ -171,7 +171,7 @@ def test_only_a_fit_is_overwritten_and_only_when_asked(fit, tmp_path, monkeypatc
 def test_damaged_and_newer_fits_are_refused(fit, tmp_path):
     fit.save(tmp_path / "run")
     (tmp_path / "run/posterior.npz").write_bytes(b"PK\x03\x04")
-    with pytest.raises(ValueError, match="cannot be opened as a fit"):
+    with pytest.raises(ValueError, match="cannot be opened as a saved fit"):
         sonorant.load_fit(tmp_path / "run")
     (tmp_path / "run/fit.json").write_text('{"format_version": 99}')
     with pytest.raises(ValueError, match="upgrade sonorant"):
