@@ -52,11 +52,11 @@ elif __name__ == "__main__":
 
     header(
         *("sequences, frames, features, states", "sonorant, cold", "warm", "64 lanes, warm"),
-        *("hmmlearn", "with scaling", "speed-up, cold", "warm"),
+        *("hmmlearn", "with scaling", "speed-up, cold and warm", "against scaling"),
     )
     for index, shape in enumerate(SHAPES):
         cold, warm = (run.seconds for run in cold_and_warm(__file__, "sonorant", index))
         lanes = cold_and_warm(__file__, "lanes", index)[1].seconds
         peers = [whole_process(__file__, name, index).seconds for name in ("hmmlearn", "scaling")]
-        ratios = (f"{min(peers) / seconds:.1f}x" for seconds in (cold, warm))
+        ratios = (f"{peer / cold:.1f}x, {peer / warm:.1f}x" for peer in peers)
         row(", ".join(map(str, shape)), cold, warm, lanes, *peers, *ratios)

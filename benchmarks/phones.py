@@ -4,11 +4,9 @@ Settings were chosen by training on the first 160 and scoring the next 40. Silen
 is not counted in any figure.
 """
 
-import os
-import subprocess
+import contextlib
 import sys
 import tempfile
-import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -122,7 +120,6 @@ def speed():
         for name, part in zip(("train", "test"), parts, strict=True):
             lines = (f"{u.file.absolute()},{u.labels.absolute()}\n" for u in part)
             (folder / f"{name}.csv").write_text("path,labels\n" + "".join(lines))
-        cold = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
         recognize = "recognize run test.csv --out out.csv --overwrite"
         commands = {
             "train": ("train train.csv --model ldm --out run", parts[0]),
@@ -131,10 +128,9 @@ def speed():
         }
         header("whole command", "seconds", "times real time")
         for name, (command, part) in commands.items():
-            began = time.perf_counter()
-            call = [sys.executable, "-m", "sonorant", *command.split()]
-            subprocess.run(call, cwd=folder, env=cold, check=True, capture_output=True)
-            seconds = time.perf_counter() - began
+            with contextlib.chdir(folder):
+                arguments = "-m", "sonorant", *command.split()
+                seconds = whole_process(*arguments, cache=str(folder / "cache")).seconds
             row(name, seconds, sum(u.seconds for u in part.analyzed()) / seconds)
 
 

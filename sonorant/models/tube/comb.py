@@ -91,7 +91,7 @@ def combs(lowest: float, highest: float) -> tuple[Comb, Comb]:
     """A window long enough for the lowest pitch, and a short one that follows quick changes."""
     grid, long = pitch_grid(lowest, highest), max(448, 2 * int(1.5 * RATE / lowest))
     both = _build(grid, long), _build(grid, 224)
-    return jax.tree.map(lambda array: jnp.asarray(array, jnp.float32), both)
+    return jax.tree.map(lambda array: jax.device_put(np.asarray(array, np.float32)), both)
 
 
 def _periodogram(frames: Array, window: Array | np.ndarray) -> Float[Array, "frames bins"]:

@@ -39,8 +39,8 @@ def templates() -> tuple[Float[Array, "templates size"], Float[Array, "templates
     points = spectrum.whiten(values)
     values[:, spectrum.BANDWIDTHS] += 0.5
     pitch = np.full(_TEMPLATES, 160, np.float32)
-    envelopes = jax.jit(spectrum.voice)(values, pitch, _GRID / pitch[:, None]).magnitude
-    return jnp.asarray(points), envelopes - envelopes.mean()
+    envelopes = np.asarray(jax.jit(spectrum.voice)(values, pitch, _GRID / pitch[:, None]).magnitude)
+    return jax.device_put((points, envelopes - envelopes.mean()))
 
 
 def _template_costs(evidence: Evidence, envelopes: Array) -> Float[Array, "frames templates"]:

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float
 
 from sonorant.kernels.hmm import hmm_posterior
 from sonorant.kernels.numerics import matmul
+from sonorant.kernels.rescue import rescued_on_demand
 from sonorant.models.tube import comb
 from sonorant.models.tube.tape import Tape, in_blocks, take
 
@@ -43,7 +44,7 @@ class Track(NamedTuple):
 @functools.cache
 def learnt_weights() -> Weights:
     with (resources.files(__package__) / "voicing.npz").open("rb") as file, np.load(file) as saved:
-        return {name: jnp.asarray(saved[name], jnp.float32) for name in saved}
+        return {name: jax.device_put(saved[name].astype(np.float32)) for name in saved}
 
 
 def _height(grid: Array) -> Array:
@@ -180,6 +181,6 @@ def track(tape: Tape, lowest: float, highest: float) -> Track:
     frames = *measure(tape, lowest, highest, weights), starts
 
     def smooth(indices: np.ndarray) -> tuple[Array, ...]:
-        return _smooth(take(frames, indices), grid, weights)
+        return rescued_on_demand(_smooth, take(frames, indices), grid, weights)
 
     return Track(*in_blocks(smooth, tape.num_frames, 512, _MARGIN))
