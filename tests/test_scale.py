@@ -5,6 +5,7 @@ import itertools
 import warnings
 from contextlib import suppress
 
+import jax
 import numpy as np
 import pytest
 
@@ -12,8 +13,16 @@ import sonorant
 from sonorant.data import scratch
 from sonorant.data.synthetic import FIVE_STATES
 from sonorant.inference import ascent, checkpoint
+from sonorant.inference.fitting import make_job
+from sonorant.inference.jobs import sharing_programs
 from sonorant.inference.stream import divide
-from sonorant.models import DirichletTransitions, GaussianHMM, StickBreakingHMM, SupervectorHMM
+from sonorant.models import (
+    DirichletTransitions,
+    GaussianHMM,
+    StickBreakingHMM,
+    StickyHDPHMM,
+    SupervectorHMM,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compile"),
@@ -65,6 +74,22 @@ def test_other_priors_and_lengths_share_one_program(monkeypatch):
     assert len(traces) == 1
     assert [fit.model for fit in fits] == models
     assert_same(fits[2], sonorant.fit(models[2], datasets[2], restarts=1), 1e-9)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        StickBreakingHMM(3),
+        StickyHDPHMM(3, "ar"),
+        SupervectorHMM(2),
+        GaussianHMM(2, "full", "explicit-durations"),
+    ],
+    ids=lambda model: model.name,
+)
+def test_every_real_prior_setting_can_vary_within_one_program(model):
+    other = jax.tree.map(lambda leaf: leaf + 0.01 if isinstance(leaf, float) else leaf, model)
+    jobs = sharing_programs([make_job(one, two_levels(0), None, 0) for one in (model, other)])
+    assert all(job.traced for job in jobs)
 
 
 def test_a_failed_fit_is_named_or_left_in_place():

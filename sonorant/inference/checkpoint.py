@@ -21,7 +21,7 @@ from sonorant.data.archives import write_member
 from sonorant.data.notices import notify
 from sonorant.data.scratch import Spool
 from sonorant.data.writing import atomically
-from sonorant.inference.journal import SCOPE, Record, Scope, setting
+from sonorant.inference.journal import SCOPE, Record, Scope, Stopped, setting
 from sonorant.inference.sharding import Layout, is_key, to_host
 
 # Writing waits at least this many times as long as it last took.
@@ -54,7 +54,7 @@ class Checkpoint:
         try:
             with setting(SCOPE, scope):
                 yield
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Stopped):
             # Processes are not interrupted together, so they could not gather their arrays.
             if not self.layout.spans_processes:
                 self._write()

@@ -119,5 +119,6 @@ def _predict(
             ]
             values = fit.encoding.invert(np.concatenate(drawn))
         estimates = [values.mean(0), *np.quantile(values, [(1 - level) / 2, (1 + level) / 2], 0)]
-        summaries[:, *places] = np.where(np.isnan(known[places]), estimates, known[places])
+        given = known[places]
+        summaries[:, *places] = np.where(np.isnan(given), estimates, given)
     return [Prediction(*parts) for parts in zip(*map(packing.gather, summaries), strict=True)]

@@ -91,13 +91,13 @@ class RegressionBlock(AbstractBlock):
         """
         inputs, size = inputs or Space.latent(0), len(outputs.scale)
         weights = np.zeros((size, len(inputs.scale))) if weights is None else weights
-        mean = np.hstack([np.zeros((size, 1)), weights])
-        strength = np.r_[bias_strength, np.full(len(inputs.scale), weight_strength)]
+        mean = jnp.hstack([np.zeros((size, 1)), weights])
+        strength = jnp.where(np.arange(mean.shape[1]) == 0, bias_strength, weight_strength)
         if diagonal:
             mean, noise = mean[:, None], noise[:, None]
         precision = jnp.min(noise, -1)[..., None] * strength.reshape((1,) * diagonal + (-1,))
         prior = Regression.of(
-            np.broadcast_to(mean, (*shape.values(), *mean.shape)), precision, noise
+            jnp.broadcast_to(mean, (*shape.values(), *mean.shape)), precision, noise
         )
         return cls(prior, tuple(shape), names, outputs, inputs, diagonal)
 

@@ -130,7 +130,8 @@ class FactorDensity(NamedTuple):
         kinds = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_inverse=True)[1]
         order, size = np.argsort(kinds, kind="stable"), 1 + _BLOCK_ELEMENTS // self.centers.size
         for group in np.split(order, np.cumsum(np.bincount(kinds)))[:-1]:
-            seen = ~np.isnan(frames[group[0]])
+            example = frames[group[0]]
+            seen = ~np.isnan(example)
             loadings, noise = self.loadings[:, seen], self.noise[:, seen]
             gains = loadings / noise[..., None]
             covariance = np.linalg.inv(np.eye(loadings.shape[-1]) + loadings.mT @ gains)

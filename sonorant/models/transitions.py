@@ -108,13 +108,13 @@ class ExplicitDurations(AbstractTransitions):
 
     def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
         exits = self._exits(num_states)
-        rows = (exits | np.diag(~exits.any(1))) * float(self.concentration)
+        rows = (exits | np.diag(~exits.any(1))) * self.concentration
         return self._markov.priors(num_states)[0], Dirichlet(jnp.asarray(rows))
 
     def duration_prior(self, num_states: int) -> AbstractPrior:
         longer = np.arange(self.max_duration + 1) == self.max_duration
         possible = self._exits(num_states).any(1, keepdims=True) | longer
-        return Dirichlet(jnp.asarray(possible * float(self.duration_concentration)))
+        return Dirichlet(jnp.asarray(possible * self.duration_concentration, float))
 
 
 class StickBreakingTransitions(AbstractTransitions):

@@ -1,11 +1,12 @@
 """Saved fits of the tube. The format is described in docs/formats.md."""
 
-from collections.abc import Mapping
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sonorant.data.archives import write_member
 from sonorant.data.recording import Recording
 from sonorant.data.saved import grouped, read_arrays, write_json
 from sonorant.inference.parts import from_spec, to_spec
@@ -19,41 +20,44 @@ from sonorant.models.tube.result import Analysis, Pitch, Shape
 def save_tube(fit: TubeFit, path: Path, overwrite: bool) -> None:
     about = [{"name": one.recording.name, "rate": one.recording.rate} for one in fit]
     description = {"model": to_spec(fit.model), "method": fit.method, "recordings": about}
-    with FIT.writing(path, overwrite, description) as draft:
+    with (
+        FIT.writing(path, overwrite, description) as draft,
+        zipfile.ZipFile(draft / "data.npz", "w") as audio,
+        zipfile.ZipFile(draft / "posterior.npz", "w") as results,
+    ):
         write_json(draft / "summary.json", {"model": fit.model.name, "method": fit.method})
         for index, analysis in enumerate(fit):
-            arrays: Any = _flattened(analysis, fit.checks[index] if fit.checks else None)
-            np.savez(draft / f"recording-{index}.npz", allow_pickle=False, **arrays)
+            write_member(audio, str(index), analysis.recording.read(0, analysis.recording.length))
+            for group, arrays in _groups(
+                analysis, fit.checks[index] if fit.checks else None
+            ).items():
+                for name, array in arrays.items():
+                    write_member(results, f"{index}/{group}/{name}", np.asarray(array))
 
 
-def _flattened(analysis: Analysis, check: Check | None) -> dict[str, Any]:
-    recording, shape = analysis.recording, analysis.shape
-    arrays = {"samples": recording.read(0, recording.length), "hum": analysis.hum}
-    groups = {"pitch": analysis.pitch._asdict()}
-    if shape:
-        groups["shape"] = shape._asdict()
+def _groups(analysis: Analysis, check: Check | None) -> dict[str, dict[str, Any]]:
+    groups = {"pitch": analysis.pitch._asdict(), "hum": {"lines": analysis.hum}}
+    if analysis.shape:
+        groups["shape"] = analysis.shape._asdict()
         groups["channel"] = groups["shape"].pop("channel")._asdict()
     if check:
         groups["check"] = check.records | {"frames": check.frames}
-    return arrays | {f"{group}/{n}": v for group, items in groups.items() for n, v in items.items()}
+    return groups
 
 
 def read_tube(path: Path) -> TubeFit:
     with FIT.opening(path) as description:
-        found = [
-            _assembled(about, grouped(read_arrays(path / f"recording-{index}.npz")))
-            for index, about in enumerate(description["recordings"])
-        ]
-        analyses, checks = zip(*found, strict=True)
+        audio, groups = read_arrays(path / "data.npz"), grouped(read_arrays(path / "posterior.npz"))
+        analyses, checks = [], []
+        for index, about in enumerate(description["recordings"]):
+            samples, shape = audio[str(index)], groups.get(f"{index}/shape")
+            recording = Recording(about["name"], samples, about["rate"], *samples.shape)
+            if shape:
+                fields: Any = {name: v if v.ndim else v.item() for name, v in shape.items()}
+                shape = Shape(**fields, channel=Channel(**groups[f"{index}/channel"]))
+            pitch, hum = Pitch(**groups[f"{index}/pitch"]), groups[f"{index}/hum"]["lines"]
+            analyses.append(Analysis(recording, pitch, shape, hum))
+            if records := groups.get(f"{index}/check"):
+                checks.append(Check(analyses[-1], records.pop("frames"), records))
         model = from_spec(description["model"])
-        return TubeFit(model, description["method"], analyses, tuple(filter(None, checks)))
-
-
-def _assembled(about: Mapping[str, Any], groups: dict[str, Any]) -> tuple[Analysis, Check | None]:
-    samples, shape, records = groups["samples"], groups.get("shape"), groups.get("check")
-    recording = Recording(about["name"], samples, about["rate"], *samples.shape)
-    if shape:
-        fields: Any = {name: v if v.ndim else v.item() for name, v in shape.items()}
-        shape = Shape(**fields, channel=Channel(**groups["channel"]))
-    analysis = Analysis(recording, Pitch(**groups["pitch"]), shape, groups["hum"])
-    return analysis, Check(analysis, records.pop("frames"), records) if records else None
+        return TubeFit(model, description["method"], tuple(analyses), tuple(checks))

@@ -35,7 +35,9 @@ class Speakers:
             centered = _centered(frames)
             if not np.nansum(centered**2):
                 raise ValueError(f"{name}: has no movement to judge by")
-            memory = (np.nansum(centered[1:] * centered[:-1]) / np.nansum(centered**2)) ** 2
+            products, squares = centered[1:] * centered[:-1], centered**2
+            correlation = np.nansum(products) / np.nansum(squares)
+            memory = correlation**2
             own = np.array([_score(density, centered) for density in self.densities])
             scores.append(own * (1 - memory) / (1 + memory))
         return np.exp(scores - np.logaddexp.reduce(scores, 1, keepdims=True))

@@ -46,7 +46,8 @@ class SpeakerTree(NamedTuple):
         """A map of the speakers, by classical scaling."""
         squares = self.distances**2 - (self.distances**2).mean(0)
         spreads, directions = np.linalg.eigh((squares.mean(1, keepdims=True) - squares) / 2)
-        return directions[:, :-3:-1] * np.sqrt(np.maximum(spreads[:-3:-1], 0))
+        largest = np.maximum(spreads[:-3:-1], 0)
+        return directions[:, :-3:-1] * np.sqrt(largest)
 
 
 def _in_common(speakers: Iterable[Events]) -> list[Events]:

@@ -112,7 +112,8 @@ class _Placement:
         self.first, self.second = first, second = first[moving], second[moving]
         self.wanted = target.structure(blocks.shape[1])[:, first, second].T
         spreads = baseline.covariances[:, blocks[:, :, None], blocks[:, None]]
-        self.precisions = np.linalg.inv(spreads[first] + spreads[second]) / 4
+        pooled = spreads[first] + spreads[second]
+        self.precisions = np.linalg.inv(pooled) / 4
         origin = np.zeros(blocks.shape[1])
         self.floors = bhattacharyya(origin, spreads[first], origin, spreads[second]) + 1e-12
 

@@ -47,7 +47,9 @@ def make_blocks(
     width, firsts = settings.max_duration, np.cumsum(counts) - counts
     regimes = int(counts.max()) if settings.dynamics == "pass" else 1
     rows: dict[int, list[list[tuple[int, int, bool]]]] = {}
-    for model, start, end in segments[np.argsort(segments[:, 1] - segments[:, 2], kind="stable")]:
+    lengths = segments[:, 2] - segments[:, 1]
+    longest_first = np.argsort(-lengths, kind="stable")
+    for model, start, end in segments[longest_first]:
         edges = start + region_starts(np.arange(counts[model] + 1), counts[model], end - start)
         pieces = [edges] if regimes > 1 else np.column_stack([edges[:-1], edges[1:]])
         for region, piece in enumerate(pieces, firsts[model]):

@@ -84,7 +84,8 @@ def _best_route(network: Network, table: Table) -> tuple[Route, Segments]:
     path = jax.device_get(semi_markov_viterbi(graph, filled, len(table), models))
     route = Route.through(network, path.log_score, path.nodes, path.entered)
     edges = np.r_[np.flatnonzero(path.onsets), len(route.nodes)]
-    return route, np.column_stack([route.states[edges[:-1]], edges[:-1], edges[1:]])
+    starts, ends = edges[:-1], edges[1:]
+    return route, np.column_stack([route.states[starts], starts, ends])
 
 
 _prepare = jax.jit(kalman_windows.prepare)
