@@ -9,7 +9,9 @@ import sonorant
 from sonorant import SonorantWarning
 from sonorant.data import AudioFeatures
 from sonorant.data.batch import pack
+from sonorant.data.encoding import standardize
 from sonorant.data.features import differences
+from sonorant.inference.result import conforming
 
 VALUES = np.array([[1.5, -2], [0.25, np.nan], [3, 4e-3]])
 CLEAN = "x,y\n1.5,-2\n0.25,\n3,4e-3\n"
@@ -183,3 +185,32 @@ def test_packing_is_tight_and_reversible():
 def test_a_first_row_of_spreadsheet_errors_is_not_taken_for_units(tmp_path):
     with pytest.raises(ValueError, match="line 2, column a: '#REF!' is not a number"):
         sonorant.load(write(tmp_path / "broken.csv", "a,b\n#REF!,#REF!\n1,5\n3,2\n"))
+
+
+def test_a_dataframe_is_read_like_a_table():
+    values = np.random.default_rng(0).normal(size=(12, 2))
+    values[3] = np.nan
+    frame = pd.DataFrame(values, columns=["x", "y"]).assign(time=np.arange(12) / 10, note="ok")
+    with pytest.warns(SonorantWarning, match="Not modelled.*time, note"):
+        data = sonorant.load(frame)
+    assert (data.columns, data.times[0][2]) == (("x", "y"), 0.2)
+    np.testing.assert_array_equal(data[0], values)
+
+    trials = sonorant.load(
+        frame.assign(trial=np.arange(12) // 6), columns="y", sequence_column="Trial"
+    )
+    assert trials.names == ("sequence 0/0", "sequence 0/1")
+    np.testing.assert_array_equal(conforming(frame[:6], trials)[0], trials[0])
+    timed = sonorant.load(frame, columns=["time", "x"])
+    np.testing.assert_array_equal(conforming([frame], timed)[0], timed[0])
+
+
+def test_a_clock_in_an_array_is_not_modelled_silently():
+    frames = np.c_[np.arange(20) / 100, np.random.default_rng(0).normal(size=(20, 2))]
+    with pytest.warns(SonorantWarning, match="like a time or index: feature 0"):
+        standardize(sonorant.load(frames))
+    np.testing.assert_array_equal(
+        sonorant.load([frames, frames], columns=[2, 1])[1], frames[:, :0:-1]
+    )
+    with pytest.raises(ValueError, match="needs a table"):
+        sonorant.load(frames, sequence_column="0")

@@ -8,8 +8,10 @@ import time
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import sonorant
+from sonorant.cli import app
 from sonorant.models import GaussianHMM, SupervectorHMM
 from sonorant.sweeps import running
 from sonorant.sweeps.spec import read_spec
@@ -204,3 +206,17 @@ def test_two_processes_give_the_draws_of_one(folder, start, free_port):
     for process in processes:
         succeeds(process)
     assert_equal_within_rounding(folder / "shared", expected)
+
+
+def test_a_rerun_keeps_its_own_fit_and_refuses_another(folder, tmp_path):
+    def run(*more):
+        command = [*FIT[:2], folder / "data", *FIT[3:], "--restarts", 1, "--out", tmp_path, *more]
+        return CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
+
+    run()
+    saved = (tmp_path / "posterior.npz").stat()
+    with pytest.warns(sonorant.SonorantWarning, match="this very fit"):
+        run()
+    with pytest.raises(FileExistsError, match="already exists"):
+        run("--seed", 1)
+    assert (tmp_path / "posterior.npz").stat().st_ino == saved.st_ino

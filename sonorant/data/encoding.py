@@ -79,6 +79,7 @@ def standardize(data: Dataset) -> Encoding:
     ]
     frames, steps = (np.concatenate(parts) / scale for parts in zip(*samples, strict=True))
     _report_degenerate(data.feature_names, count > 0, varies, frames)
+    _report_clocks(data)
     return Encoding(center, scale, np.array([_step_variance(column) for column in steps.T]))
 
 
@@ -101,6 +102,16 @@ def quantize(data: Dataset, num_symbols: int) -> Encoding:
     encoding, stride = standardize(data), 1 + data.num_frames // _CODEBOOK_FRAMES
     frames = np.nan_to_num(np.concatenate([encoding.apply(b[::stride]) for b in _blocks(data)]))
     return encoding._replace(codebook=kmeans(np.random.default_rng(0), frames, num_symbols))
+
+
+def _report_clocks(data: Dataset) -> None:
+    """Tables leave such columns out by themselves, but an array is taken as it is given."""
+    steps = np.diff(data[int(data.lengths.argmax())][:1000], axis=0)
+    if data.columns is None and data.num_features > 1 and len(steps) >= 8:
+        even = (steps[0] > 0) & np.isclose(steps, steps[0], rtol=1e-3, atol=0).all(0)
+        if even.any():
+            clocks = listing(np.compress(even, data.feature_names).tolist())
+            notify(f"Modelled, but rising evenly like a time or index: {clocks}. See --columns.")
 
 
 def _step_variance(steps: np.ndarray) -> float:

@@ -72,13 +72,17 @@ def _read_npy(path: Path) -> np.ndarray:
     return np.asarray(mapped) if mapped.nbytes > scratch.MOST_BYTES_IN_MEMORY else np.array(mapped)
 
 
-def pick(data: Dataset, wanted: Sequence[str] | None, path: Path) -> Dataset:
-    """The `wanted` features of one sequence: by name, or else by position."""
+def pick(data: Dataset, wanted: Sequence[str] | None, path: Path | str) -> Dataset:
+    """The `wanted` features: by name, or else by position."""
     if wanted is None:
         return data
     names = data.columns or tuple(map(str, range(data.num_features)))
     for column in wanted:
         if column not in names:
             raise ValueError(f"{path}: has no column {column!r}; its columns are {listing(names)}")
-    frames = data[0][:, [names.index(column) for column in wanted]]
-    return replace(data, sequences=(frames,), columns=data.columns and tuple(wanted))
+    order = [names.index(column) for column in wanted]
+    return replace(
+        data,
+        sequences=tuple(frames[:, order] for frames in data),
+        columns=data.columns and tuple(wanted),
+    )

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from sonorant.data.archives import cached
 from sonorant.data.audio import AUDIO_SUFFIXES, read_audio, sample_rate, to_mono
+from sonorant.data.dataframes import dataframes_in, from_dataframes
 from sonorant.data.dataset import (
     Dataset,
     LoadSettings,
@@ -56,6 +57,10 @@ def load(
     if by_folder and groups != "folder":
         raise ValueError(f"groups must be 'folder' or one name per sequence, not {groups!r}")
     data = as_dataset(source, LoadSettings(features, chosen, sequence_column, by_folder), cache)
+    if sequence_column and not data.settings.sequence_column:
+        raise ValueError("sequence_column needs a table or a DataFrame")
+    if chosen and data.settings.columns != chosen:
+        data = pick(data, chosen, data.names[0])
     if by_folder and not data.settings.group_by_folder:
         raise ValueError("groups='folder' needs files or folders; give arrays one name each")
     return data if groups is None or by_folder else replace(data, groups=tuple(map(str, groups)))
@@ -71,9 +76,11 @@ def as_dataset(
         source = [source]
     elif not hasattr(source, "ndim"):
         source = list(source)
+    settings = settings or LoadSettings()
+    if dataframes := dataframes_in(source):
+        return from_dataframes(dataframes, settings.columns, settings.sequence_column)
     if hasattr(source, "ndim") or not source or not isinstance(source[0], str | os.PathLike):
         return from_arrays(source)
-    settings = settings or LoadSettings()
     files = find_files(source, AUDIO_SUFFIXES | TABLE_SUFFIXES, TOOLKIT_SUFFIXES)
     if cache is None:
         return _load_files(files, settings)

@@ -20,14 +20,22 @@ _GROUP_NAME = re.compile(r"(seq|sequence|trial|subject|speaker|utterance|session
 
 
 def table_sequences(
-    table: Table, name: str, columns: Sequence[str] | None, sequence_column: str | None
+    table: Table,
+    name: str,
+    columns: Sequence[str] | None,
+    sequence_column: str | None,
+    spacers: bool = True,
 ) -> Dataset:
-    """The table as one sequence, or as one per value of `sequence_column`."""
+    """The table as one sequence, or as one per value of `sequence_column`.
+
+    `spacers` says that an empty row may be only layout, as it may be in a file.
+    """
     group = table.find(sequence_column) if sequence_column else None
     candidates = [column for column in table.cells if column != group]
     time = next((c for c in candidates if _TIME_NAME.fullmatch(column_key(c))), None)
     counters = [c for c in candidates if c == time or _INDEX_NAME.fullmatch(column_key(c))]
-    table = _without_spacer_rows(table, identified=bool(group or counters))
+    if spacers:
+        table = _without_spacer_rows(table, identified=bool(group or counters))
     rows = _rows_by_sequence(table, name, group)
     chosen = [table.find(column) for column in columns or ()]
     _check_one_order(table, rows, [c for c in counters if c not in chosen])

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sonorant.data.batch import Batch, Packing
-from sonorant.data.dataset import Dataset
+from sonorant.data.dataframes import dataframes_in
+from sonorant.data.dataset import Dataset, LoadSettings, column_key
 from sonorant.data.encoding import Encoding
 from sonorant.data.loading import as_dataset
 from sonorant.inference import prediction
@@ -272,7 +273,14 @@ class Fit:
 def conforming(data: Any, original: Dataset, **settings: Any) -> Dataset:
     """`data`, read as the `original` training data was and with the same features."""
     changes = {name: value for name, value in settings.items() if value is not None}
-    data = as_dataset(data, replace(original.settings, **changes))
+    reading = replace(original.settings, **changes)
+    if dataframes := dataframes_in(data):
+        # A DataFrame may be one sequence of the long table, or hold only the features.
+        present = {column_key(str(column)) for column in dataframes[0]}
+        splits = column_key(reading.sequence_column or "") in present
+        columns = changes.get("columns", original.columns)
+        reading = LoadSettings(None, columns, reading.sequence_column if splits else None)
+    data = as_dataset(data, reading)
     own, other = original.settings.audio, data.settings.audio
     if other and not own:
         raise ValueError(f"{data.names[0]}: is audio, but the fit was not made from audio")
