@@ -42,7 +42,7 @@ MODELS = {
     "slds": SwitchingLDS(2, 2, transitions="dirichlet"),
     "slds-per-regime": SwitchingLDS(2, 1, "full", False, "stick-breaking"),
 }
-ONE_OF_EACH_KIND = ("full", "stick-breaking", "sticky-hdp", "lds", "slds")
+QUICK_TO_SAMPLE = ("full", "stick-breaking", "sticky-hdp", "lds")
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compile"),
     pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning"),
@@ -247,7 +247,7 @@ def test_gewekes_test_catches_a_planted_error():
 
 
 def test_gibbs_and_nuts_agree(name, request):
-    if name not in ONE_OF_EACH_KIND:
+    if name not in QUICK_TO_SAMPLE:
         request.getfixturevalue("extended")
     data = sequences(name, [40, 24])
     if name in ("autoregressive", "slds-per-regime"):

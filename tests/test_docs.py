@@ -78,8 +78,10 @@ def test_links_lead_somewhere(page):
     ],
 )
 def test_example_scripts_run_on_real_data(
-    script, source, expected, corpora, tmp_path, monkeypatch, capsys
+    script, source, expected, corpora, tmp_path, monkeypatch, capsys, request
 ):
+    if script != "own_model":
+        request.getfixturevalue("extended")
     path = ROOT / "examples" / f"{script}.py"
     monkeypatch.setattr("sys.argv", [str(path), str(corpora.resolve() / source)])
     monkeypatch.chdir(tmp_path)

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import time
 import warnings
 from contextlib import suppress
 
@@ -12,9 +13,10 @@ import pytest
 import sonorant
 from sonorant.data import scratch
 from sonorant.data.synthetic import FIVE_STATES
-from sonorant.inference import ascent, checkpoint
+from sonorant.inference import ascent, checkpoint, lanes
 from sonorant.inference.fitting import make_job
 from sonorant.inference.jobs import sharing_programs
+from sonorant.inference.journal import setting
 from sonorant.inference.stream import divide
 from sonorant.models import (
     DirichletTransitions,
@@ -48,13 +50,28 @@ def assert_same(first, second, rtol=0.0):
         np.testing.assert_allclose(second.parameters[name], values, rtol=100 * rtol)
 
 
-@pytest.mark.parametrize("lanes", [None, 3])
-def test_many_fits_are_the_fits_made_alone(lanes):
+@pytest.mark.parametrize("width", [None, 3])
+def test_many_fits_are_the_fits_made_alone(width):
     datasets = {f"speaker {n}": two_levels(n) for n in range(5)}
-    fits = sonorant.fit_many(HMM, datasets, "vi", range(5), lanes=lanes, restarts=2)
+    fits = sonorant.fit_many(HMM, datasets, "vi", range(5), lanes=width, restarts=2)
     assert list(fits) == list(datasets)
     for seed, (name, data) in enumerate(datasets.items()):
         assert_same(fits[name], sonorant.fit(HMM, data, "vi", seed, restarts=2, lanes=1), 1e-9)
+
+
+def test_a_lane_keeps_its_precision_whichever_thread_runs_it():
+    third = lanes.heavy_step(lambda value: value / 3)
+
+    def precise():
+        with jax.enable_x64(True):
+            return third(np.ones(()))
+
+    def leave_once_it_waits():
+        while not lanes._LANES.get().waiting:
+            time.sleep(0.001)
+
+    with setting(lanes.CAPACITY, lanes.Capacity(2, fused=True)):
+        assert lanes.side_by_side([precise, leave_once_it_waits])[0].dtype == np.float64
 
 
 def test_chains_in_lanes_are_the_chains_in_turn():

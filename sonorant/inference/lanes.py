@@ -46,7 +46,7 @@ class _Lanes:
         kinds = tuple((x.shape, x.dtype) if eqx.is_array(x) else _Static(x) for x in leaves)
         call = _Call(leaves, Future())
         with self.lock:
-            self.waiting[function, structure, kinds].append(call)
+            self.waiting[function, structure, jax.config.jax_enable_x64, kinds].append(call)
         self.count(-1)
         return call.result.result()
 
@@ -62,7 +62,9 @@ class _Lanes:
             # Spare lanes repeat the first, since another width would compile again.
             width = self.widths.setdefault(key, min(self.most, len(calls)))
             for first in range(0, len(calls), width):
-                self._run(key[0], key[1], calls[first : first + width], width)
+                # This thread may be between fits, where the callers' precision is not in force.
+                with jax.enable_x64(key[2]):
+                    self._run(key[0], key[1], calls[first : first + width], width)
 
     def _run(self, function: Callable, structure: Any, calls: list[_Call], width: int) -> None:
         try:
