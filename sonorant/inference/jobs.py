@@ -139,8 +139,7 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
 def _check_size(job: Job, streamed: bool, devices: int) -> None:
     needed, advice = job.bytes / devices, "use em, vi, svi or gibbs, which work in parts"
     if streamed:
-        owners = job.data.group_index if job.model.grouped else np.arange(len(job.data))
-        longest = np.bincount(owners, job.data.lengths).max()
+        longest = np.bincount(job.model.owners(job.data), job.data.lengths).max()
         unit, needed = "group" if job.model.grouped else "sequence", longest * job.bytes_per_frame
         advice = f"the longest {unit} has {longest:,.0f} frames, so cut it up"
     check_room(needed, "the fit", advice, device_bytes())

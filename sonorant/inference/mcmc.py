@@ -177,7 +177,7 @@ class Gibbs(AbstractSampler):
     ) -> tuple[Point, dict[str, Any]]:
         path_key, block_key = jax.random.split(key)
         (statistics, totals), memory = _draw_paths(problem, state, reference, path_key)
-        blocks = _draw_blocks(problem, state.blocks, statistics, block_key)
+        blocks = _draw_blocks(problem, problem.pinned, state.blocks, statistics, block_key)
         return Point(blocks, memory), totals | {"features": state.features(problem)}
 
 
@@ -192,10 +192,14 @@ def _draw_paths(
 
 
 def _draw_blocks(
-    problem: Problem, blocks: dict[str, Array], statistics: Statistics, key: PRNGKeyArray
+    problem: Problem,
+    pinned: bool,
+    blocks: dict[str, Array],
+    statistics: Statistics,
+    key: PRNGKeyArray,
 ) -> dict[str, Array]:
     (order_key, block_key), priors = jax.random.split(key), problem.priors()
-    order = None if problem.pinned else problem.model.relabel(order_key, priors, statistics)
+    order = None if pinned else problem.model.relabel(order_key, priors, statistics)
     if order is not None:
         statistics = reorder_states(problem.model.blocks(problem.encoding), statistics, order)
     keys = keys_like(block_key, priors)
@@ -209,6 +213,7 @@ def _stream_sweeps(
     stream: Stream, references: Spool, thin: int, point: Point, key: PRNGKeyArray
 ) -> tuple[Point, dict[str, Any]]:
     """One draw, from sweeps that visit the parts in turn."""
+    outline = stream.outline
     for keys in jax.random.split(key, (thin, len(references) + 1)):
         paths = (
             eqx.filter_jit(_draw_paths)(part, Point(point.blocks, memory), reference, key)
@@ -217,9 +222,10 @@ def _stream_sweeps(
             )
         )
         (statistics, record), memories = added_up(paths)
-        part, _ = next(stream.parts(None))
-        record["features"] = eqx.filter_jit(Point.features)(Point(point.blocks, None), part)
-        blocks = eqx.filter_jit(_draw_blocks)(part, point.blocks, statistics, keys[0])
+        record["features"] = eqx.filter_jit(Point.features)(Point(point.blocks, None), outline)
+        blocks = eqx.filter_jit(_draw_blocks)(
+            outline, stream.pinned, point.blocks, statistics, keys[0]
+        )
         point = Point(blocks, memories)
     return point, jax.tree.map(lambda value: np.asarray(value)[None], record)
 

@@ -85,6 +85,10 @@ class AbstractModel(Part):
             return one_row_per_group(data.lengths, data.group_index)
         return pack(data.lengths, rows)
 
+    def owners(self, data: Dataset) -> np.ndarray:
+        """A number for each sequence, shared by those that must stay together."""
+        return data.group_index if self.grouped else np.arange(len(data))
+
     def values_per_frame(self, encoding: Encoding) -> int:
         """About how many numbers a pass over the data holds for each frame, in a few copies."""
         mixture = self if hasattr(self, "num_components") else getattr(self, "emission", None)

@@ -31,7 +31,7 @@ def divide(
     a fixed random order, and share their shapes. A sequence is never cut, nor a model's group.
     """
     frames = max(1, most_frames // _PARTS_IN_MEMORY)
-    owners = data.group_index if model.grouped else np.arange(len(data))
+    owners = model.owners(data)
     lengths = np.bincount(owners, data.lengths)
     # Short sequences lie end to end, so they need no buckets of their own.
     buckets = (

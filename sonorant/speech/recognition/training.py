@@ -27,7 +27,7 @@ from sonorant.distributions.supervector_mixture import (
     standard_belief,
 )
 from sonorant.inference.ascent import Position, climb, mean_field
-from sonorant.inference.driver import begin_stage
+from sonorant.inference.driver import begin_stage, progress_bar
 from sonorant.inference.model import Statistics
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.adaptation import eigenvoices
@@ -87,7 +87,7 @@ def train_sizes(
     settings = replace(settings, components=max(sizes, default=settings.components))
     settings = settings.suited_to(manifest)
     manifest, units = usable(manifest.analyzed(features), lexicon, settings)
-    with tqdm(disable=None if progress is None else not progress, leave=False) as bar:
+    with progress_bar(progress) as bar:
         with jax.enable_x64(True):
             trainer = _Trainer(manifest, units, settings, bar)
         for size in sorted(sizes or [settings.components or 1]):

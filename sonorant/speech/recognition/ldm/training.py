@@ -15,7 +15,7 @@ from sonorant.data.manifests import read_manifest
 from sonorant.data.notices import listing, notify
 from sonorant.data.utterances import Manifest
 from sonorant.inference.ascent import Position, at_mode, climb
-from sonorant.inference.driver import begin_stage
+from sonorant.inference.driver import begin_stage, progress_bar
 from sonorant.speech.recognition.base import Source, check_settings
 from sonorant.speech.recognition.language import Bigram, estimate_bigram
 from sonorant.speech.recognition.ldm import estimation
@@ -82,7 +82,7 @@ def train_ldm(
     units, spellings, bigram = _vocabulary(manifest, lexicon, settings.states, of_phones)
     encoding = find_encoding(manifest, settings.normalize)
     segments = _first_segments(manifest, labels, units, settings.max_duration, not labelled)
-    with tqdm(disable=None if progress is None else not progress, leave=False) as bar:
+    with progress_bar(progress) as bar:
         frames = normalized(manifest, settings.normalize, encoding)
         acoustics, traces = _estimate(manifest, frames, segments, units, settings, bar)
     assert manifest.features
