@@ -7,7 +7,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import soundfile
 from common import corpus, header, row, whole_process
+
+from sonorant.data.audio import read_audio
+from sonorant.data.writing import write_csv
 
 # Each may use what those before it wrote.
 COMMANDS = """
@@ -33,16 +37,37 @@ analyze 1000-clips --pitch-only --out tracks
 train 1000-clips.csv --out words
 recognize words 100-clips.csv --single-word --out words.csv
 recognize words 1000-clips.csv --single-word --out words.csv
+align words 100-clips.csv --out grids
+align words 1000-clips.csv --out grids
+ivectors words 1000-clips.csv --out vectors.csv
+enhance 6s.wav clean.wav
+enhance 600s.wav clean.wav
+resynthesize 6s.wav again.wav
+resynthesize 600s.wav again.wav
+train-inversion movements.csv --out mouth
+invert mouth 6s.wav --out moved
+invert mouth 600s.wav --out moved
+articulate mouth movements --out spoken
+repair-sensors movements --out repaired
+spot word.wav 6s.wav --out matches.csv
+spot word.wav 1000-clips --out matches.csv
+separate 6s.wav --out parts
+separate 600s.wav --out parts
+train-separation 20-songs.csv --voice-channel right --out tracker
 """
 
 
-def write_inputs(recordings):
+def write_tables():
     rng = np.random.default_rng(1)
     path = np.cumsum(rng.random(200_000) < 0.05) % 3
     frames = 2 * rng.normal(size=(3, 4))[path] + rng.normal(size=(len(path), 4))
     for name, count in ("2k.csv", 2000), ("200k.csv", 200_000):
         np.savetxt(name, frames[:count], "%.5f", ",", header="a,b,c,d", comments="")
-    clips = rng.permutation(sorted(recordings.glob("*.wav")))
+
+
+def write_clips(recordings):
+    clips = np.random.default_rng(1).permutation(sorted(recordings.glob("*.wav")))
+    Path("word.wav").symlink_to(clips[0])
     for count in (100, 1000):
         folder, lines = Path(f"{count}-clips"), ["path,speaker,text"]
         folder.mkdir()
@@ -53,16 +78,39 @@ def write_inputs(recordings):
         folder.with_suffix(".csv").write_text("\n".join(lines))
 
 
+def write_speech(an4):
+    speech = np.concatenate([read_audio(path)[0] for path in sorted(an4.rglob("*.flac"))[:300]])
+    for seconds in (6, 600):
+        soundfile.write(f"{seconds}s.wav", speech[: seconds * 16000], 16000)
+
+
+def write_manifests(stem, mir):
+    Path("movements").symlink_to(stem / "matfiles")
+    files = sorted(stem.glob("matfiles/*.mat"))
+    pairs = [(stem / "wavfiles" / f"{file.stem}.flac", file) for file in files]
+    write_csv(Path("movements.csv"), ["path", "articulation"], pairs)
+    write_csv(Path("20-songs.csv"), ["path"], zip(sorted((mir / "Wavfile").iterdir())[:20]))
+
+
+def write_inputs(folder):
+    fsdd, an4, stem, mir = (corpus(c).resolve() for c in ("fsdd", "an4", "stem_e2va", "mir1k"))
+    os.chdir(folder)
+    write_tables()
+    write_clips(fsdd / "recordings")
+    write_speech(an4)
+    write_manifests(stem, mir)
+
+
 if __name__ == "__main__":
-    recordings = corpus("fsdd").resolve() / "recordings"
     header("sonorant ...", "cold, s", "warm, s", "GB", "programs")
     with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        write_inputs(recordings)
+        write_inputs(scratch)
         for line in COMMANDS.strip().splitlines():
             if sys.argv[1:] and not any(word in line for word in sys.argv[1:]):
                 continue
-            again = ["--overwrite"] * ("--out" in line and "demo" not in line)
+            again = ["--overwrite"] * (
+                line.split()[0] not in ("--help", "demo", "score", "compare")
+            )
             command = "-m", "sonorant", *shlex.split(line), *again
             with tempfile.TemporaryDirectory() as cache:
                 cold, warm = (whole_process(*command, cache=cache) for _ in range(2))

@@ -12,9 +12,9 @@ from pitch import calibration
 from scipy.optimize import minimize
 
 from sonorant.data import voices
+from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.tube import harmonics
 from sonorant.models.tube.model import AcousticTube
-from sonorant.models.tube.result import INTERVAL_SDS
 from sonorant.speech.analysis import analyze
 
 
@@ -53,14 +53,14 @@ def fit():
     harmonics.INFLATION, harmonics.JITTER, harmonics.GLIDE_ERROR = 1, 0, 0
     sets = []
     for _, _, truth, (_, f0, low, high, chirp, _) in trials(seed=0, count=24):
-        miss, error = abs(np.log(f0 / truth)), np.log(high / low) / (2 * INTERVAL_SDS)
+        miss, error = abs(np.log(f0 / truth)), np.log(high / low) / (2 * INTERVAL_90)
         sets.append(np.stack([miss, error, chirp])[:, miss < 0.1])
     harmonics.JITTER = jitter
 
     def judge(logs):
         harmonics.INFLATION, harmonics.GLIDE_ERROR = np.exp(logs)
         for miss, error, chirp in sets:
-            reach = INTERVAL_SDS * harmonics.pitch_sd(error, chirp)
+            reach = INTERVAL_90 * harmonics.pitch_sd(error, chirp)
             yield np.mean(reach + 10 * np.maximum(miss - reach, 0)), np.mean(miss < reach)
 
     def loss(logs):

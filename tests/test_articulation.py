@@ -14,7 +14,8 @@ from scipy.ndimage import gaussian_filter1d
 from typer.testing import CliRunner
 
 from sonorant.cli import app
-from sonorant.data.articulation import resample, write_articulation
+from sonorant.data.articulation import resample
+from sonorant.data.writing import write_series
 from sonorant.kernels import warp_template
 from sonorant.models.factor_density import Filled
 from sonorant.speech import articulation
@@ -51,7 +52,7 @@ def utterance(seed, seconds=3):
 
 
 def save(path, track):
-    write_articulation(path, track.times, dict(zip(track.channels, track.values.T, strict=True)))
+    write_series(path, track.times, dict(zip(track.channels, track.values.T, strict=True)))
 
 
 @pytest.fixture(scope="module")

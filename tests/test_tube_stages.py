@@ -91,8 +91,7 @@ def test_descent_never_raises_the_cost_and_finds_the_formants():
     value = jax.jit(spectrum.voice)(spectrum.natural(truth), f0, spectrum.harmonic_orders(8, 40))
     evidence = laplace.Evidence(f0, value, LogSpectrum(*[jnp.full((8, 40), 100.0)] * 2))
     start = truth + rng.normal(0, 0.05, truth.shape).astype(np.float32)
-    descend = jax.jit(laplace.descend, static_argnums=3)
-    fits = [descend(start, evidence, steps, True) for steps in range(10)]
+    fits = [laplace.descend(start, evidence, steps, True) for steps in range(10)]
     assert (np.diff([fit.cost for fit in fits], axis=0) <= 0).all()
     np.testing.assert_allclose(fits[-1].point[:, :3], truth[:, :3], atol=0.03)
 

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from sonorant.cli.options import Audio, Overwrite
+
 if TYPE_CHECKING:
     from sonorant.models.tube.result import Analysis
 
@@ -15,12 +17,11 @@ Source = Annotated[Path, Argument(metavar="IN", help="An audio file.")]
 Target = Annotated[Path, Argument(metavar="OUT", help="The audio file to write.")]
 MinPitch = Annotated[float, Option(help="The lowest pitch to look for, in Hz.")]
 MaxPitch = Annotated[float, Option(help="The highest pitch to look for, in Hz.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results.")]
 
 
 @app.command()
 def analyze(
-    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Audio files or folders.")],
+    inputs: Audio,
     out: Annotated[Path, Option(help="A folder for a CSV file per recording.")],
     pitch_only: Annotated[bool, Option("--pitch-only", help="Skip the source and tract.")] = False,
     pitch_tier: Annotated[
@@ -32,10 +33,9 @@ def analyze(
     overwrite: Overwrite = False,
 ) -> None:
     """Write pitch, voicing, formants and the glottal source every 10 ms, with 90% intervals."""
-    from tqdm.auto import tqdm
-
+    from sonorant.data.progress import progress_bar
     from sonorant.data.recording import as_recordings
-    from sonorant.data.writing import check_files_free
+    from sonorant.data.writing import check_folder_free
     from sonorant.models.tube.model import AcousticTube
     from sonorant.speech.analysis import write_pitch_tier, write_table
 
@@ -45,11 +45,9 @@ def analyze(
 
         writers["png"] = write_picture
     model, recordings = AcousticTube(min_pitch, max_pitch), as_recordings(inputs)
-    check_files_free(
-        (out / f"{one.name}.{kind}" for one in recordings for kind in writers), overwrite
-    )
+    check_folder_free(out, [one.name for one in recordings], writers, overwrite)
     analyses = model.analyze(recordings, pitch_only)
-    for analysis in tqdm(analyses, total=len(recordings), unit="file", disable=None, leave=False):
+    for analysis in progress_bar(None, analyses, total=len(recordings), unit="file"):
         for kind, write in writers.items():
             write(out / f"{analysis.recording.name}.{kind}", analysis)
     typer.echo(f"Wrote the analysis of {len(recordings)} recordings to {out}")
@@ -104,8 +102,6 @@ def _analyze_one(
 
     if source.is_dir():
         raise IsADirectoryError(f"{source}: is a folder, but IN is one audio file")
-    if source.exists() and target.exists() and target.samefile(source):
-        raise ValueError(f"{target}: is the input, which would be lost; choose another name")
     audio_format(target)
-    check_files_free([target], overwrite)
+    check_files_free([target], overwrite, [source])
     return analysis_of(source, None, AcousticTube(*pitches), pitch_only)

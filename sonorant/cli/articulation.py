@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from sonorant.cli.fitting import Overwrite, column_names, given
+from sonorant.cli.options import Audio, Overwrite, column_names, given
 
 app = typer.Typer()
 
@@ -43,7 +43,7 @@ def train_inversion(
 @app.command()
 def invert(
     run: Run,
-    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Audio files or folders.")],
+    inputs: Audio,
     out: Annotated[Path, Option(help="A folder for a CSV file per recording.")],
     truth: Annotated[
         Path | None, Option(help="A manifest of measured movements, to score and draw against.")
@@ -52,17 +52,19 @@ def invert(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the movements behind each recording every 10 ms, with standard deviations."""
-    from tqdm.auto import tqdm
-
-    from sonorant.speech.articulation import Accuracy, load_inverter
-    from sonorant.speech.articulation.corpus import measured_tracks, recordings_of
+    from sonorant.data.progress import progress_bar
+    from sonorant.data.writing import check_folder_free
+    from sonorant.speech.articulation import Accuracy, load_inverter, read_articulation
+    from sonorant.speech.articulation.corpus import measured_files, recordings_of
 
     inverter, recordings = load_inverter(run), recordings_of(inputs)
-    _check_folder(out, [one.name for one in recordings], ["csv"] + ["png"] * plot, overwrite)
-    tracks = measured_tracks(truth, inputs, inverter.columns) if truth else {}
+    measured = measured_files(truth, inputs) if truth else {}
+    names, suffixes = [one.name for one in recordings], ["csv"] + ["png"] * plot
+    check_folder_free(out, names, suffixes, overwrite, measured.values())
+    tracks = {name: read_articulation(file, inverter.columns) for name, file in measured.items()}
     scored, movements = [], inverter.movements(recordings)
-    for movement in tqdm(movements, total=len(recordings), unit="file", disable=None, leave=False):
-        movement.save(out / f"{movement.name}.csv")
+    for movement in progress_bar(None, movements, total=len(recordings), unit="file"):
+        movement.save(out / f"{movement.name}.csv", overwrite=overwrite)
         if track := tracks.get(movement.name):
             scored.append((movement, movement.truth(track)))
         if plot:
@@ -84,11 +86,12 @@ def articulate(
 ) -> None:
     """Write the sound that movements would make."""
     from sonorant.data.recording import write_audio
+    from sonorant.data.writing import check_folder_free
     from sonorant.speech.articulation import load_articulation, load_inverter
 
     inverter = load_inverter(run)
     data = load_articulation(inputs, inverter.columns)
-    _check_folder(out, list(data.names), ["wav"], overwrite)
+    check_folder_free(out, data.names, ["wav"], overwrite)
     for index, name in enumerate(data.names):
         ((samples, rate),) = inverter.synthesize(data[[index]], pitch)
         write_audio(out / f"{name}.wav", [samples], rate, 1)
@@ -107,11 +110,12 @@ def repair_sensors(
     overwrite: Overwrite = False,
 ) -> None:
     """Undo swaps and fill in lost sensors in one speaker's movements."""
+    from sonorant.data.writing import check_folder_free
     from sonorant.speech.articulation import learn_shapes, load_articulation
     from sonorant.speech.articulation.repair import write_repairs
 
     data = load_articulation(inputs, column_names(columns))
-    _check_folder(out, list(data.names), ["csv"], overwrite)
+    check_folder_free(out, data.names, ["csv"], overwrite, inputs)
     typer.echo(write_repairs(out, data, learn_shapes(data, axes=axes, seed=seed).repair(data)))
 
 
@@ -129,13 +133,7 @@ def spot(
     from sonorant.data.writing import check_files_free
     from sonorant.speech.articulation import spotting
 
-    check_files_free([out], overwrite)
+    check_files_free([out], overwrite, filter(Path.is_file, [template, *inputs]))
     matches = spotting.spot(template, inputs, **given(threshold=threshold))
     spotting.write_matches(out, matches)
     typer.echo(f"Wrote {len(matches)} matches to {out}")
-
-
-def _check_folder(out: Path, names: list[str], suffixes: list[str], overwrite: bool) -> None:
-    from sonorant.data.writing import check_files_free
-
-    check_files_free((out / f"{name}.{suffix}" for name in names for suffix in suffixes), overwrite)

@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 import sonorant
+from sonorant.cli.options import Cache, CheckpointSeconds, Memory, Overwrite, column_names, given
 
 if TYPE_CHECKING:
     from sonorant import Dataset, Fit
@@ -23,17 +24,6 @@ Columns = Annotated[
     Option(help="Features to use, separated by commas: names, or positions from 0."),
 ]
 SequenceColumn = Annotated[str | None, Option(help="The column that splits a long table.")]
-Memory = Annotated[
-    float | None, Option(help="Gigabytes for a pass over the data, past which it goes in parts.")
-]
-Cache = Annotated[str | None, Option(help="A folder that keeps the features for later commands.")]
-CheckpointSeconds = Annotated[float | None, Option(help="Between checkpoints; by default 10.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]
-
-
-def given(**options: Any) -> dict[str, Any]:
-    """The options that the user set, so that the others keep the library's defaults."""
-    return {name: value for name, value in options.items() if value is not None}
 
 
 @app.command()
@@ -159,7 +149,7 @@ def segment(
 
     result, data = _open(run, inputs, columns, sequence_column)
     if format == "csv":
-        check_files_free([out], overwrite)
+        check_files_free([out], overwrite, filter(Path.is_file, inputs))
         segments.write_segment_table(out, data, result.segment(data))
     else:
         check_files_free(segments.textgrid_paths(out, data), overwrite)
@@ -186,10 +176,6 @@ def score(
     report = {"log_likelihood": total, "frames": frames, "per_frame": total / frames}
     line = f"log-likelihood {total:.3f} over {frames} frames ({total / frames:.4f} per frame)"
     typer.echo(json.dumps(report | {"sequences": each}, indent=2) if as_json else line)
-
-
-def column_names(columns: list[str] | None) -> tuple[str, ...] | None:
-    return tuple(name.strip() for group in columns or () for name in group.split(",")) or None
 
 
 def open_fit(run: Path) -> "Fit":

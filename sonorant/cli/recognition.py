@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from sonorant.cli.fitting import Overwrite, given
+from sonorant.cli.options import Overwrite, given
 
 app = typer.Typer()
 
@@ -102,7 +102,7 @@ def recognize(
     """Write the words of each utterance, and print the word error if there are transcripts."""
     from sonorant.data.writing import as_text, check_files_free, write_csv
 
-    check_files_free([out], overwrite)
+    check_files_free([out], overwrite, filter(Path.is_file, [manifest]))
     recognizer, utterances = _open(run, manifest)
     settings = given(adapt=adapt, method=method, lm_weight=lm_weight, word_penalty=word_penalty)
     utterances = recognizer.transcribed(utterances)
@@ -129,11 +129,11 @@ def align(
 
     recognizer, utterances = _open(run, manifest)
     paths = textgrid_paths(out, utterances)
-    check_files_free(paths, overwrite)
+    check_files_free(paths, overwrite, (u.labels for u in utterances if u.labels))
     alignments = recognizer.align(utterances, adapt=adapt)
     for path, alignment in zip(paths, alignments, strict=True):
         if alignment:
-            alignment.save(path)
+            alignment.save(path, overwrite=overwrite)
     typer.echo(f"Wrote {sum(map(bool, alignments))} TextGrids to {out}")
     if failed := [u.name for u, found in zip(utterances, alignments, strict=True) if not found]:
         raise ValueError(f"the audio is too short for its transcript in {listing(failed)}")
@@ -150,7 +150,7 @@ def ivectors(
     """Write each utterance's or speaker's vector, with its standard deviations."""
     from sonorant.data.writing import check_files_free
 
-    check_files_free([out], overwrite)
+    check_files_free([out], overwrite, filter(Path.is_file, [manifest]))
     recognizer, utterances = _open(run, manifest)
     vectors = recognizer.ivectors(utterances, by)
     vectors.save(out, overwrite=overwrite)

@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from sonorant.cli.analysis import Overwrite
+from sonorant.cli.options import Audio, Overwrite
 
 app = typer.Typer()
 
 
 @app.command()
 def separate(
-    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Audio files or folders.")],
+    inputs: Audio,
     out: Annotated[Path, Option(help="A folder for each song's voice, accompaniment and melody.")],
     model: Annotated[
         Path | None, Option(metavar="RUN", help="A tracker from train-separation.")
@@ -26,16 +26,13 @@ def separate(
     overwrite: Overwrite = False,
 ) -> None:
     """Split songs into voice and accompaniment, and write the sung melody."""
-    from tqdm.auto import tqdm
-
+    from sonorant.data.progress import progress_bar
     from sonorant.data.recording import as_recordings
     from sonorant.speech.separation.files import separate_files
 
     recordings = as_recordings(inputs)
     results = separate_files(recordings, out, model, melody, overwrite, [".png"] if plot else [])
-    for stem, outputs in tqdm(
-        results, total=len(recordings), unit="song", disable=None, leave=False
-    ):
+    for stem, outputs in progress_bar(None, results, total=len(recordings), unit="song"):
         if plot:
             from sonorant.plots.separation import write_picture
 

@@ -8,7 +8,8 @@ import typer
 from typer import Argument, Option
 
 import sonorant
-from sonorant.cli.fitting import Cache, CheckpointSeconds, Memory, Overwrite, given, open_fit
+from sonorant.cli.fitting import open_fit
+from sonorant.cli.options import Cache, CheckpointSeconds, Memory, Overwrite, given
 
 if TYPE_CHECKING:
     from sonorant import Fit

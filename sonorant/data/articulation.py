@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.dataset import Dataset, LoadSettings, column_key, concatenate
-from sonorant.data.est import MAX_BYTES, Track, is_est_track, read_est_track
+from sonorant.data.columns import column_key, is_counter, ticks_per_second
+from sonorant.data.dataset import Dataset, LoadSettings, concatenate
+from sonorant.data.est import Track, is_est_track, read_est_track
+from sonorant.data.limits import check_file_size
 from sonorant.data.loading import as_dataset, find_files
 from sonorant.data.notices import listing, notify
-from sonorant.data.writing import write_csv
+from sonorant.data.text import numbered_lines
 
 ARTICULATION_SUFFIXES = frozenset({".csv", ".tsv", ".mat", ".ema", ".txy"})
 
@@ -26,8 +28,6 @@ _MICROBEAM_PELLETS = ("ul", "ll", "t1", "t2", "t3", "t4", "mni", "mnm")
 _MICROBEAM_MISSING = 1_000_000
 _MOCHA_COILS = (("ui", "li", "ul", "ll", "tt"), ("tb", "td", "v", "spare", "bn"))
 _MOCHA_CHANNELS = tuple(f"{c}_{axis}" for coils in _MOCHA_COILS for axis in "xy" for c in coils)
-_CLOCK = re.compile(r"(?:t|times?|timestamp|seconds)_?[(\[]?(s|secs?|seconds|ms|)[)\]]?")
-_COUNTER = re.compile(r"|(frame|index|sample|row|unnamed:)(_?(id|index|number|no|0))?")
 
 
 def read_articulation(path: str | Path, columns: Sequence[str] | None = None) -> Track:
@@ -72,13 +72,6 @@ def load_articulation(source: Any, columns: Sequence[str] | None = None) -> Data
         return as_dataset(source)
     parts = [Dataset((t.values,), (name,), t.channels, (t.times,)) for name, t in tracks.items()]
     return concatenate(parts, LoadSettings())
-
-
-def write_articulation(path: Path, times: np.ndarray, columns: dict[str, np.ndarray]) -> None:
-    """A CSV file of `time` and the columns, with empty cells for NaN."""
-    rows = zip(times.tolist(), np.column_stack(list(columns.values())).tolist(), strict=True)
-    cells = ([round(time, 7), *("" if v != v else f"{v:.8g}" for v in row)] for time, row in rows)
-    write_csv(path, ["time", *columns], cells)
 
 
 def resample(track: Track, times: Float[np.ndarray, " frames"]) -> np.ndarray:
@@ -128,9 +121,8 @@ def _read_table(path: Path) -> Track:
     from sonorant.data.tables import read_table
 
     table = read_table(path, units=True)
-    clocks = {c: match for c in table.cells if (match := _CLOCK.fullmatch(column_key(c)))}
-    clock = next(iter(clocks), None) or table.find("time")
-    others = [c for c in table.cells if c not in clocks and not _COUNTER.fullmatch(column_key(c))]
+    clock = table.clock or table.find("time")
+    others = [column for column in table.cells if not is_counter(column)]
     # Recovered and repaired tables have these beside each coordinate.
     notes = {f"{column_key(column)}_{kind}" for column in others for kind in ("sd", "changed")}
     channels = [c for c in others if column_key(c) not in notes and not table.is_text(c)]
@@ -139,22 +131,18 @@ def _read_table(path: Path) -> Track:
     if not channels:
         raise ValueError(f"{path}: has no column of coordinates")
     rows = table.numbers([clock, *channels])[~table.rows_without_values()]
-    return Track(
-        rows[:, 0] / (1000 if clocks[clock][1] == "ms" else 1), rows[:, 1:], tuple(channels)
-    )
+    return Track(rows[:, 0] / (ticks_per_second(clock) or 1), rows[:, 1:], tuple(channels))
 
 
 def _bare_numbers(path: Path, width: int, kind: str) -> np.ndarray:
-    from sonorant.data.tables import read_text
-
-    rows = {n: line.split() for n, line in enumerate(read_text(path).splitlines(), 1)}
+    rows = {number: line.split() for number, line in numbered_lines(path).items()}
     for number, row in rows.items():
-        if len(row) not in (0, width):
+        if len(row) != width:
             raise ValueError(f"{path}: line {number} has {len(row)} values, but {kind} has {width}")
-    if not any(rows.values()):
+    if not rows:
         raise ValueError(f"{path}: is empty")
     try:
-        return np.array([row for row in rows.values() if row], float)
+        return np.array(list(rows.values()), float)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -188,8 +176,7 @@ def _matlab_variable(path: Path) -> np.ndarray:
 
     from scipy.io.matlab import MatReadError, loadmat
 
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path}: is over {MAX_BYTES >> 30} GiB; split it")
+    check_file_size(path)
     try:
         with path.open("rb") as file:
             variables = {k: v for k, v in loadmat(file).items() if not k.startswith("__")}

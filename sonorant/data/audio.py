@@ -1,6 +1,6 @@
 """Reading audio in any format that libsndfile knows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sonorant.data.limits import check_room
+from sonorant.data.notices import listing, notify
 
 AUDIO_SUFFIXES = frozenset(
     f".{suffix}"
@@ -34,6 +35,19 @@ def open_audio(path: Path) -> Iterator[Any]:
 def sample_rate(path: Path) -> int:
     with open_audio(path) as file:
         return file.samplerate
+
+
+def analysis_rate(rates: Mapping[Any, int], wanted: int | None) -> int:
+    """The one rate for recordings of these `rates`: by default the lowest, and at most 16 kHz."""
+    rate = wanted or min(16000, *rates.values())
+    if narrow := [name for name, own in rates.items() if own < rate]:
+        notify(
+            f"Sampled below the features' {rate} Hz, so upper bands are empty: {listing(narrow)}."
+        )
+    elif not wanted and rate < min(16000, max(rates.values())):
+        lowest = min(rates, key=rates.__getitem__)
+        notify(f"All audio is analysed at {rate} Hz, the rate of {lowest}.")
+    return rate
 
 
 def read_audio(

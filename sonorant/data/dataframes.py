@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sonorant.data.dataset import Dataset, LoadSettings, column_key, concatenate
+from sonorant.data.columns import column_key
+from sonorant.data.dataset import Dataset, LoadSettings, concatenate
 
 
 def dataframes_in(source: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from sonorant.data.columns import column_key
 from sonorant.data.features import AudioFeatures
 from sonorant.data.notices import listing
 
@@ -140,11 +141,6 @@ class Dataset:
             )
         order = [own.index(key) for key in wanted]
         return replace(self, sequences=tuple(s[:, order] for s in self), columns=tuple(columns))
-
-
-def column_key(name: str) -> str:
-    """A column's name without the differences that people do not mean."""
-    return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
 
 
 def as_frames(values: Any, name: str) -> Float[np.ndarray, "frames features"]:

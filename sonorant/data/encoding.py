@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sonorant.data.clustering import kmeans, nearest
+from sonorant.data.columns import rises_evenly
 from sonorant.data.dataset import Dataset
 from sonorant.data.notices import listing, notify
 
@@ -106,12 +107,10 @@ def quantize(data: Dataset, num_symbols: int) -> Encoding:
 
 def _report_clocks(data: Dataset) -> None:
     """Tables leave such columns out by themselves, but an array is taken as it is given."""
-    steps = np.diff(data[int(data.lengths.argmax())][:1000], axis=0)
-    if data.columns is None and data.num_features > 1 and len(steps) >= 8:
-        even = (steps[0] > 0) & np.isclose(steps, steps[0], rtol=1e-3, atol=0).all(0)
-        if even.any():
-            clocks = listing(np.compress(even, data.feature_names).tolist())
-            notify(f"Modelled, but rising evenly like a time or index: {clocks}. See --columns.")
+    even = rises_evenly(data[int(data.lengths.argmax())][:1000], least=8)
+    if data.columns is None and data.num_features > 1 and even.any():
+        clocks = listing(np.compress(even, data.feature_names).tolist())
+        notify(f"Modelled, but rising evenly like a time or index: {clocks}. See --columns.")
 
 
 def _step_variance(steps: np.ndarray) -> float:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-MAX_BYTES = 2**31
+from sonorant.data.limits import check_file_size
+
 _OPENING = re.compile(rb"(\xef\xbb\xbf)?\s*EST_File[ \t]+Track", re.IGNORECASE)
 _HEADER_END = re.compile(rb"EST_Header_End[ \t]*(\r?\n|\Z)")
 
@@ -29,8 +30,7 @@ def is_est_track(path: str | Path) -> bool:
 def read_est_track(path: str | Path) -> Track:
     """An ASCII or binary track. A channel with no name of its own is called track0, track1..."""
     path = Path(path)
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path}: is over {MAX_BYTES >> 30} GiB; split it")
+    check_file_size(path)
     if not is_est_track(path):
         raise ValueError(f"{path}: is not an EST track, which begins with 'EST_File Track'")
     content = path.read_bytes()

@@ -1,5 +1,6 @@
 """Mel cepstra, PLP cepstra and log-mel spectra, by Kaldi's conventions with a Hamming window."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +8,8 @@ from jaxtyping import Float
 
 _PRE_EMPHASIS = 0.97
 _LIFTER = 22
-_BLOCK_FRAMES = 2048
+_BLOCK_FRAMES = 128
+_hamming = functools.lru_cache(16)(np.hamming)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class AudioFeatures:
     def _orders(self) -> int:
         return (0 if self.kind == "log-mel" else 2) if self.deltas is None else self.deltas
 
-    @property
+    @functools.cached_property
     def columns(self) -> tuple[str, ...]:
         if self.kind != "log-mel":
             static = ["energy", *(f"c{index}" for index in range(1, self.num_cepstra))]
@@ -91,9 +93,10 @@ class AudioFeatures:
     ) -> Float[np.ndarray, "frames features"]:
         """The features of a mono signal. One shorter than a window is padded to one frame."""
         window, hop = self._sizes(rate)
-        signal = np.pad(signal, (0, max(0, window - len(signal))))
+        if len(signal) < window:
+            signal = np.pad(signal, (0, window - len(signal)))
         frames = np.lib.stride_tricks.sliding_window_view(signal, window)[::hop]
-        blocks = np.split(frames, range(_BLOCK_FRAMES, len(frames), _BLOCK_FRAMES))
+        blocks = (frames[i : i + _BLOCK_FRAMES] for i in range(0, len(frames), _BLOCK_FRAMES))
         power = np.concatenate([_band_power(block, rate, self.num_bands) for block in blocks])
         # The floor lies under 16-bit noise, and follows a recording that is quieter still.
         logs = np.log(np.maximum(power, 1e-11 * min(1.0, power.max() or 1.0)))
@@ -112,10 +115,11 @@ class AudioFeatures:
 
 def differences(frames: Float[np.ndarray, "frames features"]) -> np.ndarray:
     """The slope of a line through five frames, with the end frames repeated."""
-    padded = np.pad(frames, ((2, 2), (0, 0)), mode="edge")
+    padded = frames[np.arange(-2, len(frames) + 2).clip(0, len(frames) - 1)]
     return (padded[3:-1] - padded[1:-3] + 2 * (padded[4:] - padded[:-4])) / 10
 
 
+@functools.lru_cache(16)
 def mel_filters(rate: int, fft_size: int, num_bands: int) -> Float[np.ndarray, "bins bands"]:
     """Triangles evenly spaced in mel from 20 Hz to half the rate."""
     mels = np.log1p(np.fft.rfftfreq(fft_size, 1 / rate) / 700)
@@ -137,13 +141,17 @@ def _band_frequencies(rate: int, num_bands: int) -> Float[np.ndarray, " bands"]:
 def _band_power(frames: np.ndarray, rate: int, num_bands: int) -> np.ndarray:
     """Each frame's energy, followed by its power in the mel bands."""
     frames = frames - frames.mean(1, keepdims=True, dtype=np.float64)
-    emphasised = frames - _PRE_EMPHASIS * np.hstack([frames[:, :1], frames[:, :-1]])
+    emphasised = frames.copy()
+    emphasised[:, 0] *= 1 - _PRE_EMPHASIS
+    emphasised[:, 1:] -= _PRE_EMPHASIS * frames[:, :-1]
+    emphasised *= _hamming(frames.shape[1])
     fft_size = 1 << (frames.shape[1] - 1).bit_length()
-    spectrum = np.fft.rfft(emphasised * np.hamming(frames.shape[1]), fft_size)
+    spectrum = np.fft.rfft(emphasised, fft_size)
     bands = (spectrum.real**2 + spectrum.imag**2) @ mel_filters(rate, fft_size, num_bands)
     return np.column_stack([np.einsum("ft,ft->f", frames, frames), bands])
 
 
+@functools.lru_cache(16)
 def _liftered_dct(num_bands: int, num_cepstra: int) -> Float[np.ndarray, "bands cepstra"]:
     order = np.arange(num_cepstra)
     basis = np.cos(np.pi * np.outer(np.arange(num_bands) + 0.5, order) / num_bands)

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+from sonorant.data.limits import check_file_size
+
 HTK_SUFFIXES = frozenset({".htk", ".mfc", ".mfcc", ".fbk", ".fbank", ".plp", ".fea"})
 _HEADER_BYTES = 12
 _COMPRESSED, _CHECKSUM, _BASE_KIND = 0o2000, 0o10000, 0o77
@@ -14,6 +16,7 @@ _NOT_FEATURES = {0: "a waveform", 5: "integer reflection coefficients", 10: "dis
 
 def read_htk(path: Path) -> tuple[Float[np.ndarray, "frames features"], float]:
     """The frames, and the seconds between them."""
+    check_file_size(path)
     content = path.read_bytes()
     # HTK writes big-endian files, unless NATURALWRITEORDER is set.
     for order in "><":

@@ -13,6 +13,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from sonorant.data.text import locate, numbered_lines
+
 KALDI_SUFFIXES = frozenset({".ark", ".scp"})
 _LONGEST_TOKEN = 1000
 
@@ -27,9 +29,29 @@ def read_kaldi(path: Path) -> Iterator[tuple[str, np.ndarray]]:
             yield key.decode("utf-8-sig"), _matrix(file)
 
 
-def _from_script(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    from sonorant.data.manifests import kaldi_entries, kaldi_file
+def kaldi_entries(path: Path) -> dict[str, str]:
+    """A Kaldi table: the rest of each line, by its first field. A missing file is empty."""
+    entries: dict[str, str] = {}
+    for number, line in numbered_lines(path).items() if path.exists() else ():
+        key, *rest = line.split(maxsplit=1)
+        if key in entries:
+            raise ValueError(f"{path}: line {number} lists {key} a second time")
+        entries[key] = "".join(rest)
+    return entries
 
+
+def kaldi_file(script: Path, key: str, entry: str) -> Path:
+    """The file that an entry of a Kaldi script names."""
+    if entry.endswith("|") or entry.startswith("|"):
+        raise ValueError(
+            f"{script}: {key} is a command, and commands are never run; "
+            "write its output to a file and list that"
+        )
+    # Kaldi's paths start from the recipe, which holds data/<name>.
+    return locate(entry, script.parent, script.absolute().parent.parent.parent, Path())
+
+
+def _from_script(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     for key, entry in kaldi_entries(path).items():
         name, offset = re.fullmatch(r"(.*?)(?::(\d+))?", entry).groups()  # type: ignore[union-attr]
         if name.endswith("]"):

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from sonorant.data.lexicons import unstressed
+from sonorant.data.limits import check_file_size
 from sonorant.data.notices import listing
 
 MAX_BYTES = 1 << 28
@@ -52,6 +53,7 @@ def read_tiers(path: str | Path, *, rate: float = _TIMIT_RATE) -> dict[str, list
     The other formats have one tier, named "".
     """
     path = Path(path)
+    check_file_size(path, MAX_BYTES, "that is too large for labels")
     try:
         tiers = _parse(_text(path), path.suffix.lower(), rate)
         for labels in tiers.values():
@@ -90,8 +92,6 @@ def _covers(pattern: str, stem: PurePosixPath) -> bool:
 
 
 def _text(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"is over {MAX_BYTES >> 20} MiB, which is too large for labels")
     content = path.read_bytes()
     if content.startswith(b"ooBinaryFile"):
         raise ValueError("is a binary Praat file; save it again as a text file")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from sonorant.data.tables import read_text
+from sonorant.data.text import read_text
 
 # The pronunciations of each word, by its `word_key`.
 type Lexicon = dict[str, tuple[tuple[str, ...], ...]]

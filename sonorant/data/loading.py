@@ -1,15 +1,13 @@
 """From files and folders to a Dataset."""
 
-import itertools
 import os
 from collections.abc import Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from sonorant.data.archives import cached
-from sonorant.data.audio import AUDIO_SUFFIXES, read_audio, sample_rate, to_mono
+from sonorant.data.audio import AUDIO_SUFFIXES, analysis_rate, read_audio, sample_rate, to_mono
 from sonorant.data.dataframes import dataframes_in, from_dataframes
 from sonorant.data.dataset import (
     Dataset,
@@ -28,6 +26,7 @@ from sonorant.data.feature_files import (
 from sonorant.data.features import AudioFeatures
 from sonorant.data.notices import listing, notify
 from sonorant.data.scratch import spilled
+from sonorant.data.threads import in_threads
 
 
 def load(
@@ -150,26 +149,13 @@ def _walk(folder: Path) -> list[Path]:
 def _load_audio(files: dict[str, Path], settings: LoadSettings) -> Dataset:
     if settings.sequence_column:
         raise ValueError(f"{next(iter(files.values()))}: audio has no sequence column")
-    rates = {path: sample_rate(path) for path in files.values()}
     features = settings.audio or AudioFeatures()
-    rate = features.rate or min(16000, *rates.values())
-    narrow = [path for path, own in rates.items() if own < rate]
-    if narrow:
-        notify(
-            f"Sampled below the features' {rate} Hz, so upper bands are empty: {listing(narrow)}."
-        )
-    elif features.rate is None and rate < min(16000, max(rates.values())):
-        notify(
-            f"All audio is analysed at {rate} Hz, the rate of {min(rates, key=rates.__getitem__)}."
-        )
+    rate = analysis_rate({path: sample_rate(path) for path in files.values()}, features.rate)
 
     def extract(name: str) -> Dataset:
         frames = features(to_mono(read_audio(files[name], rate)[0]), rate)
         whole = Dataset((frames,), (name,), features.columns, (features.times(len(frames), rate),))
         return pick(whole, settings.columns, files[name])
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        # A few files at a time, or finished ones would pile up in memory.
-        some = itertools.batched(files, 64)
-        parts = spilled(part for names in some for part in pool.map(extract, names))
+    parts = spilled(in_threads(extract, files))
     return concatenate(parts, replace(settings, audio=replace(features, rate=rate)))

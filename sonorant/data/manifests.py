@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from sonorant.data.dataset import column_key
+from sonorant.data.kaldi import kaldi_entries, kaldi_file
 from sonorant.data.lexicons import split_words
+from sonorant.data.listings import read_listing
 from sonorant.data.notices import listing, notify
-from sonorant.data.tables import read_table, read_text
+from sonorant.data.text import locate, numbered_lines
 from sonorant.data.utterances import Manifest, Utterance
 
 
@@ -45,31 +46,13 @@ def _report_similar_speakers(path: Path, utterances: list[Utterance]) -> None:
         notify(f"{path}: these count as different speakers: {listing(similar)}.")
 
 
-def numbered_lines(path: Path) -> dict[int, str]:
-    lines = enumerate(map(str.strip, read_text(path).splitlines()), 1)
-    return {number: line for number, line in lines if line}
-
-
-def locate(name: str, *folders: Path) -> Path:
-    """The first reading of a path that names a file. It may have been written on Windows."""
-    spellings = name, name.replace("\\", "/")
-    options = [folder / Path(text).expanduser() for folder in folders for text in spellings]
-    return next(filter(Path.is_file, options), options[0])
-
-
 def _read_csv(path: Path) -> list[Utterance]:
-    lines = [line.strip('"') for line in numbered_lines(path).values()]
-    if lines and column_key(lines[0]) == "path":
-        # In a lone column of words, the table reader cannot tell a header from a title.
-        return [Utterance(name, locate(name, path.parent)) for name in lines[1:]]
-    table = read_table(path)
-    table.find("path")
-    cells = table.cells[(table.cells != "").any(axis=1)].rename(columns=column_key)
-    unused = [column for column in cells if column not in ("path", "speaker", "text", "labels")]
-    if unused and (absent := [name for name in ("speaker", "text") if name not in cells]):
+    rows, utterances = read_listing(path, "path"), []
+    columns = next(iter(rows.values()), {})
+    unused = [column for column in columns if column not in ("path", "speaker", "text", "labels")]
+    if unused and (absent := [name for name in ("speaker", "text") if name not in columns]):
         notify(f"{path}: has no column {listing(absent)}, and {listing(unused)} is not used.")
-    utterances = []
-    for line, row in cells.to_dict("index").items():
+    for line, row in rows.items():
         if not row["path"]:
             raise ValueError(f"{path}: line {line} has no path")
         file, text = locate(row["path"], path.parent), row.get("text")
@@ -78,28 +61,6 @@ def _read_csv(path: Path) -> list[Utterance]:
         labels = locate(row["labels"], path.parent) if row.get("labels") else None
         utterances.append(Utterance(row["path"], file, speaker, words, labels=labels))
     return utterances
-
-
-def kaldi_entries(path: Path) -> dict[str, str]:
-    """A Kaldi table: the rest of each line, by its first field. A missing file is empty."""
-    entries: dict[str, str] = {}
-    for number, line in numbered_lines(path).items() if path.exists() else ():
-        key, *rest = line.split(maxsplit=1)
-        if key in entries:
-            raise ValueError(f"{path}: line {number} lists {key} a second time")
-        entries[key] = "".join(rest)
-    return entries
-
-
-def kaldi_file(script: Path, key: str, entry: str) -> Path:
-    """The file that an entry of a Kaldi script names."""
-    if entry.endswith("|") or entry.startswith("|"):
-        raise ValueError(
-            f"{script}: {key} is a command, and commands are never run; "
-            "write its output to a file and list that"
-        )
-    # Kaldi's paths start from the recipe, which holds data/<name>.
-    return locate(entry, script.parent, script.absolute().parent.parent.parent, Path())
 
 
 def _read_kaldi(folder: Path) -> list[Utterance]:

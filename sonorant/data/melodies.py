@@ -1,13 +1,14 @@
 """Melodies: a pitch at each time, and the files that hold them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sonorant.data.dataset import column_key
+from sonorant.data.columns import column_key, ticks_per_second
+from sonorant.data.limits import check_file_size
 from sonorant.data.notices import notify
 from sonorant.data.recording import Recording
 from sonorant.data.writing import write_csv
@@ -17,7 +18,6 @@ ACCOMPANIMENT, UNVOICED, VOICED = range(3)
 LOWEST_PITCH, HIGHEST_PITCH = 30, 2500
 MAX_BYTES = 2**26
 _PV_STEP, _MAX_STEP = 0.02, 0.25
-_TIME_NAMES = ("time", "time_(s)", "time_s", "t", "seconds", "timestamp")
 _HERTZ_NAMES = ("f0", "f0_(hz)", "f0_hz", "frequency", "frequency_(hz)", "freq", "pitch", "hz")
 
 
@@ -93,17 +93,15 @@ def read_melody(path: str | Path) -> Melody:
     from sonorant.data.tables import read_table
 
     path = Path(path)
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path}: is over {MAX_BYTES >> 20} MiB, which is too large for a melody")
-    table = read_table(path)
-    table = replace(table, cells=table.cells[(table.cells != "").any(axis=1)])
+    check_file_size(path, MAX_BYTES, "that is too large for a melody")
+    table = read_table(path).without_blank_rows()
     columns, unvoiced = {column_key(name): name for name in table.cells}, None
     if table.has_header:
-        time_name, pitch_name = (
-            next((columns[name] for name in names if name in columns), None) or table.find(names[0])
-            for names in (_TIME_NAMES, (*_HERTZ_NAMES, "midi"))
-        )
-        time, f0 = table.numbers([time_name, pitch_name]).T
+        clock = table.clock or table.find("time")
+        pitches = (columns[name] for name in (*_HERTZ_NAMES, "midi") if name in columns)
+        pitch_name = next(pitches, None) or table.find("f0")
+        time, f0 = table.numbers([clock, pitch_name]).T
+        time = time / (ticks_per_second(clock) or 1)
         f0 = _from_midi(f0) if column_key(pitch_name) == "midi" else f0
         if "state" in columns:
             unvoiced = (table.cells[columns["state"]].str.lower() == STATES[UNVOICED]).to_numpy()

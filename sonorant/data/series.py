@@ -7,15 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from sonorant.data.dataset import Dataset, column_key
+from sonorant.data.columns import column_key, is_counter, rises_evenly, ticks_per_second
+from sonorant.data.dataset import Dataset
 from sonorant.data.notices import listing, notify
 from sonorant.data.tables import Table
 
-_TIME_NAME = re.compile(r"(t|time|times|timestamp|seconds|secs?)(_?[(\[]?(s|sec|seconds)[)\]]?)?")
-_INDEX_NAME = re.compile(
-    r"|(time|timestamp|date|datetime|frame|index|idx|row|sample|step|tstep|timestep|unnamed:)"
-    r"(_?[(\[]?(id|index|number|no|ms|us|0)[)\]]?)?"
-)
 _GROUP_NAME = re.compile(r"(seq|sequence|trial|subject|speaker|utterance|session)(_?id)?|id")
 
 
@@ -32,8 +28,8 @@ def table_sequences(
     """
     group = table.find(sequence_column) if sequence_column else None
     candidates = [column for column in table.cells if column != group]
-    time = next((c for c in candidates if _TIME_NAME.fullmatch(column_key(c))), None)
-    counters = [c for c in candidates if c == time or _INDEX_NAME.fullmatch(column_key(c))]
+    time = next(filter(ticks_per_second, candidates), None)
+    counters = list(filter(is_counter, candidates))
     if spacers:
         table = _without_spacer_rows(table, identified=bool(group or counters))
     rows = _rows_by_sequence(table, name, group)
@@ -65,8 +61,10 @@ def table_sequences(
 
 
 def _numbers_or_none(table: Table, column: str) -> np.ndarray | None:
-    """None for dates and other text."""
-    return None if table.is_text(column) else table.numbers([column])[:, 0]
+    """Times are in seconds. Dates and other text give None."""
+    if table.is_text(column):
+        return None
+    return table.numbers([column])[:, 0] / (ticks_per_second(column) or 1)
 
 
 def _without_spacer_rows(table: Table, identified: bool) -> Table:
@@ -117,10 +115,5 @@ def _check_ungrouped(table: Table) -> None:
 def _counts_rows(table: Table, column: str, rows: dict[str, np.ndarray]) -> bool:
     """Whether a column rises in even steps, as a clock or a row number does."""
     longest = max(rows.values(), key=len)
-    steps = np.diff(
-        pd.to_numeric(
-            table.cells[column].iloc[longest[:1000]].astype(str).str.replace(",", "."),
-            errors="coerce",
-        )
-    )
-    return len(steps) >= 4 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
+    cells = table.cells[column].iloc[longest[:1000]].astype(str).str.replace(",", ".")
+    return bool(rises_evenly(pd.to_numeric(cells, errors="coerce").to_numpy(), least=4))

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sonorant.data.dataset import column_key
 from sonorant.data.melodies import MAX_BYTES, Melody, check_timing, read_melody
 from sonorant.data.notices import listing, notify
 from sonorant.data.recording import Recording, as_recording
+from sonorant.data.text import locate
 from sonorant.data.voices import RATE, Signal
 
 MAX_HOURS = 4
@@ -53,23 +53,17 @@ def read_songs(manifest: str | Path, voice_channel: str | None = None) -> list[S
 
 def _listed_files(path: Path) -> dict[int, dict[str, Path]]:
     """Each line's files, by column."""
-    from sonorant.data.manifests import locate, numbered_lines
-    from sonorant.data.tables import read_table
+    from sonorant.data.listings import read_listing
 
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path}: is over {MAX_BYTES >> 20} MiB, too large for a list of songs")
-    lines = [(number, line.strip('"')) for number, line in numbered_lines(path).items()]
-    if lines and column_key(lines[0][1]) == "path":
-        # In a lone column of words, the table reader cannot tell a header from a title.
-        return {number: {"path": locate(name, path.parent)} for number, name in lines[1:]}
-    cells = read_table(path).cells.rename(columns=column_key)
-    if not cells.columns.isin(_COLUMNS).any():
+    rows = read_listing(path, most_bytes=MAX_BYTES)
+    columns = next(iter(rows.values()), _COLUMNS)
+    if set(_COLUMNS).isdisjoint(columns):
         raise ValueError(f"{path}: needs a header with some of the columns {listing(_COLUMNS)}")
-    if unused := [column for column in cells if column not in _COLUMNS]:
+    if unused := [column for column in columns if column not in _COLUMNS]:
         notify(f"{path}: these columns are not used: {listing(unused)}.")
     return {
         line: {name: locate(row[name], path.parent) for name in _COLUMNS if row.get(name)}
-        for line, row in cells[(cells != "").any(axis=1)].to_dict("index").items()
+        for line, row in rows.items()
     }
 
 

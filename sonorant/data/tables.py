@@ -6,36 +6,24 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from sonorant.data.dataset import column_key
+from sonorant.data.columns import column_key, ticks_per_second
 from sonorant.data.limits import check_room
 from sonorant.data.notices import listing
+from sonorant.data.text import read_text
 
-MAX_BYTES = 2**31
 _HEAD_CHARACTERS = 2**17
 _BYTES_PER_CELL = 150
 _MISSING = ["", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "."]
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+|inf(inity)?)(e[-+]?\d+)?", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
-
-
-def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path}: is over {MAX_BYTES >> 30} GiB; split it or save it as .npy")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ValueError(f"{path}: is not UTF-8 text; save it again as UTF-8")
-    return text
 
 
 @dataclass(frozen=True)
@@ -56,6 +44,14 @@ class Table:
             columns = listing(list(self.cells), 20)
             raise ValueError(f"{self.path}: has no column {name!r}; its columns are {columns}")
         return name if name in matches else matches[0]
+
+    @property
+    def clock(self) -> str | None:
+        """The first column that is named as a time."""
+        return next(filter(ticks_per_second, self.cells), None)
+
+    def without_blank_rows(self) -> "Table":
+        return replace(self, cells=self.cells[(self.cells != "").any(axis=1)])
 
     def rows_without_values(self) -> np.ndarray:
         """Which rows hold nothing but marks for a missing value."""

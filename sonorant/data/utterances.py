@@ -1,8 +1,6 @@
 """Recordings with their speakers and transcripts, and their features."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -10,10 +8,11 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, Int
 
-from sonorant.data.audio import read_audio, sample_rate, to_mono
+from sonorant.data.audio import analysis_rate, read_audio, sample_rate, to_mono
 from sonorant.data.features import AudioFeatures
 from sonorant.data.labels import Label, choose_tier, read_tiers
-from sonorant.data.notices import listing, notify
+from sonorant.data.notices import listing
+from sonorant.data.threads import in_threads
 
 _MOST_OVERRUN_SECONDS = 0.5
 
@@ -112,12 +111,7 @@ class Manifest:
         by_file: dict[Path, list[Utterance]] = {}
         for utterance in self:
             by_file.setdefault(utterance.file, []).append(utterance)
-        rates = {file: sample_rate(file) for file in by_file}
-        rate = features.rate or min(16000, *rates.values())
-        if narrow := [file for file, own in rates.items() if own < rate]:
-            notify(f"Sampled below {rate} Hz, so recognition will suffer: {listing(narrow)}.")
-        elif not features.rate and rate < min(16000, max(rates.values())):
-            notify(f"Analysing all at {rate} Hz, the rate of {min(rates, key=rates.__getitem__)}.")
+        rate = analysis_rate({file: sample_rate(file) for file in by_file}, features.rate)
 
         def analyze(file: Path) -> dict[Utterance, Utterance]:
             signal = to_mono(read_audio(file, rate)[0])
@@ -126,11 +120,6 @@ class Manifest:
 
         done = {old: new for part in in_threads(analyze, by_file) for old, new in part.items()}
         return Manifest(tuple(done[utterance] for utterance in self), replace(features, rate=rate))
-
-
-def in_threads[A, B](function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        yield from pool.map(function, items)
 
 
 def _cut(signal: np.ndarray, rate: int, utterance: Utterance) -> np.ndarray:

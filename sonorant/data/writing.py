@@ -5,11 +5,14 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
+
+_BLOCK_ROWS = 4096
 
 
 def check_free(path: Path, overwrite: bool) -> None:
@@ -40,8 +43,28 @@ def _check_reachable(path: Path) -> None:
         raise NotADirectoryError(f"{path}: cannot be made, because {blocker} is a file")
 
 
-def check_files_free(paths: Iterable[Path], overwrite: bool) -> None:
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def check_folder_free(
+    folder: Path,
+    names: Iterable[str],
+    suffixes: Collection[str],
+    overwrite: bool,
+    inputs: Iterable[Path] = (),
+) -> None:
+    paths = (folder / f"{name}.{suffix}" for name in names for suffix in suffixes)
+    check_files_free(paths, overwrite, inputs)
+
+
+def check_files_free(paths: Iterable[Path], overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Raise unless the files may be written. The `inputs`, and what they hold, never may."""
+    kept = {_identity(path) for path in inputs if path.exists()}
     for path in paths:
+        if kept and path.is_file() and kept & set(map(_identity, [path, *path.resolve().parents])):
+            raise ValueError(f"{path}: is an input, which would be lost; choose another name")
         if path.is_dir():
             raise IsADirectoryError(f"{path}: is a folder, but a file is to be written there")
         _check_reachable(path)
@@ -85,12 +108,32 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if risky else cell
 
 
+@contextmanager
+def _table(path: Path, header: Sequence[str]) -> Iterator[TextIO]:
+    with atomically(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerow(map(as_text, header))
+        yield file
+
+
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write rows as they are; pass the user's own text through `as_text` first."""
-    with atomically(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(map(as_text, header))
-        writer.writerows(rows)
+    with _table(path, header) as file:
+        csv.writer(file, lineterminator="\n").writerows(rows)
+
+
+def write_series(
+    path: Path,
+    times: np.ndarray,
+    columns: Mapping[str, np.ndarray],
+    digits: int = 8,
+    clock: str = "%.12g",
+) -> None:
+    """A table of `time` and columns of numbers, with empty cells for NaN."""
+    line = clock + f",%.{digits}g" * len(columns) + "\n"
+    table = np.column_stack([times.round(7), *columns.values()])
+    with _table(path, ["time", *columns]) as file:
+        for block in np.split(table, range(_BLOCK_ROWS, len(table), _BLOCK_ROWS)):
+            file.write((line * len(block) % tuple(block.ravel().tolist())).replace("nan", ""))
 
 
 def runs(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -30,15 +30,3 @@ def new_key(rng: np.random.Generator) -> PRNGKeyArray:
 
 def keys_like[T](key: PRNGKeyArray, items: dict[str, T]) -> dict[str, PRNGKeyArray]:
     return dict(zip(sorted(items), jax.random.split(key, len(items)), strict=True))
-
-
-def progress_bar(progress: bool | None, **options: Any) -> tqdm:
-    """A bar on standard error; by default only in a terminal or notebook."""
-    return tqdm(disable=None if progress is None else not progress, leave=False, **options)
-
-
-def begin_stage(bar: tqdm, title: str, total: int | None = None) -> None:
-    bar.set_description(title, refresh=False)
-    bar.set_postfix(refresh=False)
-    bar.total = total
-    bar.reset()

@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 from sonorant.data.dataset import Dataset
 from sonorant.data.loading import as_dataset
 from sonorant.data.notices import listing, notify
-from sonorant.inference.driver import AbstractDriver, progress_bar
+from sonorant.data.progress import progress_bar
+from sonorant.inference.driver import AbstractDriver
 from sonorant.inference.guide import Guide
 from sonorant.inference.jobs import Job, run, sharing_programs
 from sonorant.inference.journal import setting

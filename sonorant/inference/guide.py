@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
+from sonorant.data.progress import begin_stage
 from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
-from sonorant.inference.driver import AbstractDriver, begin_stage, new_key
+from sonorant.inference.driver import AbstractDriver, new_key
 from sonorant.inference.journal import iterate
 from sonorant.inference.lanes import heavy_step
 from sonorant.inference.optimizers import VI

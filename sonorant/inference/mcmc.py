@@ -13,11 +13,12 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
+from sonorant.data.progress import begin_stage
 from sonorant.data.scratch import Spool
 from sonorant.distributions.process import Memory
 from sonorant.inference.ascent import Position
 from sonorant.inference.draws import Point, align, check_finite, in_use, observe, starting_point
-from sonorant.inference.driver import AbstractDriver, begin_stage, keys_like, new_key
+from sonorant.inference.driver import AbstractDriver, keys_like, new_key
 from sonorant.inference.journal import iterate
 from sonorant.inference.lanes import heavy_step, repeated
 from sonorant.inference.model import Statistics, reorder_states

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from sonorant.data.progress import begin_stage
 from sonorant.inference.ascent import (
     Climb,
     Estimator,
@@ -20,7 +21,7 @@ from sonorant.inference.ascent import (
     first_position,
     mean_field,
 )
-from sonorant.inference.driver import AbstractDriver, begin_stage
+from sonorant.inference.driver import AbstractDriver
 from sonorant.inference.journal import once
 from sonorant.inference.lanes import repeated
 from sonorant.inference.model import Features

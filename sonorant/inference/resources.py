@@ -1,6 +1,5 @@
 """What a fit may use: memory, devices, and a place for checkpoints."""
 
-import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +8,7 @@ import jax
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.limits import GIGABYTE
+from sonorant.data.threads import cores
 from sonorant.inference.lanes import Capacity
 from sonorant.inference.model import AbstractModel
 from sonorant.inference.parts import check_count, check_positive
@@ -70,7 +70,7 @@ class Resources:
             # Devices must meet their collective operations in one order.
             return Capacity()
         fused = jax.default_backend() != "cpu" if self.lanes is None else self.lanes > 1
-        most = self.lanes or (_MOST_LANES if fused else _cores())
+        most = self.lanes or (_MOST_LANES if fused else cores())
         return Capacity(max(1, min(most, int(self.bytes // bytes_per_run))), fused)
 
 
@@ -82,7 +82,3 @@ def bytes_per_frame(model: AbstractModel, encoding: Encoding) -> int:
 def device_bytes() -> int | None:
     """An accelerator's memory, or None on a CPU."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

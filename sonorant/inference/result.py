@@ -13,8 +13,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sonorant.data.batch import Batch, Packing
+from sonorant.data.columns import column_key
 from sonorant.data.dataframes import dataframes_in
-from sonorant.data.dataset import Dataset, LoadSettings, column_key
+from sonorant.data.dataset import Dataset, LoadSettings
 from sonorant.data.encoding import Encoding
 from sonorant.data.loading import as_dataset
 from sonorant.inference import prediction

@@ -7,9 +7,10 @@ import numpy as np
 from jaxtyping import Float, Int
 from tqdm.auto import tqdm
 
+from sonorant.data.progress import begin_stage
 from sonorant.distributions.process import Memory
 from sonorant.inference.ascent import Climb, Position, estimate, estimate_for, mean_field
-from sonorant.inference.driver import AbstractDriver, begin_stage
+from sonorant.inference.driver import AbstractDriver
 from sonorant.inference.journal import iterate, once
 from sonorant.inference.lanes import heavy_step
 from sonorant.inference.model import Features, Statistics

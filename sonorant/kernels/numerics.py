@@ -11,6 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 LOG_2PI = math.log(2 * math.pi)
+# A normal 90% interval reaches this many standard deviations to either side.
+INTERVAL_90 = 1.6449
 
 
 def matmul(left: Array, right: Array) -> Array:

@@ -28,7 +28,9 @@ def identity(size: int) -> np.ndarray:
 
 
 def diagonal(matrix: Array) -> Array:
-    return jnp.stack([matrix[..., i, i, :] for i in range(matrix.shape[-2])], -2)
+    size = matrix.shape[-2]
+    flat = matrix.reshape(*matrix.shape[:-3], size * size, -1)
+    return lax.slice_in_dim(flat, 0, None, size + 1, flat.ndim - 2)
 
 
 def outer(left: Array, right: Array) -> Array:
@@ -42,7 +44,7 @@ def product(left: Array, right: Array) -> Array:
     # Left to itself, XLA fuses the operands' own work into every term, and stops vectorising.
     if left.size > 16:
         left, right = lax.optimization_barrier((left, right))
-    terms = (outer(left[..., :, k, :], right[..., k, :, :]) for k in range(inner))
+    terms = map(jnp.multiply, jnp.split(left, inner, -2), jnp.split(right, inner, -3))
     return lax.optimization_barrier(functools.reduce(jnp.add, terms))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from sonorant.data.notices import SonorantWarning
 from sonorant.inference.fitting import fit
@@ -15,7 +15,7 @@ from sonorant.kernels.numerics import LOG_2PI
 
 type Frames = Float[np.ndarray, "frames features"]
 
-_BLOCK_ELEMENTS = 2**19
+_BLOCK_ELEMENTS = 2**17
 
 
 class Conditional(NamedTuple):
@@ -78,72 +78,117 @@ class FactorDensity(NamedTuple):
     def log_density(self, frames: Frames) -> Float[np.ndarray, " frames"]:
         """Of each frame's observed values."""
         result = np.empty(len(frames))
-        for rows, _, joint, _, _ in self._infer(frames):
-            result[rows] = _normalize(joint)[0]
+        for rows, _, found in self._infer(frames):
+            result[rows] = found.log_density
         return result
 
     def condition(self, frames: Frames) -> Conditional:
         """Each component's probability, and its estimate of the missing values."""
         shape = len(frames), *self.centers.shape
-        whole = Conditional(*(np.empty(shape[:axes]) for axes in (1, 2, 3, 3)))
-        for rows, part in self._conditionals(frames):
-            for target, values in zip(whole, part, strict=True):
-                target[rows] = values
+        whole = Conditional(*(np.zeros(shape[:axes]) for axes in (1, 2, 3, 3)))
+        whole.means[:] = np.asarray(frames)[:, None]
+        for rows, given, found in self._infer(frames):
+            whole.log_density[rows], whole.responsibilities[rows] = found[0], found.shares.T
+            places = np.ix_(rows, np.arange(len(self.weights)), given.missing)
+            whole.means[places] = given.estimates(found).transpose(2, 0, 1) + given.missing_origin
+            whole.variances[places] = given.variances
         return whole
 
     def fill(self, frames: Frames) -> Filled:
         """The frames with missing values estimated, and the standard deviation of each."""
-        mean, variance = np.empty((2, *np.shape(frames)))
-        for rows, part in self._conditionals(frames):
-            mean[rows], variance[rows] = part.moments()
-        missing = np.isnan(frames)
-        return Filled(np.where(missing, mean, frames), np.where(missing, np.sqrt(variance), 0))
+        mean, sd = np.array(frames, float), np.zeros(np.shape(frames))
+        for rows, given, found in self._infer(frames, only_gaps=True):
+            places, estimates = np.ix_(rows, given.missing), given.estimates(found)
+            average = np.einsum("cn,cfn->fn", found.shares, estimates)
+            squares = np.einsum("cn,cfn->fn", found.shares, np.square(estimates, out=estimates))
+            between = np.maximum(squares - average**2, 0).T
+            mean[places] = average.T + given.missing_origin
+            sd[places] = np.sqrt(between + found.shares.T @ given.variances)
+        return Filled(mean, sd)
 
     def force(self, frames: Frames) -> Frames:
         """The gradient of `log_density`: the pull towards more probable frames."""
         frames, result = np.asarray(frames), np.zeros(np.shape(frames))
-        for rows, seen, joint, factors, _ in self._infer(frames):
-            expected = self.centers[:, None] + factors @ self.loadings.mT
-            pulls = np.where(seen, (expected - frames[rows]) / self.noise[:, None], 0)
-            result[rows] = np.einsum("nc,cnf->nf", _normalize(joint)[1], pulls)
+        for rows, given, found in self._infer(frames):
+            expected = self.centers[..., None] + self.loadings @ given.root @ found.white[:, 1:]
+            pulls = (expected - frames[rows].T) / self.noise[..., None]
+            result[rows] = np.where(given.missing, 0, np.einsum("cn,cfn->nf", found.shares, pulls))
         return result
 
-    def _conditionals(self, frames: Frames) -> Iterator[tuple[np.ndarray, Conditional]]:
-        frames = np.asarray(frames)
-        for rows, seen, joint, factors, covariance in self._infer(frames):
-            means = (self.centers[:, None] + factors @ self.loadings.mT).swapaxes(0, 1)
-            means[..., seen] = frames[rows][:, None, seen]
-            variances = ((self.loadings @ covariance * self.loadings).sum(-1) + self.noise) * ~seen
-            spread = np.broadcast_to(variances, means.shape)
-            yield rows, Conditional(*_normalize(joint), means, spread)
-
-    def _infer(self, frames: Frames) -> Iterator[tuple[np.ndarray, ...]]:
-        """For blocks of frames that lack the same values: their rows, the features that they have,
-        log p(frame, component), and the factors' means and covariances by component.
-        """
+    def _infer(
+        self, frames: Frames, only_gaps: bool = False
+    ) -> Iterator[tuple[np.ndarray, "_Given", "_Inferred"]]:
+        """Blocks of frames that lack the same values, with their rows."""
         frames, features = np.asarray(frames, float), self.centers.shape[1]
         if frames.ndim != 2 or frames.shape[1] != features:
             raise ValueError(f"frames must have shape (frames, {features}), not {frames.shape}")
         if np.isinf(frames).any():
             raise ValueError("a value is infinite; write NaN for a missing value")
-        packed = np.ascontiguousarray(np.packbits(np.isnan(frames), axis=1))
-        kinds = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_inverse=True)[1]
-        order, size = np.argsort(kinds, kind="stable"), 1 + _BLOCK_ELEMENTS // self.centers.size
-        for group in np.split(order, np.cumsum(np.bincount(kinds)))[:-1]:
-            example = frames[group[0]]
-            seen = ~np.isnan(example)
-            loadings, noise = self.loadings[:, seen], self.noise[:, seen]
-            gains = loadings / noise[..., None]
-            covariance = np.linalg.inv(np.eye(loadings.shape[-1]) + loadings.mT @ gains)
-            volume = np.linalg.slogdet(covariance)[1] - (np.log(noise) + LOG_2PI).sum(1)
-            for rows in np.split(group, range(size, len(group), size)):
-                offsets = frames[rows][:, seen] - self.centers[:, None, seen]
-                pulls = offsets @ gains
-                factors = pulls @ covariance
-                distance = (offsets**2 @ (1 / noise[..., None]))[..., 0]
-                distance -= np.einsum("cnk,cnk->cn", pulls, factors)
-                joint = np.log(self.weights) + (volume - distance.T) / 2
-                yield rows, seen, joint, factors, covariance
+        size = max(64, _BLOCK_ELEMENTS // self.loadings[:, 0].size)
+        for group in _by_pattern(np.isnan(frames)):
+            missing = np.isnan(frames[group[0]])
+            if missing.any() or not only_gaps:
+                given = _Given(self, missing)
+                for rows in np.split(group, range(size, len(group), size)):
+                    yield rows, given, given.infer(frames[rows])
+
+
+def _by_pattern(missing: Bool[np.ndarray, "frames features"]) -> list[np.ndarray]:
+    """The rows that share each pattern."""
+    if (missing == missing[:1]).all():
+        return [np.arange(len(missing))][: len(missing)]
+    packed = np.ascontiguousarray(np.packbits(missing, axis=1))
+    kinds = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_inverse=True)[1]
+    return np.split(np.argsort(kinds, kind="stable"), np.cumsum(np.bincount(kinds)))[:-1]
+
+
+class _Inferred(NamedTuple):
+    """`white` is a one, and then the factors' posterior means in units of their spread."""
+
+    log_density: Float[np.ndarray, " frames"]
+    shares: Float[np.ndarray, "components frames"]
+    white: Float[np.ndarray, "components 1+factors frames"]
+
+
+class _Given:
+    """The density given all features but the `missing`, as matrices that serve all components at
+    once. Values count from the mixture's mean, so that their squares lose no digits.
+    """
+
+    def __init__(self, density: FactorDensity, missing: Bool[np.ndarray, " features"]) -> None:
+        origin, self.missing, self.seen = density.weights @ density.centers, missing, ~missing
+        self.origin, self.missing_origin = origin[self.seen], origin[missing]
+        centers, loadings, noise = density.centers - origin, density.loadings, density.noise
+        offsets, precisions = centers[:, self.seen], 1 / noise[:, self.seen]
+        gains = loadings[:, self.seen].mT * precisions[:, None]
+        information = np.eye(loadings.shape[-1]) + gains @ loadings[:, self.seen]
+        self.root = np.linalg.inv(np.linalg.cholesky(information)).mT
+        gains = self.root.mT @ gains
+        whitener = np.concatenate([-gains @ offsets[..., None], gains], -1)
+        one = np.broadcast_to(np.eye(1, whitener.shape[-1]), (len(gains), 1, whitener.shape[-1]))
+        self.whitener = np.concatenate([one, whitener], 1)
+        constant = np.log(density.weights) + np.log(self.root.diagonal(0, 1, 2)).sum(1)
+        constant += (np.log(precisions) - LOG_2PI - precisions * offsets**2).sum(1) / 2
+        self.coefficients = np.column_stack([constant, precisions * offsets, -precisions / 2])
+        spreads = loadings[:, missing] @ self.root
+        self.readout = np.concatenate([centers[:, missing, None], spreads], -1)
+        self.variances = (spreads**2).sum(-1) + noise[:, missing]
+
+    def infer(self, frames: Frames) -> _Inferred:
+        values = (frames[:, self.seen] - self.origin).T
+        basis = np.vstack([np.ones(len(frames)), values, values**2])
+        white = self.whitener.reshape(-1, len(values) + 1) @ basis[: len(values) + 1]
+        white = white.reshape(len(self.whitener), -1, len(frames))
+        joint = self.coefficients @ basis + np.einsum("ckn,ckn->cn", white[:, 1:], white[:, 1:]) / 2
+        peak = joint.max(0)
+        # The floor keeps clear of subnormal numbers, which are slow.
+        shares = np.exp(np.maximum(joint - peak, -300))
+        total = shares.sum(0)
+        return _Inferred(peak + np.log(total), shares / total, white)
+
+    def estimates(self, found: _Inferred) -> Float[np.ndarray, "components missing frames"]:
+        """Each component's mean of the missing values, less `missing_origin`."""
+        return self.readout @ found.white
 
 
 def rough_density(
@@ -157,11 +202,3 @@ def rough_density(
             model, frames, seed=seed, progress=False, max_iterations=iterations, restarts=1
         )
     return FactorDensity.of(result)
-
-
-def _normalize(joint: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The log of each row's total, and the shares of it."""
-    peak = joint.max(1, keepdims=True)
-    shares = np.exp(joint - peak)
-    total = shares.sum(1, keepdims=True)
-    return (peak + np.log(total))[:, 0], shares / total

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sonorant.data.synthetic import FIVE_STATES
-from sonorant.data.writing import atomically
 from sonorant.inference import Fit, fit
 from sonorant.models import Gaussian, GaussianHMM, StickBreakingHMM
-from sonorant.plots.hinton import transition_diagram
+from sonorant.plots.saving import save_png
+from sonorant.plots.squares import transition_diagram
 from sonorant.plots.states import states_over_signal
 
 _ALLOWED = 20
@@ -23,9 +23,8 @@ def run_demo(folder: Path) -> list[tuple[str, int, float]]:
         "Classical HMM": fit(GaussianHMM(_ALLOWED, Gaussian("diagonal")), train, "em", restarts=1),
         "Stick-breaking HMM": fit(StickBreakingHMM(_ALLOWED), train, "vi"),
     }
-    for name, figure in (("hinton", _diagrams(fits)), ("states", _segmentations(fits, test))):
-        with atomically(folder / f"{name}.png") as draft:
-            figure.savefig(draft, format="png", dpi=130)
+    save_png(_diagrams(fits), folder / "hinton.png")
+    save_png(_segmentations(fits, test), folder / "states.png")
     frames = sum(map(len, test))
     return [(name, one.states_used, one.score(test).sum() / frames) for name, one in fits.items()]
 

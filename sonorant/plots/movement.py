@@ -7,8 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sonorant.data.est import Track
-from sonorant.data.writing import atomically
-from sonorant.speech.articulation.inversion import INTERVAL_90, Movement
+from sonorant.kernels.numerics import INTERVAL_90
+from sonorant.plots.saving import save_png
+from sonorant.speech.articulation.inversion import Movement
 
 _MOST_SECONDS, _MOST_PANELS = 20.0, 32
 
@@ -44,5 +45,4 @@ def write_picture(path: Path, movement: Movement, truth: Track | None = None) ->
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
     figure.suptitle(movement.name, x=0.01, ha="left", parse_math=False)
     figure.supxlabel("time (s)")
-    with atomically(path) as draft:
-        figure.savefig(draft, format="png", dpi=120)
+    save_png(figure, path)

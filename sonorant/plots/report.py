@@ -19,7 +19,7 @@ from sonorant.inference.draws import in_use
 from sonorant.inference.parts import to_spec
 from sonorant.plots import checks, states
 from sonorant.plots.graph import transition_graph
-from sonorant.plots.hinton import transition_diagram
+from sonorant.plots.squares import transition_diagram
 
 _SIMULATED_VALUES = 20_000_000
 _MOST_STATE_ROWS = 60

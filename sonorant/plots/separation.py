@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from sonorant.data.melodies import UNVOICED
 from sonorant.data.recording import as_recording
 from sonorant.data.spectra import ShortTime, mean_power
-from sonorant.data.writing import atomically
+from sonorant.plots.saving import save_png
 from sonorant.speech.separation.files import Written
 from sonorant.speech.separation.separator import Separation
 
@@ -49,5 +49,4 @@ def separated_song(axes: Sequence[Axes], result: Separation | Written, start: fl
 def write_picture(path: Path, result: Separation | Written) -> None:
     figure = Figure(figsize=(12, 8), layout="constrained")
     separated_song(figure.subplots(3, sharex=True), result)
-    with atomically(path) as draft:
-        figure.savefig(draft, format="png", dpi=120)
+    save_png(figure, path)

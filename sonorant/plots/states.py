@@ -9,6 +9,7 @@ from sonorant.data.dataset import Dataset
 from sonorant.data.segments import frame_times
 from sonorant.data.writing import runs
 from sonorant.inference import Fit
+from sonorant.kernels.numerics import INTERVAL_90
 
 _MOST_FRAMES = 1500
 _MOST_LINES = 6
@@ -71,7 +72,10 @@ def trajectories(axes: Axes, fit: Fit, data: Dataset | None = None, index: int =
     one = fit.load(data)[[index]]
     means, covariances = (part[: _MOST_FRAMES // 5] for part in fit.trajectories(one)[0])
     for dimension in range(min(4, means.shape[1])):
-        mean, reach = means[:, dimension], 1.645 * np.sqrt(covariances[:, dimension, dimension])
+        mean, reach = (
+            means[:, dimension],
+            INTERVAL_90 * np.sqrt(covariances[:, dimension, dimension]),
+        )
         axes.plot(mean, linewidth=1, label=f"x{dimension}")
         axes.fill_between(np.arange(len(mean)), mean - reach, mean + reach, alpha=0.3, linewidth=0)
     axes.set(xlabel="frame", ylabel="continuous state")

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sonorant.data.audio import to_mono
-from sonorant.data.writing import atomically
 from sonorant.models.tube.result import Analysis
+from sonorant.plots.saving import save_png
 
 _MOST_SECONDS = 20.0
 _FORMANT_COLOURS = {"f1": "#d55e00", "f2": "#009e73", "f3": "#cc79a7"}
@@ -73,5 +73,4 @@ def write_picture(path: Path, analysis: Analysis) -> None:
     above, below = figure.subplots(2, sharex=True, height_ratios=[2, 1])
     spectrogram(above, analysis)
     pitch_track(below, analysis)
-    with atomically(path) as draft:
-        figure.savefig(draft, format="png", dpi=120)
+    save_png(figure, path)

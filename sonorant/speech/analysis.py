@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sonorant.data.recording import as_recording, as_recordings
-from sonorant.data.writing import atomically, write_csv
+from sonorant.data.writing import atomically, write_series
 from sonorant.models.tube.model import AcousticTube
 from sonorant.models.tube.result import Analysis
 
@@ -33,12 +33,8 @@ def analysis_of(
 
 def write_table(path: Path, analysis: Analysis) -> None:
     """A CSV file of every column, with empty cells for NaN."""
-    times, *others = analysis.columns.values()
-    rows = (
-        [f"{time:.2f}", *("" if cell != cell else f"{cell:.6g}" for cell in cells.tolist())]
-        for time, cells in zip(times, np.stack(others, 1), strict=True)
-    )
-    write_csv(path, list(analysis.columns), rows)
+    columns = dict(analysis.columns)
+    write_series(path, columns.pop("time"), columns, digits=6, clock="%.2f")
 
 
 def write_pitch_tier(path: Path, analysis: Analysis) -> None:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sonorant.data.notices import listing, notify
+from sonorant.data.progress import progress_bar
 from sonorant.inference.checkpoint import discard
 from sonorant.inference.comparison import Comparison, rank
-from sonorant.inference.driver import progress_bar
 from sonorant.inference.fitting import run_all
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit

@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sonorant.data.dataset import column_key
+from sonorant.data.columns import column_key
 from sonorant.data.notices import listing
-from sonorant.data.tables import read_text
+from sonorant.data.text import read_text
 from sonorant.inference.fitting import DRIVERS, choose_driver
 from sonorant.inference.model import AbstractModel
 from sonorant.inference.parts import check_count

@@ -28,6 +28,10 @@ class Evidence(NamedTuple):
     def orders(self) -> Array:
         return spectrum.harmonic_orders(*self.value.magnitude.shape)
 
+    def with_polarity(self, signs: Float[np.ndarray, " frames"]) -> "Evidence":
+        turned = np.asarray(self.value.phase) + np.float32(np.pi) * (signs < 0)[:, None]
+        return self._replace(value=self.value._replace(phase=jax.device_put(turned)))
+
 
 class Expansion(NamedTuple):
     """The negative log posterior, and the gradient and curvature of the log-likelihood alone."""
@@ -74,17 +78,24 @@ def robust(residual: Array, precision: Array) -> tuple[Array, Array]:
     return count / 2 * jnp.log(total / count), weights
 
 
-def prior_cost(point: Array) -> Array:
+def prior_cost[T: (Array, np.ndarray)](point: T) -> T:
     return (point[..., : spectrum.GAIN] ** 2).sum(-1) / 2
 
 
-def expand(point: Parameters, evidence: Evidence, phase: bool) -> Expansion:
-    slopes = spectrum.voice_slopes(spectrum.natural(point), evidence.f0, evidence.orders)
-    errors, cost, moments = residuals(point, evidence), prior_cost(point), jnp.zeros(())
-    for part in range(1 + phase):
-        own, weights = robust(errors[part], evidence.precision[part])
-        rows = jnp.concatenate([slopes[part], errors[part][:, None]], 1) * weights[:, None] ** 0.5
-        cost, moments = cost + own, moments + einsum("fph,fqh->fpq", rows, rows)
+def expand(point: Parameters, evidence: Evidence, phase: Array | bool) -> Expansion:
+    """Without `phase`, only the magnitudes count."""
+
+    def terms(part: int) -> tuple[Array, Array]:
+        slopes = spectrum.voice_slopes(spectrum.natural(point), evidence.f0, evidence.orders)[part]
+        errors = residuals(point, evidence)[part]
+        cost, weights = robust(errors, evidence.precision[part])
+        rows = jnp.concatenate([slopes, errors[:, None]], 1) * weights[:, None] ** 0.5
+        return cost, einsum("fph,fqh->fpq", rows, rows)
+
+    cost, moments = jax.lax.cond(
+        phase, lambda *sums: tuple(map(jnp.add, sums, terms(1))), lambda *sums: sums, *terms(0)
+    )
+    cost += prior_cost(point)
     root = jnp.asarray(PRIOR_ROOT)
     curvature = einsum("pi,fpq,qj->fij", root, moments[:, :SIZE, :SIZE], root)
     return Expansion(point, cost, matmul(moments[:, SIZE, :SIZE], root), curvature)
@@ -97,8 +108,12 @@ def solve(
     return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), right)
 
 
+@jax.jit
 def descend(start: Parameters, evidence: Evidence, steps: int, phase: bool) -> Expansion:
-    """Levenberg-Marquardt. A step that would raise a frame's cost is not taken."""
+    """Levenberg-Marquardt. A step that would raise a frame's cost is not taken.
+
+    It is slow to compile, so stages call this one program, and do not trace it into their own.
+    """
 
     def step(_: int, state: tuple[Expansion, Array]) -> tuple[Expansion, Array]:
         here, damping = state

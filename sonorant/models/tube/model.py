@@ -10,24 +10,27 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
-from numpyro.infer import Predictive
 
 from sonorant.data.notices import listing
 from sonorant.data.recording import Recording, as_recordings
 from sonorant.inference.model import AbstractStagedModel
 from sonorant.inference.parts import check_count, check_positive
-from sonorant.models.tube import checking, export, program, stages, synthesis
-from sonorant.models.tube.program import Frames
+from sonorant.models.tube import stages, synthesis
 from sonorant.models.tube.result import Analysis
 from sonorant.models.tube.spectrum import CEILING
 from sonorant.models.tube.tape import FRAME_RATE, take
+
+# The staged fit needs no NumPyro, so the modules that do are imported on use.
+if TYPE_CHECKING:
+    from sonorant.models.tube.checking import Check
+    from sonorant.models.tube.program import Frames
 
 _PITCH_LIMITS = 30, 1500
 
@@ -39,7 +42,7 @@ class TubeFit(Sequence[Analysis]):
     model: "AcousticTube"
     method: str
     analyses: tuple[Analysis, ...]
-    checks: tuple[checking.Check, ...] = ()
+    checks: tuple["Check", ...] = ()
 
     def __getitem__(self, index: Any) -> Any:
         return self.analyses[index]
@@ -53,6 +56,8 @@ class TubeFit(Sequence[Analysis]):
 
     def to_arviz(self, index: int = 0, draws: int = 1000, seed: int = 0) -> Any:
         """The posterior for one recording. Only the staged fit draws anew, `draws` times."""
+        from sonorant.models.tube import export
+
         if self.checks:
             return export.sampled_tree(self.checks[index])
         return export.staged_tree(self.analyses[index], draws, seed)
@@ -68,7 +73,7 @@ class AcousticTube(AbstractStagedModel):
     """Pitch, voicing, glottal source and vocal tract. The pitch range is in Hz."""
 
     name: ClassVar[str] = "acoustic-tube"
-    methods: ClassVar[tuple[str, ...]] = ("staged", *checking.METHODS)
+    methods: ClassVar[tuple[str, ...]] = ("staged", "nuts", "guide")
     min_pitch: float = 55.0
     max_pitch: float = 500.0
 
@@ -86,8 +91,10 @@ class AcousticTube(AbstractStagedModel):
     def harmonics(self) -> int:
         return stages.harmonic_count(self.min_pitch)
 
-    def __call__(self, frames: Frames) -> None:
+    def __call__(self, frames: "Frames") -> None:
         """The NumPyro program. Its site "samples" is 30 ms at 12 kHz around each of the times."""
+        from sonorant.models.tube import program
+
         program.tube(frames, self.min_pitch, self.max_pitch, self.harmonics)
 
     def analyze(
@@ -98,6 +105,8 @@ class AcousticTube(AbstractStagedModel):
 
     def fit_in_stages(self, data: Any, method: str | None, seed: int, **settings: Any) -> TubeFit:
         """`data` is what `as_recordings` takes, with the setting `rate` for bare arrays."""
+        from sonorant.models.tube import checking
+
         method = method or self.methods[0]
         if method not in self.methods:
             raise ValueError(
@@ -128,10 +137,14 @@ class AcousticTube(AbstractStagedModel):
 
         The program leaves each frame's delay free. Here one running phase joins the frames.
         """
+        from sonorant.models.tube import program
+
         check_positive("seconds", seconds)
         count = int(np.ceil(seconds * FRAME_RATE))
         with jax.enable_x64(False):
-            drawn = _draw(self, jax.random.key(seed), Frames(jnp.arange(count) / FRAME_RATE))
+            drawn = _draw(
+                self, jax.random.key(seed), program.Frames(jnp.arange(count) / FRAME_RATE)
+            )
         sites = {name: np.asarray(values)[0] for name, values in drawn.items()}
         f0, voiced = sites["f0"], sites["voiced"]
         carrier, sign = synthesis.running_carrier(f0, voiced), 2 * sites["positive"] - 1
@@ -150,5 +163,7 @@ class AcousticTube(AbstractStagedModel):
 
 
 @eqx.filter_jit
-def _draw(model: AcousticTube, key: PRNGKeyArray, frames: Frames) -> dict[str, Array]:
+def _draw(model: AcousticTube, key: PRNGKeyArray, frames: "Frames") -> dict[str, Array]:
+    from numpyro.infer import Predictive
+
     return Predictive(model, num_samples=1)(key, frames)

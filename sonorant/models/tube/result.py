@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Complex, Float
 
 from sonorant.data.recording import Recording
+from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.tube import spectrum
 from sonorant.models.tube.background import FREQUENCIES, Channel
 from sonorant.models.tube.smoothing import ENVELOPE_FREQUENCIES
@@ -17,8 +18,6 @@ from sonorant.models.tube.tape import FRAME_RATE
 if TYPE_CHECKING:
     import pandas as pd
 
-# Half the width of a normal 90% interval.
-INTERVAL_SDS = 1.645
 _DECIBELS = 20 / np.log(10)
 _REPORTED_FORMANTS = 4
 # A glottal quantity is left empty if the polarity is in doubt, or the prior's spread remains.
@@ -168,7 +167,7 @@ class Analysis:
         middles, bounds = {}, {}
         for name, value, where, known in entries:
             reach, most = (
-                np.exp(INTERVAL_SDS * sd[:, where]),
+                np.exp(INTERVAL_90 * sd[:, where]),
                 1 if name == "open_quotient" else None,
             )
             value = np.where(known, value, np.nan)

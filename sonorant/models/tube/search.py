@@ -62,39 +62,49 @@ def _template_costs(evidence: Evidence, envelopes: Array) -> Float[Array, "frame
     return costs
 
 
-def with_fitted_gain(point: Parameters, evidence: Evidence) -> Parameters:
+@jax.jit
+def _with_fitted_gain(point: Parameters, evidence: Evidence) -> Parameters:
     weights = evidence.precision.magnitude
     errors = laplace.residuals(point, evidence).magnitude
     return point.at[:, GAIN].add((weights * errors).sum(1) / (weights.sum(1) + 1e-9))
 
 
-def _length_cost(points: Parameters, f0: Array) -> Array:
+def _fit_magnitudes(start: Parameters, evidence: Evidence, steps: int) -> laplace.Expansion:
+    return laplace.descend(_with_fitted_gain(start, evidence), evidence, steps, False)
+
+
+def _length_cost(points: np.ndarray, f0: np.ndarray) -> np.ndarray:
     """Higher voices tend to have shorter tracts. The tails are heavy, as singers break the rule."""
-    excess = (spectrum.natural(points) - spectrum.PRIOR_MEAN[None])[:, 2:5].mean(1)
-    expected = 0.22 * jnp.log(f0.clip(100, 280) / 155)
-    return 6 * jnp.log1p(((excess - expected) / 0.12) ** 2)
+    excess = points @ spectrum.PRIOR_ROOT[2:5].mean(0)
+    expected = 0.22 * np.log(f0.clip(100, 280) / 155)
+    return 6 * np.log1p(((excess - expected) / 0.12) ** 2)
 
 
 @jax.jit
-def candidates(evidence: Evidence, codebook: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Distinct modes of the magnitudes' posterior, and their costs: (frames, candidates, ...)."""
+def _distinct_starts(evidence: Evidence, codebook: tuple[Array, Array]) -> tuple[list, Evidence]:
+    """The best templates that lead to different modes, and the evidence that judges them."""
     points, envelopes = codebook
     precision = evidence.precision.magnitude
     loosened = evidence.precision._replace(magnitude=precision / (1 + precision * _RIPPLE**2))
     evidence = evidence._replace(precision=loosened)
     places = spectrum.natural(points)[:, :3].T / _SAME_MODE[:, None]
 
-    def next_mode(costs: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+    def next_start(costs: Array, _: None) -> tuple[Array, Array]:
         best = costs.argmin(1)
         gaps = [abs(place[None] - place[best, None]) for place in places]
-        mode = laplace.descend(with_fitted_gain(points[best], evidence), evidence, 6, phase=False)
-        return jnp.where(functools.reduce(jnp.maximum, gaps) < 1, jnp.inf, costs), mode[:2]
+        return jnp.where(functools.reduce(jnp.maximum, gaps) < 1, jnp.inf, costs), points[best]
 
     costs = _template_costs(evidence, envelopes) + 2 * laplace.prior_cost(points)[None]
-    modes, cost = jax.lax.scan(next_mode, costs, length=CANDIDATES)[1]
-    priors = laplace.prior_cost(modes) + jax.vmap(_length_cost, (0, None))(modes, evidence.f0)
-    cost += _EXTRA_PRIOR * priors
-    return modes.swapaxes(0, 1), cost.T
+    return list(jax.lax.scan(next_start, costs, length=CANDIDATES)[1]), evidence
+
+
+def candidates(evidence: Evidence, codebook: tuple[Array, Array]) -> tuple[np.ndarray, np.ndarray]:
+    """Distinct modes of the magnitudes' posterior, and their costs: (frames, candidates, ...)."""
+    starts, evidence = _distinct_starts(evidence, codebook)
+    fits = [_fit_magnitudes(start, evidence, 6)[:2] for start in starts]
+    modes, costs = (np.stack(parts, 1) for parts in zip(*fits, strict=True))
+    priors = laplace.prior_cost(modes) + _length_cost(modes, np.asarray(evidence.f0)[:, None])
+    return modes, costs + _EXTRA_PRIOR * priors
 
 
 @jax.jit
@@ -105,13 +115,16 @@ def likeliest_path(formants: Array, costs: Array, starts: Bool[Array, " frames"]
     return hmm_viterbi(jnp.zeros(CANDIDATES), transition, -costs / 2, starts=starts)
 
 
-@jax.jit
 def align(start: Parameters, evidence: Evidence) -> tuple[Array, Float[Array, "frames 2"]]:
     """For positive and negative polarity, the best glottis and delay on a grid, and their score.
 
     The tract follows each trial glottis to first order, so that the magnitudes still fit.
     """
-    here = laplace.descend(with_fitted_gain(start, evidence), evidence, 3, phase=False)
+    return _align(_fit_magnitudes(start, evidence, 3), evidence)
+
+
+@jax.jit
+def _align(here: laplace.Expansion, evidence: Evidence) -> tuple[Array, Array]:
     values, orders = spectrum.natural(here.point), evidence.orders
     errors = laplace.residuals(here.point, evidence)
     weights = laplace.robust(errors.magnitude, evidence.precision.magnitude)[1]
@@ -141,7 +154,7 @@ def align(start: Parameters, evidence: Evidence) -> tuple[Array, Float[Array, "f
     agreement = matmul(sharpness * sine(turns + 0.25), jnp.asarray(np.cos(angles)))
     agreement -= matmul(sharpness * sine(turns), jnp.asarray(np.sin(angles)))
     scores = jnp.stack([fit[..., None] + agreement, fit[..., None] - agreement], 1)
-    scores = scores.reshape(len(start), 2, -1)
+    scores = scores.reshape(len(points), 2, -1)
     glottis, delay = jnp.divmod(scores.argmax(-1), _DELAYS)
     best = jnp.take_along_axis(points, glottis[..., None], 1)
     shift = jnp.asarray(delays)[delay] / spectrum.PRIOR_SD[DELAY]

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from sonorant.kernels.kalman import kalman_smoother
-from sonorant.kernels.linear_gaussian import LinearGaussian
-from sonorant.kernels.numerics import einsum
+from sonorant.kernels import tridiagonal
+from sonorant.kernels.numerics import diagonal, einsum
+from sonorant.kernels.ragged import following
 from sonorant.models.tube import laplace, spectrum
-from sonorant.models.tube.laplace import Evidence
 from sonorant.models.tube.spectrum import GAIN, HAS_PRIOR, PERSISTENCE, SIZE
 
 ENVELOPE_FREQUENCIES = np.arange(50, spectrum.CEILING, 100, dtype=np.float32)
@@ -31,25 +30,26 @@ def smooth_expansions(
     fits: laplace.Expansion, starts: Bool[Array, " frames"]
 ) -> tuple[Array, Array]:
     """Whitened means and covariances. The chain begins afresh wherever `starts` is true."""
-    identity = jnp.eye(SIZE, dtype=fits.point.dtype)
-    # A little ridge keeps directions that a frame says nothing about positive in float32.
-    ridge = 1e-3 + 1e-5 * jnp.diagonal(fits.curvature, axis1=1, axis2=2)
-    root = jnp.linalg.cholesky(FRESH_SHARE * fits.curvature + ridge[..., None] * identity[None])
+    # A little ridge keeps directions that a frame says nothing about positive despite rounding.
+    ridge = 1e-3 + 1e-5 * diagonal(fits.curvature)
     # Gain and delay are carried as offsets from the frame's own mode.
     centre = fits.point * HAS_PRIOR[None]
-    pull = jax.scipy.linalg.solve_triangular(root, fits.gradient[..., None], lower=True)[..., 0]
-    observed = einsum("fij,fi->fj", root, centre) + FRESH_SHARE * pull
-    kept = jnp.where(starts[:, None], 0, PERSISTENCE[None])[..., None] * identity[None]
-    chain = LinearGaussian(
-        0 * identity[0], identity, kept, identity[None] - kept**2, root.mT, identity
-    )
-    result = kalman_smoother(chain, observed)
-    return result.means + fits.point - centre, result.covariances
+    linear = FRESH_SHARE * (einsum("fij,fj->fi", fits.curvature, centre) + fits.gradient)
+    kept = jnp.where(starts[:, None], 0, PERSISTENCE[None]).at[0].set(0).astype(linear.dtype)
+    step, identity = 1 / (1 - kept**2), np.eye(SIZE, dtype=bool)[None]
+    own = (ridge + step + following(kept**2 * step))[..., None] * identity
+    coupling = -following(kept * step)[..., None] * identity
+    chain = FRESH_SHARE * fits.curvature + own, coupling, linear + ridge * centre
+    moments = tridiagonal.solve(tridiagonal.Tridiagonal(*(part[..., None] for part in chain)))
+    return moments.means[..., 0] + fits.point - centre, moments.covariances[..., 0]
 
 
 @jax.jit
 def smooth(fits: laplace.Expansion, starts: Array) -> Smoothed:
-    means, covariances = smooth_expansions(fits, starts)
+    # Sharp harmonics make the chain too ill-conditioned for float32.
+    with jax.enable_x64(True):
+        wide = smooth_expansions(jax.tree.map(lambda part: part.astype(float), fits), starts)
+        means, covariances = (part.astype(np.float32) for part in wide)
     values, root = spectrum.natural(means), jnp.asarray(spectrum.PRIOR_ROOT)
     covariances = einsum("pi,fij,qj->fpq", root, covariances, root)
     grid = jnp.broadcast_to(ENVELOPE_FREQUENCIES[None], (len(means), len(ENVELOPE_FREQUENCIES)))
@@ -58,10 +58,3 @@ def smooth(fits: laplace.Expansion, starts: Array) -> Smoothed:
     variance = (einsum("fpq,fqb->fpb", covariances[:, own, own], slopes) * slopes).sum(1)
     sd = jnp.sqrt(jnp.diagonal(covariances, axis1=1, axis2=2))
     return Smoothed(values, sd, jnp.sqrt(jnp.maximum(variance, 0)))
-
-
-@jax.jit
-def fit_frames(start: Array, evidence: Evidence, polarity: Array) -> laplace.Expansion:
-    turned = evidence.value.phase + np.pi * (polarity < 0)[:, None]
-    evidence = evidence._replace(value=evidence.value._replace(phase=turned))
-    return laplace.descend(start, evidence, 6, phase=True)

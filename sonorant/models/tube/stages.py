@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from sonorant.data.recording import Recording
+from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.tube import background, comb, harmonics, laplace, search, smoothing, spectrum
 from sonorant.models.tube.harmonics import Glide, Harmonics
-from sonorant.models.tube.result import INTERVAL_SDS, Analysis, Pitch, Shape
+from sonorant.models.tube.result import Analysis, Pitch, Shape
 from sonorant.models.tube.spectrum import BANDWIDTHS, FORMANTS
 from sonorant.models.tube.tape import FRAME_RATE, Signal, Tape, batches, in_blocks, take
 from sonorant.models.tube.tracking import track
@@ -61,7 +62,7 @@ def find_pitch(tape: Tape, lowest: float, highest: float) -> Pitch:
 
         glide, error = in_blocks(refine, len(voiced), _BLOCK)
         f0 = glide.f0.clip(lowest, highest)
-        reach = np.exp(INTERVAL_SDS * harmonics.pitch_sd(error, glide.chirp))
+        reach = np.exp(INTERVAL_90 * harmonics.pitch_sd(error, glide.chirp))
         below, above = np.exp(grid.low[voiced]), np.exp(grid.high[voiced])
         low = np.min([glide.f0 / reach, below, f0], 0)
         high = np.max([glide.f0 * reach, above, f0], 0)
@@ -139,7 +140,7 @@ def find_shapes(tape: Tape, pitch: Pitch, lowest: float) -> list[Shape]:
     def weigh(i: np.ndarray) -> tuple[laplace.Evidence, Array]:
         return _weigh(take(found, i), glide.f0[i], take(stacked, owner[i]))
 
-    def propose(i: np.ndarray) -> tuple[Array, ...]:
+    def propose(i: np.ndarray) -> tuple[Any, ...]:
         evidence, powers = weigh(i)
         return *search.candidates(evidence, codebook), powers
 
@@ -154,7 +155,9 @@ def find_shapes(tape: Tape, pitch: Pitch, lowest: float) -> list[Shape]:
 
     def finish(indices: np.ndarray) -> smoothing.Smoothed:
         blocks = indices.reshape(-1, _BLOCK)
-        fits = [smoothing.fit_frames(start[i], weigh(i)[0], signs[i]) for i in blocks]
+        fits = [
+            laplace.descend(start[i], weigh(i)[0].with_polarity(signs[i]), 6, True) for i in blocks
+        ]
         # An index repeats past either end, and must not count again.
         breaks = starts[indices] | (np.diff(indices, prepend=-1) == 0)
         return smoothing.smooth(jax.tree.map(_join, *fits), breaks)

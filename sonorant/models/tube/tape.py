@@ -1,8 +1,6 @@
 """Recordings laid end to end, and work on their frames in blocks of one compiled shape."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sonorant.data.hum import find_hum, remove_hum
 from sonorant.data.recording import Recording
+from sonorant.data.threads import in_threads
 
 FRAME_RATE = 100
 # Silent frames around each recording, so that no window or context reaches a neighbour.
@@ -67,39 +66,27 @@ class Tape:
             place = tape[self.spans[index].start * hop :][: len(samples)]
             np.multiply(samples, np.float32(peak / self.gains[index]), out=place)
 
-        list(_in_threads(lay, range(len(self.recordings))))
+        list(in_threads(lay, range(len(self.recordings))))
         return Signal(tape, rate)
-
-
-def _in_threads[T](function: Callable[[int], T], items: range) -> Iterable[T]:
-    """Blocks are too small for XLA to share among cores, so cores take whole blocks."""
-
-    def single_precision(item: int) -> T:
-        with jax.enable_x64(False):
-            return function(item)
-
-    # The first call compiles, and other threads would only compile the same program beside it.
-    yield single_precision(items[0])
-    if len(items) > 1:
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            for start in range(1, len(items), 256):
-                yield from pool.map(single_precision, items[start : start + 256])
 
 
 def in_blocks(function: Callable[[np.ndarray], Any], count: int, size: int, margin: int = 0) -> Any:
     """Join the results of `function` on `count` items, given `size` indices at a time.
 
     Blocks overlap by a `margin` on each side, whose results are dropped. Indices past either end
-    repeat the nearest item.
+    repeat the nearest item. They are too small for XLA to share among cores, so cores take whole
+    blocks.
     """
     step = size - 2 * margin
 
     def run(start: int) -> Any:
         indices = np.clip(np.arange(size) + start - margin, 0, count - 1)
-        return jax.tree.map(np.asarray, function(indices))
+        # JAX's precision is local to a thread.
+        with jax.enable_x64(False):
+            return jax.tree.map(np.asarray, function(indices))
 
     starts, joined = range(0, count, step), None
-    for start, block in zip(starts, _in_threads(run, starts), strict=True):
+    for start, block in zip(starts, in_threads(run, starts), strict=True):
         if joined is None:
             joined = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), block)
         for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(block), strict=True):

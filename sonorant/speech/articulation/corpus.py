@@ -10,13 +10,14 @@ import numpy as np
 from jaxtyping import Float
 
 from sonorant.data.articulation import read_articulation, read_mview_audio, resample
-from sonorant.data.audio import AUDIO_SUFFIXES
+from sonorant.data.audio import AUDIO_SUFFIXES, analysis_rate
 from sonorant.data.dataset import Dataset, LoadSettings, concatenate
 from sonorant.data.est import Track
 from sonorant.data.features import AudioFeatures
 from sonorant.data.loading import find_files
 from sonorant.data.notices import listing, notify
 from sonorant.data.recording import Recording, as_recording, as_recordings
+from sonorant.data.text import locate
 
 MAX_MINUTES = 60
 FEATURES = AudioFeatures(num_bands=40, num_cepstra=16, deltas=0)
@@ -34,7 +35,7 @@ def recordings_of(audio: Any) -> list[Recording]:
     """Whatever `as_recordings` takes, and MVIEW files that are named themselves."""
     items = [audio] if isinstance(audio, str | os.PathLike) else audio
     if isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike):
-        files = _audio_files(items)
+        files = find_files(items, AUDIO_SUFFIXES)
         recordings = [replace(_open(path), name=name) for name, path in files.items()]
     else:
         recordings = as_recordings(audio)
@@ -42,10 +43,6 @@ def recordings_of(audio: Any) -> list[Recording]:
         if recording.duration > 60 * MAX_MINUTES:
             raise ValueError(f"{recording}: lasts over {MAX_MINUTES} minutes; cut it into parts")
     return recordings
-
-
-def _audio_files(inputs: Sequence[Any]) -> dict[str, Path]:
-    return find_files(inputs, AUDIO_SUFFIXES)
 
 
 def _open(path: Path) -> Recording:
@@ -67,34 +64,31 @@ def read_pairs(source: Any, columns: Sequence[str] | None = None) -> list[Pair]:
     return pairs
 
 
-def measured_tracks(
-    manifest: Path, inputs: Sequence[Path], columns: Sequence[str]
-) -> dict[str, Track]:
+def measured_files(manifest: Path, inputs: Sequence[Path]) -> dict[str, Path]:
     """The articulation that a manifest lists for each recording among the inputs, by its name."""
     files = {audio.resolve(): movement for audio, movement in _manifest_rows(manifest)}
-    listed = {name: files.get(path.resolve()) for name, path in _audio_files(inputs).items()}
+    recordings = find_files(inputs, AUDIO_SUFFIXES)
+    listed = {name: files.get(path.resolve()) for name, path in recordings.items()}
     absent = [name for name, file in listed.items() if file is None]
     if len(absent) == len(listed):
         raise ValueError(f"{manifest}: lists none of the recordings, such as {absent[0]}")
     if absent:
         notify(f"{manifest}: has no movements for {listing(absent)}, which are not scored.")
-    return {name: read_articulation(file, columns) for name, file in listed.items() if file}
+    return {name: file for name, file in listed.items() if file}
 
 
 def _manifest_rows(path: Path) -> list[list[Path]]:
-    from sonorant.data.manifests import locate
-    from sonorant.data.tables import read_table
+    from sonorant.data.listings import read_listing
 
-    table = read_table(path)
-    cells = table.cells[[table.find("path"), table.find("articulation")]]
-    rows = []
-    for line, *names in cells[(cells != "").any(axis=1)].itertuples():
-        rows.append([locate(name, path.parent) for name in names])
-        for column, name, file in zip(cells, names, rows[-1], strict=True):
-            if not file.is_file():
-                cause = f"names {name}, which is not a file" if name else f"has no {column}"
-                raise ValueError(f"{path}: line {line} {cause}")
-    return rows
+    def file(line: int, column: str, name: str) -> Path:
+        if not (found := locate(name, path.parent)).is_file():
+            cause = f"names {name}, which is not a file" if name else f"has no {column}"
+            raise ValueError(f"{path}: line {line} {cause}")
+        return found
+
+    columns = "path", "articulation"
+    rows = read_listing(path, *columns).items()
+    return [[file(line, column, row[column]) for column in columns] for line, row in rows]
 
 
 def cepstra_of(
@@ -108,17 +102,10 @@ def cepstra_of(
     return features.times(len(cepstra), rate), cepstra
 
 
-def report_narrow(recordings: Sequence[Recording], rate: int) -> None:
-    if narrow := [recording for recording in recordings if recording.rate < rate]:
-        notify(f"Sampled below the model's {rate} Hz, so inversion will suffer: {listing(narrow)}.")
-
-
 def align(pairs: Sequence[Pair]) -> tuple[AudioFeatures, list[np.ndarray], Dataset]:
     """The features used, each recording's cepstra, and the positions at the same frames."""
-    rate = min(16000, *(pair.recording.rate for pair in pairs))
+    rate = analysis_rate({pair.recording: pair.recording.rate for pair in pairs}, None)
     features, cepstra, positions = replace(FEATURES, rate=rate), [], []
-    if rate < min(16000, max(pair.recording.rate for pair in pairs)):
-        notify(f"All audio is analysed at {rate} Hz, the lowest rate among the recordings.")
     for pair in pairs:
         _check_clock(pair)
         times, frames = cepstra_of(pair.recording, features)

@@ -8,22 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.articulation import load_articulation, resample, write_articulation
+from sonorant.data.articulation import load_articulation, resample
+from sonorant.data.audio import analysis_rate
 from sonorant.data.est import Track
 from sonorant.data.features import AudioFeatures
+from sonorant.data.writing import check_files_free, write_series
+from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.factor_density import FactorDensity, Filled
 from sonorant.speech.articulation.context import Context
 from sonorant.speech.articulation.corpus import (
     MAX_MINUTES,
     cepstra_of,
     recordings_of,
-    report_narrow,
 )
 from sonorant.speech.articulation.smoothing import Positions, smooth, with_velocities
 from sonorant.speech.articulation.synthesis import render
-
-# A 90% interval reaches this many standard deviations to either side.
-INTERVAL_90 = 1.6449
 
 
 class Movement(NamedTuple):
@@ -44,10 +43,11 @@ class Movement(NamedTuple):
         data = load_articulation(track).with_columns(self.columns, "the model")
         return resample(Track(track.times, data[0], self.columns), self.times)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        check_files_free([Path(path)], overwrite)
         names = [*self.columns, *(f"{name}_sd" for name in self.columns)]
         values = np.hstack([self.mean, self.sd]).T
-        write_articulation(path, self.times, dict(zip(names, values, strict=True)))
+        write_series(Path(path), self.times, dict(zip(names, values, strict=True)))
 
 
 class Accuracy(NamedTuple):
@@ -105,7 +105,7 @@ class Inverter:
     def movements(self, audio: Any) -> Iterator[Movement]:
         """`invert`, one recording at a time."""
         recordings = recordings_of(audio)
-        report_narrow(recordings, self.rate)
+        analysis_rate({recording: recording.rate for recording in recordings}, self.rate)
         for recording in recordings:
             times, cepstra = cepstra_of(recording, self.features)
             mean, sd = follow(self.members, self.context.encode(cepstra))

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sonorant.data.articulation import load_articulation, sensors_of, write_articulation
+from sonorant.data.articulation import load_articulation, sensors_of
 from sonorant.data.dataset import Dataset
+from sonorant.data.threads import in_threads
+from sonorant.data.writing import write_series
 from sonorant.models.factor_density import FactorDensity, Frames, rough_density
 from sonorant.models.factors import MixtureOfFactorAnalyzers
 
@@ -20,6 +22,7 @@ _CLEAN, _SWAPPED, _LOST = 0.97, 0.01, 0.02
 _MOST_FAULTS = 3
 _LEAST_FRAMES, _MOST_FRAMES, _FRAMES_PER_COMPONENT, _MOST_COMPONENTS = 50, 12_000, 500, 10
 _MEMBERS = 4
+_BLOCK_FRAMES = 8192
 _TAIL_WIDTH, _TAIL_SHARE = 2.0, 0.25
 
 
@@ -61,9 +64,16 @@ class Shapes:
         A frame with no value at all stays missing.
         """
         data = load_articulation(articulation).with_columns(self.columns, "the model")
-        return [self._repair(*named) for named in zip(data.names, data, strict=True)]
+        frames = np.concatenate(data.sequences)
+        blocks = np.split(frames, range(_BLOCK_FRAMES, len(frames), _BLOCK_FRAMES))
+        found = [repair[1:] for repair in in_threads(self._repair, blocks)]
+        fields = (
+            np.split(np.concatenate(f), data.lengths.cumsum()[:-1])
+            for f in zip(*found, strict=True)
+        )
+        return list(map(Repair, data.names, *fields))
 
-    def _repair(self, name: str, recorded: Frames) -> Repair:
+    def _repair(self, recorded: Frames) -> Repair:
         frames, count = np.array(recorded, float), len(self.sensors)
         pairs = list(itertools.combinations(range(count), 2))
         sources = np.tile(np.arange(count), (len(frames), 1))
@@ -89,7 +99,7 @@ class Shapes:
         blank = np.isnan(frames).all(1, keepdims=True)
         values, sd = (np.where(blank, np.nan, part) for part in self.density.fill(frames))
         changed = (values != recorded) & ~(np.isnan(values) & np.isnan(recorded))
-        return Repair(name, values, sd, changed, sources, lost, doubt)
+        return Repair("", values, sd, changed, sources, lost, doubt)
 
     def _exchange(self, pair: Sequence[int]) -> np.ndarray:
         order = np.arange(self.sensors.size)
@@ -139,7 +149,7 @@ def learn_shapes(
     count = int(np.clip(len(frames) // _FRAMES_PER_COMPONENT, 1, _MOST_COMPONENTS))
     model = MixtureOfFactorAnalyzers(components or count, sensors.size * 2 // 3)
     for members in (1, _MEMBERS):
-        found = shapes._repair("", frames)
+        found = shapes._repair(frames)
         clean = np.where((found.lost | found.swapped).any(1, keepdims=True), np.nan, frames)
         fits = [rough_density(model, clean, rng, 20) for _ in range(members)]
         shapes = replace(shapes, density=_with_tails(FactorDensity.pool(fits)))
@@ -180,7 +190,7 @@ def write_repairs(folder: Path, data: Dataset, repairs: Sequence[Repair]) -> str
         table: dict[str, np.ndarray] = {}
         for suffix, part in (("", repair.values), ("_sd", repair.sd), ("_changed", repair.changed)):
             table |= {name + suffix: v for name, v in zip(data.feature_names, part.T, strict=True)}
-        write_articulation(folder / f"{repair.name}.csv", np.asarray(times), table)
+        write_series(folder / f"{repair.name}.csv", np.asarray(times), table)
     swapped, lost, changed = np.sum(
         [[part.any(1).sum() for part in (r.swapped, r.lost, r.changed)] for r in repairs], 0
     )

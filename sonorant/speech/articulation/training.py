@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from sonorant.data.clustering import cluster
-from sonorant.data.dataset import Dataset, column_key
+from sonorant.data.columns import column_key
+from sonorant.data.dataset import Dataset
 from sonorant.data.notices import listing, notify
+from sonorant.data.progress import progress_bar
 from sonorant.inference.parts import check_count
+from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.factor_density import rough_density
 from sonorant.models.factors import MixtureOfFactorAnalyzers
 from sonorant.speech.articulation.context import Context
 from sonorant.speech.articulation.corpus import align, read_pairs
-from sonorant.speech.articulation.inversion import INTERVAL_90, Accuracy, Inverter, follow
+from sonorant.speech.articulation.inversion import Accuracy, Inverter, follow
 from sonorant.speech.articulation.smoothing import with_velocities
 
 MAX_COORDINATES = 128
@@ -62,8 +64,7 @@ def train_inversion(
     )
     densities, paths, truths = [], [], []
     samples = _samples(rng, pieces, folds, coordinates)
-    hidden = None if progress is None else not progress
-    for fold, frames in enumerate(tqdm(samples, unit="mixture", disable=hidden, leave=False)):
+    for fold, frames in enumerate(progress_bar(progress, samples, unit="mixture")):
         densities.append(rough_density(model, frames, rng, iterations))
         for index in np.flatnonzero(folds == fold):
             paths.append(follow(densities[-1:], pieces[index][:, : context.size]))

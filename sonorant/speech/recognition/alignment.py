@@ -9,7 +9,7 @@ import numpy as np
 
 from sonorant.data.features import AudioFeatures
 from sonorant.data.utterances import Manifest, Utterance
-from sonorant.data.writing import runs, write_textgrid
+from sonorant.data.writing import check_files_free, runs, write_textgrid
 from sonorant.speech.recognition.decoding import Route
 from sonorant.speech.recognition.networks import Network
 
@@ -22,7 +22,8 @@ class Alignment(NamedTuple):
     words: Tier
     phones: Tier
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        check_files_free([Path(path)], overwrite)
         write_textgrid(Path(path), self._asdict())
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sonorant.data.lexicons import word_key
 from sonorant.data.notices import notify
-from sonorant.data.tables import read_text
+from sonorant.data.text import read_text
 
 START, END = "<s>", "</s>"
 # ARPA files write the logarithm of zero as -99.

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
 from sonorant.data.ivectors import IVectors
 from sonorant.data.manifests import read_manifest
-from sonorant.data.utterances import Manifest, in_threads
+from sonorant.data.progress import progress_bar
+from sonorant.data.threads import in_threads
+from sonorant.data.utterances import Manifest
 from sonorant.speech.recognition import adaptation, language
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.base import (
@@ -120,9 +121,8 @@ class Recognizer(AbstractSearchRecognizer):
             return routes, summary and summary(model.counts(values, [r.states for r in routes]))
 
         groups = manifest.groups("speaker" if decoding.adapt == "speaker" else "utterance")
-        hidden = None if progress is None else not progress
         results = list(
-            tqdm(in_threads(decode, groups), "decoding", len(groups), False, disable=hidden)
+            progress_bar(progress, in_threads(decode, groups), desc="decoding", total=len(groups))
         )
         placed = {
             index: route

@@ -16,6 +16,7 @@ from sonorant.data.features import AudioFeatures
 from sonorant.data.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
 from sonorant.data.manifests import read_manifest
 from sonorant.data.notices import listing, notify
+from sonorant.data.progress import begin_stage, progress_bar
 from sonorant.data.utterances import Manifest
 from sonorant.distributions import Dirichlet
 from sonorant.distributions.diagonal_regression import DiagonalRegression, Terms
@@ -27,7 +28,6 @@ from sonorant.distributions.supervector_mixture import (
     standard_belief,
 )
 from sonorant.inference.ascent import Position, climb, mean_field
-from sonorant.inference.driver import begin_stage, progress_bar
 from sonorant.inference.model import Statistics
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.adaptation import eigenvoices

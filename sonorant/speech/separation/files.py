@@ -84,11 +84,10 @@ def _melody_files(source: Path, recordings: Sequence[Recording]) -> dict[Recordi
 def _check_outputs(
     recordings: Sequence[Recording], folder: Path, suffixes: Sequence[str], overwrite: bool
 ) -> None:
-    inputs = {one.source.resolve() for one in recordings if isinstance(one.source, Path)}
     for recording in recordings:
         if recording.length * recording.channels > MAX_SAMPLES:
             raise ValueError(f"{recording}: is too long for a 4 GiB WAV file; cut it into parts")
-        outputs = [folder / f"{recording.name}{suffix}" for suffix in suffixes]
-        if lost := [path for path in outputs if path.resolve() in inputs]:
-            raise ValueError(f"{lost[0]}: is an input, which would be lost; choose another folder")
-        check_files_free(outputs, overwrite)
+    outputs = (folder / f"{one.name}{suffix}" for one in recordings for suffix in suffixes)
+    check_files_free(
+        outputs, overwrite, (r.source for r in recordings if isinstance(r.source, Path))
+    )

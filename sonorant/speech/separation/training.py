@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from sonorant.data import music
 from sonorant.data.melodies import ACCOMPANIMENT, UNVOICED, Melody, midi
+from sonorant.data.progress import progress_bar
 from sonorant.data.recording import as_recording
 from sonorant.data.songs import Song, read_songs
 from sonorant.data.spectra import ShortTime
@@ -169,7 +170,6 @@ def train_network(
 ) -> tuple[network.Weights, list[float]]:
     """Lower the cross-entropy of the labels by Adam. Gives the weights and each step's loss."""
     import optax
-    from tqdm.auto import trange
 
     schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, steps // 20, steps)
     optimizer = optax.chain(optax.clip_by_global_norm(2), optax.adamw(schedule, weight_decay=0.02))
@@ -182,7 +182,7 @@ def train_network(
 
     state, losses = optimizer.init(weights), []
     batches = _batches(np.random.default_rng(seed), examples)
-    for _ in trange(steps, unit="step", disable=None, leave=False):
+    for _ in progress_bar(None, range(steps), unit="step"):
         weights, state, loss = step(weights, state, *next(batches))
         losses.append(float(loss))
     return jax.device_get(weights), losses

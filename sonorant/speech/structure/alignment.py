@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from tqdm.auto import tqdm
 
+from sonorant.data.progress import progress_bar
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.regression import Regression
 from sonorant.inference.ascent import Position, at_mode, climb
@@ -76,8 +77,7 @@ def event_shares(
     """
     sizes = [max(_LEAST_FRAMES, 1 << (len(s) - 1).bit_length()) for s in sequences]
     shares: dict[int, np.ndarray] = {}
-    hidden = None if progress is None else not progress
-    with jax.enable_x64(True), tqdm(None, "events", len(sizes), False, disable=hidden) as bar:
+    with jax.enable_x64(True), progress_bar(progress, desc="events", total=len(sizes)) as bar:
         for size in sorted(set(sizes)):
             members = (index for index, own in enumerate(sizes) if own == size)
             rows = max(1, _BATCH_FRAMES // size)

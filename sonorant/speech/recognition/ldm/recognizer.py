@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
 from sonorant.data.labels import Label, phone_name
 from sonorant.data.manifests import read_manifest
 from sonorant.data.notices import notify
+from sonorant.data.progress import progress_bar
 from sonorant.data.utterances import Manifest
 from sonorant.speech.recognition.base import (
     AbstractSearchRecognizer,
@@ -136,5 +136,7 @@ class SegmentRecognizer(AbstractSearchRecognizer):
     ) -> list[Route]:
         check_size(manifest, networks, *self.acoustics.log_durations.shape)
         found = self._search(decoding).routes(networks, self._frames(manifest))
-        hidden = None if progress is None else not progress
-        return [route for route, _ in tqdm(found, "decoding", len(manifest), False, disable=hidden)]
+        return [
+            route
+            for route, _ in progress_bar(progress, found, desc="decoding", total=len(manifest))
+        ]

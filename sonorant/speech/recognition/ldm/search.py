@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sonorant.data.utterances import in_threads
+from sonorant.data.threads import in_threads
 from sonorant.kernels import LinearGaussian, kalman_windows, semi_markov_viterbi
 from sonorant.speech.recognition.decoding import Frames, Route, padded
 from sonorant.speech.recognition.ldm.segments import Segments, region_starts

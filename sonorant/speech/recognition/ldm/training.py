@@ -13,9 +13,9 @@ from sonorant.data.labels import Label, phone_name
 from sonorant.data.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
 from sonorant.data.manifests import read_manifest
 from sonorant.data.notices import listing, notify
+from sonorant.data.progress import begin_stage, progress_bar
 from sonorant.data.utterances import Manifest
 from sonorant.inference.ascent import Position, at_mode, climb
-from sonorant.inference.driver import begin_stage, progress_bar
 from sonorant.speech.recognition.base import Source, check_settings
 from sonorant.speech.recognition.language import Bigram, estimate_bigram
 from sonorant.speech.recognition.ldm import estimation

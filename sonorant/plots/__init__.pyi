@@ -1,0 +1,33 @@
+from .checks import (
+    autocorrelation_check,
+    comparison,
+    distribution_check,
+    objective_trace,
+    states_used,
+)
+from .graph import transition_graph
+from .movement import recovered_movement
+from .report import write_report
+from .separation import separated_song
+from .squares import hinton, transition_diagram
+from .states import segmentation, states_over_signal, trajectories
+from .voice import pitch_track, spectrogram
+
+__all__ = [
+    "autocorrelation_check",
+    "comparison",
+    "distribution_check",
+    "hinton",
+    "objective_trace",
+    "pitch_track",
+    "recovered_movement",
+    "segmentation",
+    "separated_song",
+    "spectrogram",
+    "states_over_signal",
+    "states_used",
+    "trajectories",
+    "transition_diagram",
+    "transition_graph",
+    "write_report",
+]
