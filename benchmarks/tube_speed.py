@@ -17,7 +17,7 @@ from speech import RATE
 from sonorant.speech.analysis import analyze
 
 
-def speed(audio):
+def speed(name, audio):
     seconds = sum(map(len, audio)) / RATE
     contenders = {
         "sonorant, pitch only": lambda: len(analyze(audio, RATE, pitch_only=True)),
@@ -27,9 +27,9 @@ def speed(audio):
         "Praat": lambda: list(map(speech.praat, audio)),
         "SwiftF0": lambda: list(map(speech.swift, audio)),
     }
-    header(f"fda, {seconds:.0f} s, warm", "times real time")
-    for name, milliseconds in zip(contenders, race(*contenders.values()), strict=True):
-        row(name, 1000 * seconds / milliseconds)
+    header(f"{name}, {seconds:.0f} s, warm", "times real time")
+    for label, milliseconds in zip(contenders, race(*contenders.values()), strict=True):
+        row(label, 1000 * seconds / milliseconds)
     if "--pyin" in sys.argv:
         row("pYIN, one file", 1000 * len(audio[0]) / RATE / race(lambda: speech.pyin(audio[0]))[0])
     row("sonorant, full", 1000 * seconds / race(lambda: len(analyze(audio, RATE)), rounds=3)[0])
@@ -54,4 +54,7 @@ def hour(audio):
 
 if __name__ == "__main__":
     recordings = [speech.read(path) for path in sorted(corpus("fda").glob("*.wav"))]
-    (hour if "--hour" in sys.argv else speed)(recordings)
+    if "--hour" in sys.argv:
+        sys.exit(hour(recordings))
+    speed("fda", recordings)
+    speed("an4", [speech.read(path) for path in sorted(corpus("an4").rglob("*.flac"))[::30]])

@@ -36,7 +36,7 @@ from sonorant.inference.problem import (
 from sonorant.inference.resources import Resources, bytes_per_frame, device_bytes
 from sonorant.inference.result import Fit
 from sonorant.inference.sharding import to_host
-from sonorant.inference.stream import Stream, in_parts
+from sonorant.inference.stream import SAMPLES_IN_MEMORY, Stream, in_parts
 
 _MOST_VALUES_IN_FLOAT64 = 100_000
 # Below this many frames, padding costs less than compiling for another shape.
@@ -92,8 +92,7 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
     """Run one job, whose restarts and chains take `capacity`, or else all that there is."""
     layout, most_frames = resources.layout, max(1, int(resources.bytes // job.bytes_per_frame))
     streamed = job.driver.streams and job.bytes > resources.bytes
-    if job.bytes > resources.bytes:
-        _check_size(job, streamed, layout.size)
+    needed = _check_size(job, streamed, layout.size) if job.bytes > resources.bytes else 0
     if layout.spans_processes:
         digests = layout.from_each(np.frombuffer(job.digest.encode(), np.uint8))
         if (digests != digests[0]).any():
@@ -122,7 +121,11 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
             )
         return job.driver.run(problem, rng, bar)
 
-    capacity = Capacity() if streamed else capacity or resources.capacity(job.bytes)
+    each = max(needed, resources.bytes / SAMPLES_IN_MEMORY) if streamed else job.bytes
+    capacity = capacity or resources.capacity(each)
+    if streamed and capacity.fused:
+        # Parts differ in shape, so they cannot be lanes. One is read while another is at work.
+        capacity = Capacity(min(capacity.runs, 2))
     with jax.enable_x64(True), setting(CAPACITY, capacity), setting(SCOPE, None), recording:
         outcome, dtype = _in_some_precision(job, attempt)
     units = sum(job.encoding.log_jacobian(frames).sum() for frames in job.data)
@@ -136,13 +139,15 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
     )
 
 
-def _check_size(job: Job, streamed: bool, devices: int) -> None:
+def _check_size(job: Job, streamed: bool, devices: int) -> float:
+    """The bytes that cannot be divided further. It raises if there are not so many."""
     needed, advice = job.bytes / devices, "use em, vi, svi or gibbs, which work in parts"
     if streamed:
         longest = np.bincount(job.model.owners(job.data), job.data.lengths).max()
         unit, needed = "group" if job.model.grouped else "sequence", longest * job.bytes_per_frame
         advice = f"the longest {unit} has {longest:,.0f} frames, so cut it up"
     check_room(needed, "the fit", advice, device_bytes())
+    return needed
 
 
 def _in_some_precision(job: Job, attempt: Any) -> tuple[Outcome, str]:

@@ -26,7 +26,7 @@ from sonorant.inference.optimizers import VI
 from sonorant.inference.parts import check_count
 from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.sharding import to_host
-from sonorant.inference.stream import Stream, added_up
+from sonorant.inference.stream import Stream
 
 _STEPS_PER_CALL = 25
 _VALUES_PER_DRAW = 4000
@@ -213,16 +213,15 @@ def _draw_blocks(
 def _stream_sweeps(
     stream: Stream, references: Spool, thin: int, point: Point, key: PRNGKeyArray
 ) -> tuple[Point, dict[str, Any]]:
-    """One draw, from sweeps that visit the parts in turn."""
+    """One draw, from sweeps over all the parts."""
     outline = stream.outline
+
+    def paths(point: Point, keys: PRNGKeyArray, part: Problem, index: int) -> tuple[Any, Memory]:
+        own = Point(point.blocks, point.memory[index])
+        return eqx.filter_jit(_draw_paths)(part, own, references[index], keys[index + 1])
+
     for keys in jax.random.split(key, (thin, len(references) + 1)):
-        paths = (
-            eqx.filter_jit(_draw_paths)(part, Point(point.blocks, memory), reference, key)
-            for (part, memory), reference, key in zip(
-                stream.parts(point.memory), references, keys[1:], strict=True
-            )
-        )
-        (statistics, record), memories = added_up(paths)
+        (statistics, record), memories = stream.added_up(partial(paths, point, keys))
         record["features"] = eqx.filter_jit(Point.features)(Point(point.blocks, None), outline)
         blocks = eqx.filter_jit(_draw_blocks)(
             outline, stream.pinned, point.blocks, statistics, keys[0]

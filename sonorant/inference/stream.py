@@ -1,8 +1,10 @@
 """Data too large for one batch, visited in parts of a few shapes."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import batched
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
 from sonorant.data.scratch import Spool
 from sonorant.distributions.prior import AbstractPrior
+from sonorant.inference.lanes import side_by_side
 from sonorant.inference.model import AbstractModel, Features, Statistics
 from sonorant.inference.problem import Problem, expected_statistics
 from sonorant.inference.resources import Resources, bytes_per_frame
@@ -21,7 +24,7 @@ from sonorant.inference.sharding import to_host
 
 # Shares of the frames that fit in memory. Small parts are reused from the processor's cache.
 _PARTS_IN_MEMORY = 16
-_SAMPLES_IN_MEMORY = 4
+SAMPLES_IN_MEMORY = 4
 
 
 def divide(
@@ -65,26 +68,6 @@ def in_parts(
     return divide(model, data, most_frames)
 
 
-def added_up(results: Iterable[tuple[Any, Any]]) -> tuple[Any, Spool]:
-    """The sum of the results' first items, and a list on disk of their second."""
-    total, rest = None, Spool()
-    pending: list[tuple[Any, Any]] = []
-
-    def take() -> None:
-        nonlocal total
-        term, other = to_host(pending.pop(0))
-        total = term if total is None else jax.tree.map(np.add, total, term)
-        rest.append(other)
-
-    for result in results:
-        # The device works on one part while the next is read.
-        pending.append(result)
-        if len(pending) > 1:
-            take()
-    take()
-    return total, rest
-
-
 class Stream:
     """A `Problem` whose standardised batches lie in a temporary file, as does its memory."""
 
@@ -116,22 +99,42 @@ class Stream:
         """Each part with its memory; in a random order, given `rng`."""
         count = len(self.batches)
         for index in rng.permutation(count) if rng else range(count):
-            batch = self.outline.layout.place(self.batches[index])
-            yield self.outline.with_batch(batch), memory and memory[index]
+            yield self._part(index), memory and memory[index]
+
+    def _part(self, index: int) -> Problem:
+        return self.outline.with_batch(self.outline.layout.place(self.batches[index]))
+
+    def added_up(self, work: Callable[[Problem, int], tuple[Any, Any]]) -> tuple[Any, Spool]:
+        """`work(part, index)` on every part: the sum of its first results, and a list on disk of
+        its second. Parts share the cores, but are added in order.
+        """
+
+        def task(index: int) -> tuple[Any, Any]:
+            return to_host(work(self._part(index), index))
+
+        total, rest = None, Spool()
+        for some in batched(range(len(self.batches)), _PARTS_IN_MEMORY):
+            for term, other in side_by_side([partial(task, index) for index in some]):
+                total = term if total is None else jax.tree.map(np.add, total, term)
+                rest.append(other)
+        return total, rest
 
     def expected_statistics(
         self, features: Features, memory: Spool | None
     ) -> tuple[Any, Statistics, Spool | None]:
-        results = (expected_statistics(part, features, m) for part, m in self.parts(memory))
-        (value, statistics), memories = added_up((result[:2], result[2]) for result in results)
+        def sweep(part: Problem, index: int) -> tuple[Any, Any]:
+            *sums, after = expected_statistics(part, features, memory and memory[index])
+            return sums, after
+
+        (value, statistics), memories = self.added_up(sweep)
         return value, statistics, memory and memories
 
     def memory_for(self, statistics: Statistics) -> Spool:
-        return Spool(to_host(part.memory_for(statistics)) for part, _ in self.parts(None))
+        return self.added_up(lambda part, _: ((), part.memory_for(statistics)))[1]
 
     def sample(self, rng: np.random.Generator, frames: int | None) -> Problem:
         """About `frames` in random sequences. A very long one gives only a stretch."""
-        frames = min(frames or self.most_frames, max(1, self.most_frames // _SAMPLES_IN_MEMORY))
+        frames = min(frames or self.most_frames, max(1, self.most_frames // SAMPLES_IN_MEMORY))
         order = rng.permutation(len(self.data))
         sizes = np.minimum(self.data.lengths[order], max(2048, frames // min(16, len(order))))
         order = order[: np.searchsorted(sizes.cumsum(), frames) + 1]

@@ -1,19 +1,23 @@
 """What a fitted factor model says about single frames, in closed form and in the data's units."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from sonorant.data.notices import SonorantWarning
+from sonorant.data.threads import in_threads
 from sonorant.inference.fitting import fit
 from sonorant.inference.model import AbstractModel
 from sonorant.inference.result import Fit
 from sonorant.kernels.numerics import LOG_2PI
 
 type Frames = Float[np.ndarray, "frames features"]
+
+type _Use = Callable[[np.ndarray, _Given, _Inferred], None]
 
 _BLOCK_ELEMENTS = 2**17
 
@@ -78,8 +82,11 @@ class FactorDensity(NamedTuple):
     def log_density(self, frames: Frames) -> Float[np.ndarray, " frames"]:
         """Of each frame's observed values."""
         result = np.empty(len(frames))
-        for rows, _, found in self._infer(frames):
+
+        def use(rows: np.ndarray, given: _Given, found: _Inferred) -> None:
             result[rows] = found.log_density
+
+        self._visit(frames, use)
         return result
 
     def condition(self, frames: Frames) -> Conditional:
@@ -87,50 +94,60 @@ class FactorDensity(NamedTuple):
         shape = len(frames), *self.centers.shape
         whole = Conditional(*(np.zeros(shape[:axes]) for axes in (1, 2, 3, 3)))
         whole.means[:] = np.asarray(frames)[:, None]
-        for rows, given, found in self._infer(frames):
+
+        def use(rows: np.ndarray, given: _Given, found: _Inferred) -> None:
             whole.log_density[rows], whole.responsibilities[rows] = found[0], found.shares.T
             places = np.ix_(rows, np.arange(len(self.weights)), given.missing)
             whole.means[places] = given.estimates(found).transpose(2, 0, 1) + given.missing_origin
             whole.variances[places] = given.variances
+
+        self._visit(frames, use)
         return whole
 
     def fill(self, frames: Frames) -> Filled:
         """The frames with missing values estimated, and the standard deviation of each."""
         mean, sd = np.array(frames, float), np.zeros(np.shape(frames))
-        for rows, given, found in self._infer(frames, only_gaps=True):
+
+        def use(rows: np.ndarray, given: _Given, found: _Inferred) -> None:
             places, estimates = np.ix_(rows, given.missing), given.estimates(found)
             average = np.einsum("cn,cfn->fn", found.shares, estimates)
             squares = np.einsum("cn,cfn->fn", found.shares, np.square(estimates, out=estimates))
             between = np.maximum(squares - average**2, 0).T
             mean[places] = average.T + given.missing_origin
             sd[places] = np.sqrt(between + found.shares.T @ given.variances)
+
+        self._visit(frames, use, only_gaps=True)
         return Filled(mean, sd)
 
     def force(self, frames: Frames) -> Frames:
         """The gradient of `log_density`: the pull towards more probable frames."""
         frames, result = np.asarray(frames), np.zeros(np.shape(frames))
-        for rows, given, found in self._infer(frames):
+
+        def use(rows: np.ndarray, given: _Given, found: _Inferred) -> None:
             expected = self.centers[..., None] + self.loadings @ given.root @ found.white[:, 1:]
             pulls = (expected - frames[rows].T) / self.noise[..., None]
             result[rows] = np.where(given.missing, 0, np.einsum("cn,cfn->nf", found.shares, pulls))
+
+        self._visit(frames, use)
         return result
 
-    def _infer(
-        self, frames: Frames, only_gaps: bool = False
-    ) -> Iterator[tuple[np.ndarray, "_Given", "_Inferred"]]:
-        """Blocks of frames that lack the same values, with their rows."""
+    def _visit(self, frames: Frames, use: _Use, only_gaps: bool = False) -> None:
+        """Call `use` on blocks of frames that lack the same values, with their rows."""
         frames, features = np.asarray(frames, float), self.centers.shape[1]
         if frames.ndim != 2 or frames.shape[1] != features:
             raise ValueError(f"frames must have shape (frames, {features}), not {frames.shape}")
         if np.isinf(frames).any():
             raise ValueError("a value is infinite; write NaN for a missing value")
         size = max(64, _BLOCK_ELEMENTS // self.loadings[:, 0].size)
+
+        def block(given: _Given, rows: np.ndarray) -> None:
+            use(rows, given, given.infer(frames[rows]))
+
         for group in _by_pattern(np.isnan(frames)):
             missing = np.isnan(frames[group[0]])
             if missing.any() or not only_gaps:
-                given = _Given(self, missing)
-                for rows in np.split(group, range(size, len(group), size)):
-                    yield rows, given, given.infer(frames[rows])
+                blocks = np.split(group, range(size, len(group), size))
+                list(in_threads(partial(block, _Given(self, missing)), blocks))
 
 
 def _by_pattern(missing: Bool[np.ndarray, "frames features"]) -> list[np.ndarray]:

@@ -14,8 +14,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 from jaxtyping import Array, Bool, Float
 
 from sonorant.kernels.numerics import matmul
@@ -91,6 +89,9 @@ class SourceFilterNMF(eqx.Module):
             raise ValueError("concentration must be at least 1, and rate and floor above 0")
 
     def __call__(self, sources: Sources, frames: int, power: Array | None = None) -> None:
+        import numpyro
+        import numpyro.distributions as dist
+
         prior = dist.Gamma(self.concentration, self.rate)
         factors = Factors(*(
             jnp.asarray(numpyro.sample(name, prior.expand(shape).to_event(2)))

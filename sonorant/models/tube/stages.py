@@ -60,7 +60,7 @@ def find_pitch(tape: Tape, lowest: float, highest: float) -> Pitch:
             frames = signal.windows(voiced[i], size)
             return harmonics.refine(frames, take(start, i), grid.spread[voiced[i]], signal.rate)
 
-        glide, error = in_blocks(refine, len(voiced), _BLOCK)
+        glide, error = in_blocks(refine, len(voiced), 2 * _BLOCK)
         f0 = glide.f0.clip(lowest, highest)
         reach = np.exp(INTERVAL_90 * harmonics.pitch_sd(error, glide.chirp))
         below, above = np.exp(grid.low[voiced]), np.exp(grid.high[voiced])

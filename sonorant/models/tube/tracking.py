@@ -93,7 +93,7 @@ def measure(
     scores, cues, levels = in_blocks(
         lambda frames: _measure(tape.signal.windows(frames, size), windows, grid, weights),
         tape.num_frames,
-        128,
+        320,
     )
     relative = np.zeros((len(levels), 2 * levels.shape[1]), np.float32)
     for span in tape.spans:
@@ -183,4 +183,4 @@ def track(tape: Tape, lowest: float, highest: float) -> Track:
     def smooth(indices: np.ndarray) -> tuple[Array, ...]:
         return rescued_on_demand(_smooth, take(frames, indices), grid, weights)
 
-    return Track(*in_blocks(smooth, tape.num_frames, 512, _MARGIN))
+    return Track(*in_blocks(smooth, tape.num_frames, 384, _MARGIN))

@@ -11,7 +11,6 @@ from jaxtyping import Bool, Float, Int
 
 from sonorant.data.articulation import load_articulation, sensors_of
 from sonorant.data.dataset import Dataset
-from sonorant.data.threads import in_threads
 from sonorant.data.writing import write_series
 from sonorant.models.factor_density import FactorDensity, Frames, rough_density
 from sonorant.models.factors import MixtureOfFactorAnalyzers
@@ -22,7 +21,7 @@ _CLEAN, _SWAPPED, _LOST = 0.97, 0.01, 0.02
 _MOST_FAULTS = 3
 _LEAST_FRAMES, _MOST_FRAMES, _FRAMES_PER_COMPONENT, _MOST_COMPONENTS = 50, 12_000, 500, 10
 _MEMBERS = 4
-_BLOCK_FRAMES = 8192
+_BLOCK_FRAMES = 16_384
 _TAIL_WIDTH, _TAIL_SHARE = 2.0, 0.25
 
 
@@ -66,7 +65,7 @@ class Shapes:
         data = load_articulation(articulation).with_columns(self.columns, "the model")
         frames = np.concatenate(data.sequences)
         blocks = np.split(frames, range(_BLOCK_FRAMES, len(frames), _BLOCK_FRAMES))
-        found = [repair[1:] for repair in in_threads(self._repair, blocks)]
+        found = [self._repair(block)[1:] for block in blocks]
         fields = (
             np.split(np.concatenate(f), data.lengths.cumsum()[:-1])
             for f in zip(*found, strict=True)

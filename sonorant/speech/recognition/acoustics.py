@@ -6,7 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from sonorant.data.writing import runs
 from sonorant.kernels.numerics import LOG_2PI
+
+_BLOCK_FRAMES = 2048
 
 
 class Counts(NamedTuple):
@@ -39,13 +42,20 @@ class Acoustics(NamedTuple):
     ) -> Counts:
         """Each frame counts towards its state, divided among components by their posterior."""
         counts = Counts(np.zeros(self.log_weights.shape), np.zeros(self.means.shape))
-        for values, states in zip(frames, paths, strict=True):
-            if not len(states):
-                continue
+        pairs = [pair for pair in zip(frames, paths, strict=True) if len(pair[1])]
+        if not pairs:
+            return counts
+        all_values, all_states = map(np.concatenate, zip(*pairs, strict=True))
+        order = np.argsort(all_states, kind="stable")
+        for block in np.split(order, range(_BLOCK_FRAMES, len(order), _BLOCK_FRAMES)):
+            values, states = all_values[block], all_states[block]
             variances = self.variances[states]
             misfit = (values[:, None] - self.means[states]) ** 2 / variances + np.log(variances)
             joint = self.log_weights[states] - misfit.sum(-1) / 2
-            shares = np.exp(joint - np.logaddexp.reduce(joint, 1, keepdims=True))
-            np.add.at(counts.occupancy, states, shares)
-            np.add.at(counts.sums, states, shares[..., None] * values[:, None])
+            shares = np.exp(joint - np.logaddexp.reduce(joint, 1, keepdims=True), dtype=float)
+            firsts = runs(states)[0]
+            counts.occupancy[states[firsts]] += np.add.reduceat(shares, firsts)
+            counts.sums[states[firsts]] += np.add.reduceat(
+                shares[..., None] * values[:, None], firsts
+            )
         return counts

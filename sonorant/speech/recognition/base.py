@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -127,7 +128,8 @@ class AbstractSearchRecognizer(AbstractRecognizer):
         decoding, manifest = self._decoding(settings), self.transcribed(manifest)
         check_transcripts(manifest, self.units.lexicon, "the lexicon, or using untrained phones")
         manifest = manifest.analyzed(self.features)
-        networks = [transcript_network(self.units, u.words or ()) for u in manifest]
+        network_of = cache(partial(transcript_network, self.units))
+        networks = [network_of(utterance.words or ()) for utterance in manifest]
         routes = self._routes(manifest, networks, decoding, progress)
         if short := [u.name for u, r in zip(manifest, routes, strict=True) if not len(r.nodes)]:
             notify(f"Not aligned, as too short for its transcript: {listing(short, 20)}.")

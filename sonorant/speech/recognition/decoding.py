@@ -12,7 +12,7 @@ from sonorant.kernels.graph import Graph, GraphPath, graph_viterbi
 from sonorant.kernels.numerics import logsumexp
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.adaptation import Means
-from sonorant.speech.recognition.networks import Network, with_durations
+from sonorant.speech.recognition.networks import Network, padded, with_durations
 
 type Frames = Float[np.ndarray, "frames features"]
 
@@ -40,13 +40,6 @@ class Route(NamedTuple):
         return tuple(filter(None, self.labels))
 
 
-def padded(array: np.ndarray, steps_per_octave: int = 1) -> np.ndarray:
-    """The array at one of a few sizes, so that few programs are compiled."""
-    step = max(64, (1 << len(array).bit_length()) // (2 * steps_per_octave))
-    padding = [(0, -len(array) % step)] + [(0, 0)] * (array.ndim - 1)
-    return np.pad(array, padding, constant_values=-np.inf if array.dtype.kind == "f" else 0)
-
-
 @jax.jit
 def _viterbi(
     coefficients: Array, durations: Array, graph: Graph, states: Array, frames: Array, length: int
@@ -59,12 +52,10 @@ def _viterbi(
 def best_routes(
     model: Acoustics, networks: Sequence[Network], frames: Sequence[Frames]
 ) -> list[Route]:
-    coefficients, routes = jax.device_put(model.coefficients()), []
+    parameters, routes = jax.device_put((model.coefficients(), model.log_durations)), []
     for network, values in zip(networks, frames, strict=True):
-        graph, states = jax.tree.map(padded, (network.graph, network.states))
-        filled = np.nan_to_num(padded(values, 2), neginf=0)
-        path = _viterbi(coefficients, model.log_durations, graph, states, filled, len(values))
-        routes.append(Route.through(network, *jax.device_get(path)))
+        path = _viterbi(*parameters, *network.on_device, padded(values, 2, fill=0), len(values))
+        routes.append(Route.through(network, *map(np.asarray, path)))
     return routes
 
 

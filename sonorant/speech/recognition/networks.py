@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -16,7 +18,17 @@ _LOG_PAUSE = math.log(0.5)
 type Chain = tuple[int, int]
 
 
-class Network(NamedTuple):
+def padded(array: np.ndarray, steps_per_octave: int = 1, fill: float = -np.inf) -> np.ndarray:
+    """The array at one of a few sizes, so that few programs are compiled."""
+    step = max(64, (1 << len(array).bit_length()) // (2 * steps_per_octave))
+    room = -len(array) % step, *array.shape[1:]
+    return np.concatenate(
+        [array, np.full(room, fill if array.dtype.kind == "f" else 0, array.dtype)]
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
     """A graph whose nodes are copies of `states`. Durations are not yet in its weights.
 
     `words` names each node's word, and `phones` the phone that begins at it. Silence is "".
@@ -26,6 +38,11 @@ class Network(NamedTuple):
     states: Int[np.ndarray, " nodes"]
     words: list[str]
     phones: dict[int, str]
+
+    @cached_property
+    def on_device(self) -> tuple[Graph, Int[Array, " nodes"]]:
+        """The `padded` graph and states, for all the searches that use them."""
+        return jax.device_put(jax.tree.map(padded, (self.graph, self.states)))
 
 
 def with_durations(graph: Graph, log_durations: Float[Array, "nodes 2"]) -> Graph:

@@ -184,5 +184,6 @@ def train_network(
     batches = _batches(np.random.default_rng(seed), examples)
     for _ in progress_bar(None, range(steps), unit="step"):
         weights, state, loss = step(weights, state, *next(batches))
-        losses.append(float(loss))
-    return jax.device_get(weights), losses
+        # Not waiting for the loss lets the next mixtures be made meanwhile.
+        losses.append(loss)
+    return jax.device_get(weights), list(map(float, losses))

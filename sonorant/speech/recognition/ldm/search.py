@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from sonorant.data.threads import in_threads
 from sonorant.kernels import LinearGaussian, kalman_windows, semi_markov_viterbi
-from sonorant.speech.recognition.decoding import Frames, Route, padded
+from sonorant.speech.recognition.decoding import Frames, Route
 from sonorant.speech.recognition.ldm.segments import Segments, region_starts
-from sonorant.speech.recognition.networks import Network
+from sonorant.speech.recognition.networks import Network, padded
 
 type Table = Float[np.ndarray, "frames durations models"]
 
