@@ -20,6 +20,9 @@ from sonorant.kernels.hmm_log import Chains
 from sonorant.kernels.numerics import einsum, finite_or_zero, matmul
 from sonorant.kernels.ragged import following
 
+# Rows that lie last are padded to fill whole vector registers, since leftovers are slow.
+_LANES = 8
+
 
 def _limits(dtype: jnp.dtype) -> tuple[float, float]:
     """The floor, and the most posterior mass that may pass through it."""
@@ -48,10 +51,13 @@ class _Layout(NamedTuple):
         return self.states <= (12 if self.wide else 4)
 
     def inward(self, values: Float[Array, "rows frames states"]) -> Array:
-        return values.transpose(1, 2, 0) if self.wide else values.swapaxes(0, 1)
+        if not self.wide:
+            return values.swapaxes(0, 1)
+        spare = -self.rows % _LANES if len(values) == self.rows else 0
+        return jnp.pad(values.transpose(1, 2, 0), ((0, 0), (0, 0), (0, spare)))
 
     def outward(self, values: Array) -> Float[Array, "rows frames states"]:
-        return values.transpose(2, 0, 1) if self.wide else values.swapaxes(0, 1)
+        return values[..., : self.rows].transpose(2, 0, 1) if self.wide else values.swapaxes(0, 1)
 
     def split(self, values: Array) -> list[Array]:
         axis = self.axis % values.ndim
@@ -215,7 +221,7 @@ def posterior(chains: Chains, pooled: bool) -> ScaledPosterior:
     leak = ((2 * layout.states * floor) * scale / totals).sum()
     # Whatever is smaller than the leak cannot be told from zero, which forbidden states must be.
     marginals = layout.outward(marginals)
-    counts = counts * scaled.transition[None]
+    counts = counts[: layout.rows] * scaled.transition[None]
     return ScaledPosterior(
         layout.outward(jnp.log(totals) + scaled.log_scale)[..., 0],
         layout.outward(filtered),
