@@ -160,11 +160,53 @@ def _linear_score(parameters, path, frames):
     return dense_kalman(system, frames)[0]
 
 
+def given(parameters, vector):
+    """A supervector HMM's parameters for the group with this vector."""
+    rest = {name: values for name, values in parameters.items() if name != "loadings"}
+    return rest | {"means": parameters["means"] + parameters["loadings"] @ vector}
+
+
+def _as_chain(parameters):
+    """A lattice or a mixture of factor analysers, under an HMM's names."""
+    if "offsets" in parameters:
+        means = parameters["center"] + parameters["offsets"].T
+        chain = {name: parameters[name] for name in ("initial", "transition")}
+        return chain | {
+            "means": means,
+            "covariances": np.stack([parameters["covariance"]] * len(means)),
+        }
+    if "emission" in parameters and "weights" in parameters:
+        weights = parameters["weights"]
+        return parameters | {"initial": weights, "transition": np.stack([weights] * len(weights))}
+    return parameters
+
+
+def _visits_score(parameters, path):
+    """With explicit durations. The last visit may go on beyond the path."""
+    visits = [(state, len(list(run))) for state, run in itertools.groupby(path)]
+    total = log(parameters["initial"][path[0]])
+    for (state, length), following in zip(visits, [*visits[1:], None], strict=True):
+        chances = parameters["durations"][state]
+        spans, rest = divmod(length - 1, len(chances) - 1)
+        ending = (
+            chances[rest] * parameters["transition"][state, following[0]]
+            if following
+            else chances[rest:].sum()
+        )
+        total += log(chances[-1] ** spans * ending)
+    return total
+
+
 def model_log_likelihood(parameters, frames, opening=None):
     """Any model's likelihood from its named parameters, summed over every path.
 
     `opening` is the mean and variances of an autoregression's first frame.
     """
+    if "loadings" in parameters:
+        vectors, shares = np.polynomial.hermite_e.hermegauss(60)
+        each = [model_log_likelihood(given(parameters, w), frames) for w in vectors[:, None]]
+        return logsumexp(each, b=shares / shares.sum())
+    parameters = _as_chain(parameters)
     initial, transition = parameters.get("initial", np.ones(1)), parameters.get("transition", 1.0)
     scores = np.zeros((len(frames), len(initial)))
     if "emission" not in parameters:
@@ -173,6 +215,9 @@ def model_log_likelihood(parameters, frames, opening=None):
         if "coefficients" in parameters:
             scores[0] = _gaussian(frames[0], opening[0], np.diag(opening[1]))
     paths, weights = enumerate_paths(log(initial), log(transition), scores)
+    if "durations" in parameters:
+        emitted = scores[np.arange(len(frames)), paths].sum(1)
+        weights = emitted + [_visits_score(parameters, path) for path in paths]
     if "emission" in parameters:
         weights += [_linear_score(parameters, path, frames) for path in paths]
     return logsumexp(weights)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from numpyro import handlers
 from numpyro.infer import log_likelihood
 from numpyro.infer.util import log_density
-from oracles import model_log_likelihood
+from oracles import given, model_log_likelihood
 
 import sonorant
 from sonorant.data.batch import Packing, one_per_row
@@ -23,11 +23,17 @@ from sonorant.inference.problem import Problem, log_predictive
 from sonorant.kernels.numerics import weighted
 from sonorant.models import (
     LDS,
+    ExplicitDurations,
     FactorAnalyzer,
     GaussianHMM,
     GaussianMixture,
+    Lattice,
+    LatticeHMM,
+    MixtureOfFactorAnalyzers,
+    ProbabilisticPCA,
     StickBreakingHMM,
     StickyHDPHMM,
+    SupervectorHMM,
     SwitchingLDS,
 )
 
@@ -41,8 +47,15 @@ MODELS = {
     "lds": LDS(2, "full"),
     "slds": SwitchingLDS(2, 2, transitions="dirichlet"),
     "slds-per-regime": SwitchingLDS(2, 1, "full", False, "stick-breaking"),
+    "ppca": ProbabilisticPCA(1),
+    "factor-mixture": MixtureOfFactorAnalyzers(2, 1),
+    "lattice": LatticeHMM(Lattice(3, 1)),
+    "durations": GaussianHMM(2, "diagonal", ExplicitDurations(2)),
+    "supervector": SupervectorHMM(2, 1),
 }
 QUICK_TO_SAMPLE = ("full", "stick-breaking", "sticky-hdp", "lds")
+# These draw by the same steps as a model above them.
+RELATIVES = ("ppca", "lattice")
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compile"),
     pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning"),
@@ -75,16 +88,23 @@ def bind(name, data, packing=None):
     return Problem(model, encoding, jax.device_put(batch), {}, {})
 
 
+def with_drawn_sites(process, batch, key):
+    """The process given a prior draw of what it cannot sum out, and that draw, if there is any."""
+    with handlers.trace() as trace, handlers.seed(rng_seed=key):
+        process = process.sample_sites(batch)
+    return process, {
+        n: site["value"] for n, site in trace.items() if site["type"] == "sample"
+    } or None
+
+
 def prior_point(problem, key):
     priors = problem.priors()
     keys = keys_like(key, priors)
     point = Point({block: prior.sample(keys[block]) for block, prior in priors.items()}, None)
     process = problem.model.process(point.features(problem))
-    if hasattr(process, "sample_path"):
-        return point._replace(
-            memory={"latent": process.sample_path(jax.random.fold_in(key, 99), problem.batch)}
-        )
-    return point
+    return point._replace(
+        memory=with_drawn_sites(process, problem.batch, jax.random.fold_in(key, 99))[1]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +136,12 @@ def test_the_program_and_the_filter_match_enumeration(name, points):
     opening = problem.encoding.center, problem.encoding.scale**2
     expected = [model_log_likelihood(parameters, frames, opening) for frames in data]
     filtered = steps.sum(1) + [problem.encoding.log_jacobian(frames).sum() for frames in data]
-    if name.startswith("slds"):
+    if name == "supervector":
+        # The program is conditional on the vectors, and the filter samples them.
+        pairs = zip(points[0].memory["ivector"], data, strict=True)
+        assert_allclose(rows, [model_log_likelihood(given(parameters, w), f) for w, f in pairs])
+        assert_allclose(filtered, expected, atol=0.25)
+    elif name.startswith("slds"):
         # The program is conditional on the state, and GPB2 is exact only up to two frames.
         assert_allclose(filtered[1:], expected[1:], atol=1e-9)
         assert_allclose(filtered[0], expected[0], rtol=0.01)
@@ -139,6 +164,10 @@ def test_the_programs_gradient_is_that_of_prior_plus_statistics(name, points):
             process = problem.model.process(features)
             if point.memory is None:
                 return process.bound(problem.batch, None)[0]
+            if name == "supervector":
+                return (
+                    replace(process, vectors=point.memory["ivector"]).log_prob(problem.batch).sum()
+                )
             evidence = process.dynamics.readout.evidence(problem.batch)
             return process.path_log_prob(problem.batch, point.memory["latent"], evidence).sum()
 
@@ -151,7 +180,9 @@ def test_the_programs_gradient_is_that_of_prior_plus_statistics(name, points):
             return prior.log_prob(value) + weighted(statistics[block], prior.features(value)).sum()
 
         return [
-            (program[site_name(b)], jax.grad(posterior, 1)(b, v)) for b, v in point.blocks.items()
+            (program[site_name(b)], jax.grad(posterior, 1)(b, v))
+            for b, v in point.blocks.items()
+            if v.size
         ]
 
     for program, conjugate in gradients(points[1]):
@@ -177,8 +208,10 @@ def test_potentials_are_affine_in_the_features(name, points):
 def test_packing_and_padding_change_nothing(name, points):
     data, lengths = sequences(name, [4, 2, 1]), np.array([4, 2, 1])
     # One shape, so one program: a row each, or two sequences in one row beside an empty one.
-    apart = Packing((3, 9), np.arange(3), np.zeros(3, int), lengths)
-    packed = Packing((3, 9), np.array([2, 0, 2]), np.array([1, 0, 0]), lengths)
+    apart = Packing((4, 9), np.arange(3), np.zeros(3, int), lengths)
+    packed = Packing((4, 9), np.array([2, 0, 2]), np.array([1, 0, 0]), lengths)
+    if MODELS[name].grouped:
+        packed = apart._replace(rows=np.array([3, 0, 1]))
 
     @eqx.filter_jit
     def sweep(problem):
@@ -217,9 +250,8 @@ def geweke_scores(name, distort=lambda values: values, chains=3000):
     def cycle(point, key):
         path_key, data_key, sweep_key = jax.random.split(key, 3)
         process = template.model.process(point.features(template))
-        if point.memory:
-            point = point._replace(memory={"latent": process.sample_path(path_key, template.batch)})
-            process = replace(process, latent_path=point.memory["latent"])
+        process, memory = with_drawn_sites(process, template.batch, path_key)
+        point = point._replace(memory=memory)
         values = distort(process.simulate(data_key, template.batch))
         values = jnp.where(jnp.isnan(template.batch.values), jnp.nan, values)
         problem = template.with_batch(template.batch._replace(values=values))
@@ -238,7 +270,9 @@ def geweke_scores(name, distort=lambda values: values, chains=3000):
     return changes.mean(0) / (changes.std(0) + 1e-12) * chains**0.5
 
 
-def test_gibbs_passes_gewekes_test(name):
+def test_gibbs_passes_gewekes_test(name, request):
+    if name in RELATIVES:
+        request.getfixturevalue("extended")
     assert abs(geweke_scores(name)).max() < 4.2
 
 

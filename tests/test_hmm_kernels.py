@@ -170,6 +170,31 @@ def test_sampled_paths_follow_the_posterior(spread):
     assert chisquare(counts[possible], 20000 * softmax(weights)[possible]).pvalue > 1e-3
 
 
+@pytest.mark.parametrize(("rows", "states"), [(1, 3), (2, 40), (9, 4), (19, 14)])
+def test_paths_in_every_layout(x64, rows, states):
+    rng = np.random.default_rng(states)
+    initial, transition, scores = random_chain(rng, (rows, 1200 // rows * 4, states), 1, 0.5)
+    # Each row repeats one short sequence, so its draws show the posterior.
+    scores[:] = np.tile(scores[0, :4], (scores.shape[1] // 4, 1))
+    starts = np.broadcast_to(np.arange(scores.shape[1]) % 4 == 0, scores.shape[:2])
+    best = initial + scores[0, 0]
+    for frame in scores[0, 1:4]:
+        best = (best[:, None] + transition).max(0) + frame
+
+    def weigh(paths):
+        steps = transition[paths[:, :-1], paths[:, 1:]].sum(1)
+        return initial[paths[:, 0]] + steps + scores[0, np.arange(4), paths].sum(1)
+
+    paths = hmm_viterbi(initial, transition, scores, starts=starts)
+    assert_allclose(weigh(np.reshape(paths, (-1, 4))), best.max())
+    draws = hmm_sample(jax.random.key(1), initial, transition, scores, starts=starts)
+    draws = np.reshape(draws, (-1, 4))
+    assert np.isfinite(weigh(draws)).all()
+    marginals = forward_backward(initial, transition, scores[0, :4])[1]
+    errors = np.eye(states)[draws].mean(0) - marginals
+    assert (abs(errors) <= 4.5 * np.sqrt((marginals + 1e-3) / len(draws))).all()
+
+
 def test_vmap_redoes_only_what_needs_it():
     easy, hard = (left_to_right([0, 5, 50], [0, frame, 5, 5]) for frame in (5, 50))
     stacked = jnp.stack([easy[2], hard[2]])

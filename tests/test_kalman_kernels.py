@@ -5,6 +5,7 @@ import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 from oracles import dense_kalman
+from scipy import stats
 
 from sonorant.kernels import (
     LinearGaussian,
@@ -155,6 +156,8 @@ def test_rows_that_share_a_pattern(x64, gaps):
         system = system._replace(emission_cov=np.diag([1.0, 2, 3]))
     result = kalman_smoother(system, values)
     assert_matches_dense([part[1] for part in result], system, values[1], 1e-10)
+    for filtered, smoothed in zip(kalman_filter(system, values)[1:3], result[1:3], strict=True):
+        assert_allclose(filtered[:, -1], smoothed[:, -1], atol=1e-10)
 
 
 def test_float32_stays_accurate_as_conditioning_worsens():
@@ -163,6 +166,20 @@ def test_float32_stays_accurate_as_conditioning_worsens():
         system, values = random_system(rng, 3, 2), rng.normal(size=(12, 2))
         system = system._replace(dynamics_cov=system.dynamics_cov * 10.0**exponent)
         assert_matches_dense(kalman_smoother(system, values), system, values, 3e-4)
+        filtered, (total, means, _) = kalman_filter(system, values), dense_kalman(system, values)
+        assert_allclose(filtered.log_likelihood, total, rtol=3e-6)
+        assert_allclose(filtered.means[-1], means[-1], atol=3e-4)
+
+
+@pytest.mark.parametrize("kernel", [kalman_smoother, kalman_filter])
+def test_a_sensor_finer_than_the_rounding_of_the_state(kernel):
+    """The sensor then reads the state itself, whose steps give the likelihood."""
+    steps, unit = np.random.default_rng(6).normal(size=(12, 1)), np.eye(1)
+    values = np.float32(1000 + steps.cumsum(0))
+    expected = stats.norm.logpdf(np.diff(values[:, 0], prepend=1000)).sum()
+    for exponent in range(-6, -15, -1):
+        system = LinearGaussian(1000 * unit[0], unit, unit, unit, unit, 10.0**exponent * unit)
+        assert_allclose(kernel(system, values).log_likelihood, expected, atol=2e-3)
 
 
 def test_a_noiseless_sensor(x64):

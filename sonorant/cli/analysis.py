@@ -33,9 +33,9 @@ def analyze(
     overwrite: Overwrite = False,
 ) -> None:
     """Write pitch, voicing, formants and the glottal source every 10 ms, with 90% intervals."""
+    from sonorant.data.destinations import check_folder_free
     from sonorant.data.progress import progress_bar
     from sonorant.data.recording import as_recordings
-    from sonorant.data.writing import check_folder_free
     from sonorant.models.tube.model import AcousticTube
     from sonorant.speech.analysis import write_pitch_tier, write_table
 
@@ -95,8 +95,8 @@ def _analyze_one(
     source: Path, target: Path, pitches: tuple[float, float], overwrite: bool, pitch_only: bool
 ) -> "Analysis":
     """The analysis of `source`, once it is clear that `target` can be written."""
+    from sonorant.data.destinations import check_files_free
     from sonorant.data.recording import audio_format
-    from sonorant.data.writing import check_files_free
     from sonorant.models.tube.model import AcousticTube
     from sonorant.speech.analysis import analysis_of
 

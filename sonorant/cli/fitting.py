@@ -145,7 +145,7 @@ def segment(
 ) -> None:
     """Write each frame's most probable state."""
     from sonorant.data import segments
-    from sonorant.data.writing import check_files_free
+    from sonorant.data.destinations import check_files_free
 
     result, data = _open(run, inputs, columns, sequence_column)
     if format == "csv":

@@ -100,7 +100,8 @@ def recognize(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the words of each utterance, and print the word error if there are transcripts."""
-    from sonorant.data.writing import as_text, check_files_free, write_csv
+    from sonorant.data.destinations import check_files_free
+    from sonorant.data.writing import as_text, write_csv
 
     check_files_free([out], overwrite, filter(Path.is_file, [manifest]))
     recognizer, utterances = _open(run, manifest)
@@ -123,8 +124,8 @@ def align(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the times of each transcript's words and phones."""
+    from sonorant.data.destinations import check_files_free
     from sonorant.data.notices import listing
-    from sonorant.data.writing import check_files_free
     from sonorant.speech.recognition.alignment import textgrid_paths
 
     recognizer, utterances = _open(run, manifest)
@@ -148,7 +149,7 @@ def ivectors(
     overwrite: Overwrite = False,
 ) -> None:
     """Write each utterance's or speaker's vector, with its standard deviations."""
-    from sonorant.data.writing import check_files_free
+    from sonorant.data.destinations import check_files_free
 
     check_files_free([out], overwrite, filter(Path.is_file, [manifest]))
     recognizer, utterances = _open(run, manifest)

@@ -70,7 +70,7 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write one page of pictures, diagnostics and settings."""
-    from sonorant.data.writing import check_files_free
+    from sonorant.data.destinations import check_files_free
     from sonorant.inference.comparison import IncomparableError
     from sonorant.plots import write_report
 

@@ -161,3 +161,9 @@ def find_gaps(values: Float[np.ndarray, "rows frames features"]) -> Gaps | None:
     columns = np.argsort(present, axis=2, kind="stable")[..., : counts.max(initial=0)]
     columns = np.where(np.arange(columns.shape[2]) < counts[..., None], columns, -1)
     return Gaps(np.where(counts > 0, frames, -1).astype(np.int32), columns.astype(np.int32))
+
+
+def runs(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first frame of each run of equal labels, and the frame after its last."""
+    edges = np.flatnonzero(np.diff(labels)) + 1
+    return np.r_[0, edges], np.r_[edges, len(labels)]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.writing import as_text, check_files_free, write_csv
+from sonorant.data.destinations import check_files_free
+from sonorant.data.writing import as_text, write_csv
 
 
 class IVectors(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sonorant.data.writing import atomically, check_run_free
+from sonorant.data.destinations import check_run_free
+from sonorant.data.writing import atomically
 
 
 class SavedFormat(NamedTuple):

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from sonorant.data.batch import runs
 from sonorant.data.dataset import Dataset
-from sonorant.data.writing import as_text, runs, write_csv, write_textgrid
+from sonorant.data.writing import as_text, write_csv, write_textgrid
 
 
 def frame_times(data: Dataset) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ from sonorant import kernels
 from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import AbstractStateEmission, Scores, States
 from sonorant.distributions.process import AbstractProcess, Assignment, Decoding
-from sonorant.kernels.hmm import sample_with_evidence
+from sonorant.kernels.hmm import evidence_and_sample
 from sonorant.kernels.ragged import frame_mask, preceding
 
 
@@ -37,7 +37,7 @@ class MarkovChain(eqx.Module):
 
     def draw(self, key: PRNGKeyArray, batch: Batch, scores: Scores) -> tuple[States, Array]:
         """A path with zeros on padding, and the log normaliser of the batch."""
-        states, total = sample_with_evidence(key, **self.potentials(batch, scores))
+        total, states = evidence_and_sample(key, **self.potentials(batch, scores))
         return jnp.maximum(states, 0), total
 
     def decode(self, batch: Batch, scores: Scores) -> Decoding:

@@ -24,7 +24,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sonorant.kernels import hmm_log, hmm_scaled
+from sonorant.kernels import hmm_log, hmm_paths, hmm_scaled
 from sonorant.kernels.forms import hmm_form
 from sonorant.kernels.hmm_log import Chains, map_rows
 from sonorant.kernels.numerics import weighted, with_derivative_of
@@ -120,11 +120,11 @@ def hmm_sample(
 ) -> Int[Array, "*sequences frames"]:
     """A path drawn from the posterior, with -1 on padding and throughout an impossible sequence."""
     potentials = log_initial, log_transition, log_emission
-    return _call(_sample, *potentials, lengths, starts, parallel, key)[0]
+    return _call(_sample, *potentials, lengths, starts, parallel, key)[1]
 
 
-def sample_with_evidence(key: PRNGKeyArray, **potentials: Any) -> tuple[Array, Float[Array, ""]]:
-    """`hmm_sample`, and the pooled log-likelihood that it finds on the way."""
+def evidence_and_sample(key: PRNGKeyArray, **potentials: Any) -> tuple[Float[Array, ""], Array]:
+    """The pooled log-likelihood, and from the same pass `hmm_sample`."""
     return _call(_sample, **potentials, parallel=False, key=key)
 
 
@@ -159,7 +159,7 @@ def _call(
         )
     lengths = check_lengths(emission.shape[:-1], lengths)
     arguments = kernel, parallel, initial, transition, emission, lengths, starts
-    return rescued_on_demand(_run, *arguments) if key is None else _run(*arguments, key)
+    return rescued_on_demand(_run, *arguments, *[key] * (key is not None))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -274,15 +274,16 @@ def _filter(chains: Chains, parallel: bool, unbatch: Callable) -> HMMFiltered:
     return HMMFiltered(*map(unbatch, (normalizers.sum(1), filtered, normalizers)))
 
 
-def _path(chains: Chains, scores: Array, normalizers: Array) -> Array:
-    possible = (normalizers > -jnp.inf).all(1, keepdims=True)
-    return jnp.where(chains.valid & possible, map_rows(hmm_log.backtrack, chains, scores), -1)
+def _masked(chains: Chains, paths: Array, normalizers: Array) -> Array:
+    return jnp.where(chains.valid & (normalizers > -jnp.inf).all(1, keepdims=True), paths, -1)
 
 
 def _viterbi(chains: Chains, parallel: bool, unbatch: Callable) -> Array:
     chains = jax.lax.stop_gradient(chains)
-    best = map_rows(partial(hmm_log.forward, parallel=parallel, reduce=jnp.max), chains)
-    return unbatch(_path(chains, *best))
+    if _can_scale(chains, parallel):
+        return unbatch(_masked(chains, *hmm_paths.viterbi(chains)))
+    best, gains = map_rows(partial(hmm_log.forward, parallel=parallel, reduce=jnp.max), chains)
+    return unbatch(_masked(chains, map_rows(hmm_log.backtrack, chains, best), gains))
 
 
 def _sample(
@@ -291,13 +292,15 @@ def _sample(
     chains = jax.lax.stop_gradient(chains)
 
     def exact() -> tuple[Array, Array]:
-        return map_rows(partial(hmm_log.forward, parallel=parallel), chains)
+        filtered, normalizers = map_rows(partial(hmm_log.forward, parallel=parallel), chains)
+        noise = jax.random.gumbel(key, filtered.shape, filtered.dtype)
+        return map_rows(hmm_log.backtrack, chains, filtered + noise), normalizers
 
     if _can_scale(chains, parallel):
-        fast = hmm_scaled.posterior(chains, pooled=True)
-        result = jnp.log(fast.filtered), fast.normalizers
-        filtered, normalizers = redo_unless(fast.trusted, result, exact)
+        # Counts by row stay out of the backward loop, so the compiler can drop them.
+        fast = hmm_scaled.posterior(chains, pooled=False)
+        paths = fast.draw(jax.random.uniform(key, chains.valid.shape, fast.normalizers.dtype))
+        paths, normalizers = redo_unless(fast.trusted, (paths, fast.normalizers), exact)
     else:
-        filtered, normalizers = exact()
-    noise = jax.random.gumbel(key, filtered.shape, filtered.dtype)
-    return unbatch(_path(chains, filtered + noise, normalizers)), _total(normalizers, chains, True)
+        paths, normalizers = exact()
+    return _total(normalizers, chains, True), unbatch(_masked(chains, paths, normalizers))

@@ -14,14 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from sonorant.kernels import hmm_fused
+from sonorant.kernels import hmm_fused, hmm_paths
 from sonorant.kernels.forms import hmm_form
+from sonorant.kernels.hmm_layout import Layout
 from sonorant.kernels.hmm_log import Chains
-from sonorant.kernels.numerics import einsum, finite_or_zero, matmul
+from sonorant.kernels.numerics import finite_or_zero
 from sonorant.kernels.ragged import following
-
-# Rows that lie last are padded to fill whole vector registers, since leftovers are slow.
-_LANES = 8
 
 
 def _limits(dtype: jnp.dtype) -> tuple[float, float]:
@@ -29,95 +27,18 @@ def _limits(dtype: jnp.dtype) -> tuple[float, float]:
     return (2.0**-960, 1e-14) if dtype == jnp.float64 else (2.0**-100, 1e-6)
 
 
-class _Layout(NamedTuple):
-    """How messages lie in memory: (frames, rows, states), or rows last when there are many."""
-
-    rows: int
-    states: int
-    fused: bool
-
-    @property
-    def wide(self) -> bool:
-        return self.fused or (self.rows >= max(self.states, 8) and self.states <= 32)
-
-    @property
-    def axis(self) -> int:
-        """The axis of the states."""
-        return -2 if self.wide else -1
-
-    @property
-    def unrolled(self) -> bool:
-        """Whether sums over states are written out, so that they fuse into one loop."""
-        return self.states <= (12 if self.wide else 4)
-
-    def inward(self, values: Float[Array, "rows frames states"]) -> Array:
-        if not self.wide:
-            return values.swapaxes(0, 1)
-        spare = -self.rows % _LANES if len(values) == self.rows else 0
-        return jnp.pad(values.transpose(1, 2, 0), ((0, 0), (0, 0), (0, spare)))
-
-    def outward(self, values: Array) -> Float[Array, "rows frames states"]:
-        return values[..., : self.rows].transpose(2, 0, 1) if self.wide else values.swapaxes(0, 1)
-
-    def split(self, values: Array) -> list[Array]:
-        axis = self.axis % values.ndim
-        return [lax.index_in_dim(values, state, axis) for state in range(self.states)]
-
-    def fold(self, operation: Callable, values: Array) -> Array:
-        """Reduce over states with `jnp.add` or `jnp.maximum`, keeping the axis."""
-        if self.unrolled:
-            return functools.reduce(operation, self.split(values))
-        return (jnp.sum if operation is jnp.add else jnp.max)(values, self.axis, keepdims=True)
-
-    def propagate(self, messages: Array, matrix: Float[Array, "states states"]) -> Array:
-        """Σ_i messages[i] matrix[i, j]. A library call only pays for itself on large operands."""
-        if self.unrolled:
-            shape = (1,) * (messages.ndim - 2) + ((-1, 1) if self.wide else (1, -1))
-            terms = zip(self.split(messages), matrix, strict=True)
-            return functools.reduce(jnp.add, [m * row.reshape(shape) for m, row in terms])
-        if self.wide:
-            return matmul(matrix.T, messages)
-        small = messages.size * self.states <= 4096 or self.rows == 1
-        if small and messages.ndim == 2 and jax.default_backend() == "cpu":
-            return (messages[:, :, None] * matrix[None]).sum(1)
-        return matmul(messages, matrix)
-
-    def pair(self, early: Array, late: Array, pooled: bool) -> Float[Array, "#rows states states"]:
-        """Outer products summed over frames, and over rows if `pooled`."""
-        if self.wide and self.unrolled:
-            counts = (early[:, :, None] * late[:, None]).sum(0).transpose(2, 0, 1)
-            return counts.sum(0, keepdims=True) if pooled else counts
-        subscripts = ("tib,tjb->" if self.wide else "tbi,tbj->") + ("ij" if pooled else "bij")
-
-        def product(early: Array, late: Array) -> Array:
-            return einsum(subscripts, early, late).reshape(-1, self.states, self.states)
-
-        # A matrix product keeps one running total, which drifts in float32 if it grows too long.
-        size = max(1, 4096 // self.rows) if pooled else 4096
-        if len(early) <= 2 * size:
-            return product(early, late)
-
-        def add_block(index: Array, total: Array) -> Array:
-            blocks = (lax.dynamic_slice_in_dim(x, index * size, size) for x in (early, late))
-            return total + product(*blocks)
-
-        whole = len(early) // size
-        rest = product(early[whole * size :], late[whole * size :])
-        return lax.fori_loop(0, whole, add_block, rest)
-
-
-class _Scaled(NamedTuple):
-    layout: _Layout
+class Scaled(NamedTuple):
+    layout: Layout
     transition: Float[Array, "states states"]
     emission: Array
     linked: Array
     log_scale: Array
 
 
-def _exponentiate(chains: Chains) -> _Scaled:
+def exponentiate(chains: Chains) -> Scaled:
     rows, frames, states = chains.log_emission.shape
     form = hmm_form(rows, frames, states, chains.log_emission.dtype)
-    layout = _Layout(rows, states, form == "fused")
+    layout = Layout(rows, states, form == "fused")
     log_transition = chains.log_transition[0, 0]
     # A state that is hard to enter from anywhere has that cost moved into its emission, which is
     # rescaled frame by frame. Stick-breaking priors make many such states.
@@ -134,10 +55,10 @@ def _exponentiate(chains: Chains) -> _Scaled:
     if shifted.shape[-1] % 16:
         # Fused with a short inner loop, the exponential is not vectorised.
         shifted = lax.optimization_barrier(shifted.ravel())
-    return _Scaled(layout, transition, jnp.exp(shifted).reshape(scores.shape), linked, peak)
+    return Scaled(layout, transition, jnp.exp(shifted).reshape(scores.shape), linked, peak)
 
 
-def _sweep(scaled: _Scaled, floor: float, reverse: bool = False) -> tuple[Array, Array]:
+def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, Array]:
     """Messages that include their own frame's emission, and their normalisers.
 
     The body stays a short chain of operations, which XLA compiles into a single native loop.
@@ -165,7 +86,7 @@ def _sweep(scaled: _Scaled, floor: float, reverse: bool = False) -> tuple[Array,
 
 
 def _smooth_in_loop(
-    scaled: _Scaled, filtered: Array, floor: float, pooled: bool
+    scaled: Scaled, filtered: Array, floor: float, pooled: bool
 ) -> tuple[Array, Array, Array]:
     """The backward pass for many rows. It uses each message while that is in the cache, and
     overwrites the filtered probabilities, since fresh memory costs as much as the arithmetic.
@@ -190,7 +111,7 @@ def _smooth_in_loop(
 
 
 def _smooth_after_loop(
-    scaled: _Scaled, filtered: Array, floor: float, pooled: bool
+    scaled: Scaled, filtered: Array, floor: float, pooled: bool
 ) -> tuple[Array, Array, Array]:
     """The backward pass for narrow or long batches, with all it can do outside the loop."""
     layout = scaled.layout
@@ -201,8 +122,10 @@ def _smooth_after_loop(
 
 
 class ScaledPosterior(NamedTuple):
+    """`draw` maps uniform numbers to a path from the posterior."""
+
     normalizers: Float[Array, "rows frames"]
-    filtered: Float[Array, "rows frames states"]
+    draw: Callable[[Float[Array, "rows frames"]], hmm_paths.Paths]
     marginals: Float[Array, "rows frames states"]
     counts: Float[Array, "#rows 1 states states"]
     trusted: Bool[Array, ""]
@@ -211,7 +134,7 @@ class ScaledPosterior(NamedTuple):
 def posterior(chains: Chains, pooled: bool) -> ScaledPosterior:
     """Forward-backward for rows that share one matrix; `pooled` sums the counts over rows."""
     floor, tolerance = _limits(chains.log_emission.dtype)
-    scaled = _exponentiate(chains)
+    scaled = exponentiate(chains)
     layout = scaled.layout
     filtered, totals = _sweep(scaled, floor)
     # A running float32 total of the counts loses digits over many thousands of steps.
@@ -224,7 +147,7 @@ def posterior(chains: Chains, pooled: bool) -> ScaledPosterior:
     counts = counts[: layout.rows] * scaled.transition[None]
     return ScaledPosterior(
         layout.outward(jnp.log(totals) + scaled.log_scale)[..., 0],
-        layout.outward(filtered),
+        functools.partial(hmm_paths.sample, layout, scaled.transition, filtered, scaled.linked),
         jnp.where((marginals > leak) & chains.valid[..., None], marginals, 0),
         jnp.where(counts > leak, counts, 0)[:, None],
         leak < tolerance,
@@ -237,7 +160,7 @@ def forward(chains: Chains) -> tuple[Array, Array, Bool[Array, ""]]:
     The passes with and without the floor enclose the truth, so it is enough that they agree.
     """
     floor, tolerance = _limits(chains.log_emission.dtype)
-    scaled = _exponentiate(chains)
+    scaled = exponentiate(chains)
     lower, totals = _sweep(scaled, 0.0)
     upper, upper_totals = _sweep(scaled, floor)
     trusted = (abs(upper - lower) < tolerance).all()

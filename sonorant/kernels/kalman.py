@@ -159,7 +159,11 @@ def _smooth_filter(data: Observed) -> KalmanFiltered:
 
 
 def _filter(data: Observed, known: Known, parallel: bool) -> KalmanFiltered:
-    return with_derivative_of(_smooth_filter, _accurate_filter)(data)
+    def fast(data: Observed) -> KalmanFiltered:
+        result, trusted = kalman_information.run_filter(data, _pattern(data, known))
+        return redo_unless(trusted, result, lambda: _accurate_filter(data))
+
+    return with_derivative_of(_smooth_filter, fast)(data)
 
 
 def _checked_smoother(data: Observed, known: Known, parallel: bool) -> tuple[KalmanSmoothed, Array]:

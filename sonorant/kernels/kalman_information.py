@@ -15,11 +15,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from sonorant.kernels import small, tridiagonal
-from sonorant.kernels.linear_gaussian import KalmanSmoothed, LinearGaussian, Observed
+from sonorant.kernels.linear_gaussian import (
+    KalmanFiltered,
+    KalmanSmoothed,
+    LinearGaussian,
+    Observed,
+)
 from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, einsum, invert_lower, matmul
 from sonorant.kernels.ragged import following, preceding
-from sonorant.kernels.small import product, rows_first, rows_last, transpose
+from sonorant.kernels.small import apply, product, rows_first, rows_last, transpose
 from sonorant.kernels.tridiagonal import Tridiagonal
+
+# In nats per frame.
+_MOST_ROUNDING = 1e-4
 
 
 class Pattern(NamedTuple):
@@ -120,17 +128,17 @@ def _linked(data: Observed) -> Bool[Array, "#rows frames"]:
     return data.valid & (jnp.arange(data.valid.shape[1]) > 0)[None]
 
 
+def _at(array: Array, frame: Array) -> Array:
+    return rows_last(array[:, frame if array.shape[1] > 1 else 0])
+
+
 def _blocks(data: Observed, prior: _Prior, curvature: Array, frame: Array) -> tuple[Array, Array]:
     """One frame's blocks of J, with rows last. Padding is standard normal: it integrates to one."""
-
-    def at(array: Array, frame: Array) -> Array:
-        return rows_last(array[:, frame if array.shape[1] > 1 else 0])
-
-    valid, continues = at(data.valid, frame), at(following(data.valid, 1), frame)
-    dynamics = jnp.where(continues, at(data.system.dynamics, frame + 1), 0)
-    pull = product(at(prior.later, frame + 1), dynamics)
-    own = jnp.where(frame == 0, at(prior.first, frame), at(prior.later, frame))
-    own = jnp.where(valid, own + at(curvature, frame), small.identity(len(own)))
+    valid, continues = _at(data.valid, frame), _at(following(data.valid, 1), frame)
+    dynamics = jnp.where(continues, _at(data.system.dynamics, frame + 1), 0)
+    pull = product(_at(prior.later, frame + 1), dynamics)
+    own = jnp.where(frame == 0, _at(prior.first, frame), _at(prior.later, frame))
+    own = jnp.where(valid, own + _at(curvature, frame), small.identity(len(own)))
     return own + product(transpose(dynamics), pull), -pull
 
 
@@ -157,15 +165,35 @@ def _log_joint(data: Observed, prior: _Prior, separable: bool | Array, states: A
     return (_evidence(data, separable, states).value - costs / 2).sum(1)
 
 
+def _separable(data: Observed, pattern: Pattern) -> bool | Array:
+    if pattern.whole is True:
+        return True
+    sensor = data.system.emission_cov
+    return pattern.whole | (jnp.where(np.eye(sensor.shape[-1], dtype=bool), 0, sensor) == 0).all()
+
+
+def _trusted(inflation: Array, means: Array, covariances: Array, values: Array) -> Bool[Array, ""]:
+    """The density is taken at the means, so their rounding must be small beside their spread."""
+    sharpness = (means**2 / small.diagonal(covariances)).max()
+    rounding = sharpness * (inflation * jnp.finfo(values.dtype).eps) ** 2
+    limit = 1e6 if values.dtype == jnp.float64 else 300
+    return (inflation < limit) & (rounding < _MOST_ROUNDING) & jnp.isfinite(values).all()
+
+
+def _once_if_shared[T](solve: Callable[[Observed], T], data: Observed, pattern: Pattern) -> T:
+    """Rows that miss the same values can share their covariances."""
+    if len(data.seen) == 1:
+        return solve(data)
+    first = data._replace(seen=data.seen[:1], valid=data.valid[:1])
+    return choose(pattern.shared, lambda: solve(first), lambda: solve(data))
+
+
 def smooth(
     data: Observed, pattern: Pattern, parallel: bool, noise: Array | None = None
 ) -> tuple[KalmanSmoothed, Array | None, Bool[Array, ""]]:
     """The posterior, the draw that `noise` maps to, and whether to trust them."""
-    rows, separable, prior = len(data.values), pattern.whole, _Prior.of(data.system)
+    rows, separable, prior = len(data.values), _separable(data, pattern), _Prior.of(data.system)
     noise = None if noise is None else rows_last(noise)
-    if separable is not True:
-        sensor = data.system.emission_cov
-        separable |= (jnp.where(np.eye(sensor.shape[-1], dtype=bool), 0, sensor) == 0).all()
 
     def solve(data: Observed) -> tuple[KalmanSmoothed, Array | None, Array]:
         _, gradient, curvature = _evidence(data, separable, None)
@@ -182,14 +210,57 @@ def smooth(
         result = KalmanSmoothed(
             value, means, *(jnp.broadcast_to(a, (rows, *a.shape[1:])) for a in spreads)
         )
-        limit = 1e6 if value.dtype == jnp.float64 else 300
         draw = None if moments.draw is None else rows_first(moments.draw)
-        return result, draw, (moments.inflation < limit) & jnp.isfinite(value).all()
+        return result, draw, _trusted(moments.inflation, moments.means, moments.covariances, value)
 
-    if len(data.seen) == 1:
-        return solve(data)
-    first = data._replace(seen=data.seen[:1], valid=data.valid[:1])
-    return choose(pattern.shared, lambda: solve(first), lambda: solve(data))
+    return _once_if_shared(solve, data, pattern)
+
+
+def run_filter(data: Observed, pattern: Pattern) -> tuple[KalmanFiltered, Bool[Array, ""]]:
+    """The filtered moments, and whether to trust them. It predicts covariances, and updates their
+    inverses, so the work in the loop is of the state's size.
+    """
+    system, separable = data.system, _separable(data, pattern)
+    frames = jnp.arange(data.values.shape[1], dtype=jnp.uint32)
+
+    def solve(data: Observed) -> tuple[KalmanFiltered, Array]:
+        _, gradient, curvature = _evidence(data, separable, None)
+
+        def widen(covariance: Array, frame: Array) -> tuple[Array, tuple]:
+            dynamics = _at(system.dynamics, frame)
+            spread = product(product(dynamics, covariance), transpose(dynamics))
+            spread = jnp.where(
+                frame == 0, _at(system.initial_cov, frame), spread + _at(system.dynamics_cov, frame)
+            )
+            spread = jnp.where(_at(data.valid, frame), spread, small.identity(len(spread)))
+            before, log_spread = small.invert(spread)
+            after = before + _at(curvature, frame)
+            covariance, log_precision = small.invert(after)
+            inflation = small.diagonal(jnp.maximum(spread * before, after * covariance))
+            return covariance, (covariance, before, log_spread + log_precision, inflation)
+
+        def move(mean: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+            frame, covariance, gradient = inputs
+            mean = apply(_at(system.dynamics, frame), mean) + _at(system.dynamics_bias, frame)
+            mean = jnp.where(frame == 0, _at(system.initial_mean, frame), mean)
+            shift = apply(covariance, gradient - apply(_at(curvature, frame), mean))
+            mean = jnp.where(_at(data.valid, frame), mean + shift, 0)
+            return mean, (mean, shift)
+
+        size, pulls = gradient.shape[-1], rows_last(gradient)
+        rows = max(map(len, (curvature, data.valid, system.initial_cov, *system[2:4])))
+        zero = jnp.zeros((size, size, rows), gradient.dtype)
+        covariances, befores, volumes, inflation = lax.scan(widen, zero, frames)[1]
+        means, shifts = lax.scan(move, jnp.zeros_like(pulls[0]), (frames, covariances, pulls))[1]
+        costs = (shifts * apply(befores, shifts)).sum(1) + volumes
+        steps = _evidence(data, separable, rows_first(means)).value - costs.T / 2
+        steps = jnp.where(data.valid, steps, 0)
+        spreads = jnp.where(data.valid[..., None, None], rows_first(covariances), 0)
+        spreads = jnp.broadcast_to(spreads, (*gradient.shape, size))
+        result = KalmanFiltered(steps.sum(1), rows_first(means), spreads, steps)
+        return result, _trusted(inflation.max(), means, covariances, steps)
+
+    return _once_if_shared(solve, data, pattern)
 
 
 def expected_log_joint(data: Observed, whole: bool | Array, posterior: KalmanSmoothed) -> Array:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 # A rescue is seldom needed, yet is much of a kernel's compile time and slows the fast path. In this
-# context it is left out, and a result that needed it is NaN, so the caller must try again outside.
+# context it is left out, and floats that needed it are NaN, so the caller must try again outside.
 WITHOUT_RESCUE = jax.make_user_context(False)
 
 
@@ -21,7 +21,10 @@ def redo_unless[T](trusted: Bool[Array, ""], result: T, redo: Callable[[], T]) -
     only when some member of the batch needs it.
     """
     if WITHOUT_RESCUE.value:
-        return jax.tree.map(lambda values: jnp.where(trusted, values, jnp.nan), result)
+        return jax.tree.map(
+            lambda part: jnp.where(trusted, part, jnp.nan) if part.dtype.kind == "f" else part,
+            result,
+        )
     return lax.while_loop(
         lambda state: ~state[0], lambda _: (jnp.asarray(True), redo()), (trusted, result)
     )[1]

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from sonorant.data.batch import runs
 from sonorant.data.clustering import cluster
-from sonorant.data.writing import runs
 from sonorant.inference.model import STATE_AXES, Statistics, reorder_states
 from sonorant.inference.problem import Problem
 from sonorant.inference.search import Incumbent

@@ -5,9 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-import numpyro
 from jaxtyping import Array, Float, PRNGKeyArray
-from numpyro.infer import MCMC, NUTS, init_to_value
 
 from sonorant.data.batch import Batch
 from sonorant.data.ivectors import IVectors
@@ -64,6 +62,9 @@ def _gibbs(
 def _nuts(
     process: SupervectorProcess, batch: Batch, key: PRNGKeyArray, warmup: int, draws: int
 ) -> Draws:
+    import numpyro
+    from numpyro.infer import MCMC, NUTS, init_to_value
+
     def program() -> None:
         numpyro.factor("observations", process.sample_sites(batch).log_prob(batch).sum())
 

@@ -12,7 +12,8 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from sonorant.data.writing import atomically, check_files_free
+from sonorant.data.destinations import check_files_free
+from sonorant.data.writing import atomically
 from sonorant.inference import Fit
 from sonorant.inference.comparison import Comparison
 from sonorant.inference.draws import in_use

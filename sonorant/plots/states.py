@@ -5,9 +5,9 @@ from jaxtyping import Float, Int
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from sonorant.data.batch import runs
 from sonorant.data.dataset import Dataset
 from sonorant.data.segments import frame_times
-from sonorant.data.writing import runs
 from sonorant.inference import Fit
 from sonorant.kernels.numerics import INTERVAL_90
 

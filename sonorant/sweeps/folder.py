@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from sonorant.data.destinations import check_run_free
 from sonorant.data.saved import write_json
-from sonorant.data.writing import as_text, check_run_free, write_csv
+from sonorant.data.writing import as_text, write_csv
 from sonorant.inference.comparison import Comparison, Ranking
 from sonorant.inference.jobs import Job
 from sonorant.inference.storage import saved_job

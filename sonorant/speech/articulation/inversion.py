@@ -10,9 +10,10 @@ from jaxtyping import Float
 
 from sonorant.data.articulation import load_articulation, resample
 from sonorant.data.audio import analysis_rate
+from sonorant.data.destinations import check_files_free
 from sonorant.data.est import Track
 from sonorant.data.features import AudioFeatures
-from sonorant.data.writing import check_files_free, write_series
+from sonorant.data.writing import write_series
 from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.factor_density import FactorDensity, Filled
 from sonorant.speech.articulation.context import Context

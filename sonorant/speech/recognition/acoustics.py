@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from sonorant.data.writing import runs
+from sonorant.data.batch import runs
 from sonorant.kernels.numerics import LOG_2PI
 
 _BLOCK_FRAMES = 2048
