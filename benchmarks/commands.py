@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +20,7 @@ COMMANDS = """
 demo --out demo
 fit hmm 2k.csv --states 3 --out hmm
 fit hmm 200k.csv --states 3 --out big
+fit hmm 2000k.csv --states 3 --out huge
 fit hmm 2k.csv --states 3 --method gibbs --out gibbs
 fit hmm 2k.csv --states 3 --method nuts --out nuts
 fit stick-breaking-hmm 2k.csv --out sticks
@@ -30,6 +32,7 @@ score hmm 2k.csv
 segment hmm 200k.csv --out states.csv
 segment many 1000-clips --out states.csv
 compare hmm sticks
+sweep sweep.toml --out swept
 report hmm --out report.html
 analyze 100-clips --out tracks
 analyze 1000-clips --out tracks
@@ -59,10 +62,15 @@ train-separation 20-songs.csv --voice-channel right --out tracker
 
 def write_tables():
     rng = np.random.default_rng(1)
-    path = np.cumsum(rng.random(200_000) < 0.05) % 3
+    path = np.cumsum(rng.random(2_000_000) < 0.05) % 3
     frames = 2 * rng.normal(size=(3, 4))[path] + rng.normal(size=(len(path), 4))
-    for name, count in ("2k.csv", 2000), ("200k.csv", 200_000):
-        np.savetxt(name, frames[:count], "%.5f", ",", header="a,b,c,d", comments="")
+    for size in (2, 200, 2000):
+        np.savetxt(
+            f"{size}k.csv", frames[: 1000 * size], "%.5f", ",", header="a,b,c,d", comments=""
+        )
+    Path("sweep.toml").write_text(
+        'inputs = "2k.csv"\n[[models]]\nmodel = "hmm"\nstates = [2, 3, 4]'
+    )
 
 
 def write_clips(recordings):
@@ -113,7 +121,10 @@ if __name__ == "__main__":
             )
             command = "-m", "sonorant", *shlex.split(line), *again
             with tempfile.TemporaryDirectory() as cache:
-                cold, warm = (whole_process(*command, cache=cache) for _ in range(2))
+                cold = whole_process(*command, cache=cache)
+                # A sweep would find its work done.
+                shutil.rmtree("swept", ignore_errors=True)
+                warm = whole_process(*command, cache=cache)
                 programs = len(list(Path(cache).iterdir()))
             row(
                 f"`{line.split(' --out')[0]}`", cold.seconds, warm.seconds, cold.gigabytes, programs

@@ -1,14 +1,14 @@
-"""`kalman_smoother` beside dynamax and statsmodels, in milliseconds."""
+"""The Kalman smoother and filter beside dynamax and statsmodels, in milliseconds."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from common import header, race, row
-from dynamax.linear_gaussian_ssm import lgssm_smoother
+from dynamax.linear_gaussian_ssm import lgssm_filter, lgssm_smoother
 from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
-from sonorant.kernels import LinearGaussian, kalman_smoother
+from sonorant.kernels import LinearGaussian, kalman_filter, kalman_smoother
 
 TARGET_SHAPES = [
     (1, 10000, 4, 10),
@@ -28,6 +28,10 @@ def dynamax_one(system, values):
         result.smoothed_covariances,
         result.smoothed_cross_covariances,
     )
+
+
+def dynamax_filter(system, values):
+    return lgssm_filter(make_lgssm_params(*system[:6]), values)[:3]
 
 
 def statsmodels(system, values):
@@ -79,6 +83,16 @@ def measure(shape):
     ours_shared, peer = race(
         lambda: kalman_smoother(one, observations), lambda: one_system(one, observations), rounds=15
     )
+    filter_many = jax.jit(
+        jax.vmap(dynamax_filter, (LinearGaussian(None, None, 0, None, None, None), 0))
+    )
+    filter_one = jax.jit(jax.vmap(dynamax_filter, (None, 0)))
+    filters = race(
+        lambda: kalman_filter(many, observations),
+        lambda: filter_many(shifted, observations),
+        lambda: kalman_filter(one, observations),
+        lambda: filter_one(one, observations),
+    )
     row(
         ", ".join(map(str, shape)),
         ours,
@@ -87,6 +101,7 @@ def measure(shape):
         ours_shared,
         peer,
         f"{peer / ours_shared:.1f}x",
+        f"{filters[1] / filters[0]:.1f}x, {filters[3] / filters[2]:.1f}x",
     )
 
 
@@ -95,6 +110,7 @@ if __name__ == "__main__":
         "sequences, frames, state, observed",
         *("per frame: sonorant", "dynamax", "statsmodels", "speed-up"),
         *("shared: sonorant", "dynamax", "speed-up"),
+        "the filter's speed-ups",
     )
     for shape in TARGET_SHAPES + OTHER_SHAPES:
         measure(shape)

@@ -239,6 +239,14 @@ def test_warping_equals_brute_force(seed):
     assert_allclose(warp_template(template, stream, 0.2, 4, 0.7), np.transpose(best), rtol=1e-5)
 
 
+def test_a_match_never_spans_two_streams():
+    rng = np.random.default_rng(0)
+    word, noise = rng.normal(size=(30, 3)), rng.normal(size=(50, 3))
+    halves = [np.vstack([noise, word[:15]]), np.vstack([word[15:], noise])]
+    (match,) = articulation.spot(word, [*halves, np.vstack(halves)], threshold=0.2)
+    assert match[:3] == ("sequence 2", 50, 80)
+
+
 def test_a_word_is_spotted_at_any_pace_and_across_windows(tmp_path):
     rng = np.random.default_rng(0)
     word, stream = wander(rng, 50, 8, 3), wander(rng, 4500, 8, 3)
@@ -250,3 +258,20 @@ def test_a_word_is_spotted_at_any_pace_and_across_windows(tmp_path):
         save(tmp_path / f"{name}.csv", Track(np.arange(len(frames)) / 100, frames, "abcdefgh"))
     run("spot", tmp_path / "word.csv", tmp_path / "=talk.csv", "--out", tmp_path / "found.csv")
     assert (tmp_path / "found.csv").read_text().splitlines()[1] == "'=talk,1.3,1.79,0.0000"
+
+
+def test_results_never_replace_measurements(folder, tmp_path):
+    save(tmp_path / "0.csv", utterance(0)[1])
+    measured, manifest = (tmp_path / "0.csv").read_bytes(), tmp_path / "truth.txt"
+    manifest.write_text(f"path,articulation\n{folder / '0.wav'},0.csv\n")
+    for command in (
+        ["repair-sensors", tmp_path, "--axes", 1],
+        ["repair-sensors", tmp_path / "0.csv", "--axes", 1],
+        ["invert", folder / "run", folder / "0.wav", "--truth", manifest],
+    ):
+        with pytest.raises(ValueError, match=r"0\.csv: is an input"):
+            run(*command, "--out", tmp_path, "--overwrite")
+    (movement,) = articulation.load_inverter(folder / "run").invert(folder / "0.wav")
+    with pytest.raises(FileExistsError):
+        movement.save(tmp_path / "0.csv")
+    assert (tmp_path / "0.csv").read_bytes() == measured

@@ -4,13 +4,17 @@ import pandas as pd
 import pytest
 import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import sonorant
 from sonorant import SonorantWarning
 from sonorant.data import AudioFeatures
+from sonorant.data.articulation import read_articulation
 from sonorant.data.batch import pack
 from sonorant.data.encoding import standardize
 from sonorant.data.features import differences
+from sonorant.data.melodies import read_melody
+from sonorant.data.threads import in_threads
 from sonorant.inference.result import conforming
 
 VALUES = np.array([[1.5, -2], [0.25, np.nan], [3, 4e-3]])
@@ -214,3 +218,33 @@ def test_a_clock_in_an_array_is_not_modelled_silently():
     )
     with pytest.raises(ValueError, match="needs a table"):
         sonorant.load(frames, sequence_column="0")
+
+
+@pytest.mark.filterwarnings("ignore:Not modelled")
+@pytest.mark.parametrize(
+    ("clock", "step"), [("Time (s)", 1), ("secs", 1), ("time [ms]", 1000), ("t_ms", 1000)]
+)
+def test_every_reader_knows_the_same_clocks(tmp_path, clock, step):
+    path = write(tmp_path / "a.csv", f"{clock},f0\n0,100\n{0.02 * step},120\n{0.05 * step},110\n")
+    data = sonorant.load(path)
+    assert data.columns == ("f0",)
+    for times in (data.times[0], read_articulation(path).times, read_melody(path).time):
+        assert_allclose(times, [0, 0.02, 0.05])
+
+
+def test_threads_keep_the_order_stop_at_an_error_and_restore_blas(monkeypatch):
+    monkeypatch.setattr("sonorant.data.threads.cores", lambda: 2)
+    begun = []
+
+    def work(item):
+        begun.append(item)
+        return 1 / (item - 20)
+
+    with threadpool_limits(2, "blas"):
+        before = threadpool_info()
+        first, second = in_threads(work, range(20)), in_threads(work, range(1000))
+        assert list(zip(first, second, strict=False)) == [(1 / (n - 20),) * 2 for n in range(20)]
+        with pytest.raises(ZeroDivisionError):
+            next(second)
+        assert threadpool_info() == before
+    assert max(begun) < 40

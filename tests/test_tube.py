@@ -209,5 +209,5 @@ def test_the_commands(tmp_path, monkeypatch):
     for command, name in (("enhance", "clean.flac"), ("resynthesize", "again.wav")):
         run(f"{command} in/a/x.wav {name}")
         assert soundfile.info(name).frames == 9600
-        with pytest.raises(ValueError, match="is the input"):
+        with pytest.raises(ValueError, match="is an input"):
             run(f"{command} in/a/x.wav in/a/x.wav --overwrite")

@@ -1,6 +1,6 @@
 """Reading audio in any format that libsndfile knows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from sonorant.data.limits import check_room
 from sonorant.data.notices import listing, notify
+from sonorant.data.threads import in_threads
 
 AUDIO_SUFFIXES = frozenset(
     f".{suffix}"
@@ -19,6 +20,7 @@ AUDIO_SUFFIXES = frozenset(
     )
 )
 MAX_SAMPLES = 2**31
+_LEAST_THREADED_BYTES = 20_000
 
 
 @contextmanager
@@ -35,6 +37,12 @@ def open_audio(path: Path) -> Iterator[Any]:
 def sample_rate(path: Path) -> int:
     with open_audio(path) as file:
         return file.samplerate
+
+
+def map_files[T](function: Callable[[Path], T], files: Collection[Path]) -> Iterator[T]:
+    """`map`, in threads unless the clips are so short that those would only queue for Python."""
+    size = sum(file.stat().st_size for file in files)
+    return (in_threads if size > _LEAST_THREADED_BYTES * len(files) else map)(function, files)
 
 
 def analysis_rate(rates: Mapping[Any, int], wanted: int | None) -> int:

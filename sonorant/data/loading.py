@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sonorant.data.archives import cached
-from sonorant.data.audio import AUDIO_SUFFIXES, analysis_rate, read_audio, sample_rate, to_mono
+from sonorant.data.audio import (
+    AUDIO_SUFFIXES,
+    analysis_rate,
+    map_files,
+    read_audio,
+    sample_rate,
+    to_mono,
+)
 from sonorant.data.dataframes import dataframes_in, from_dataframes
 from sonorant.data.dataset import (
     Dataset,
@@ -26,7 +33,6 @@ from sonorant.data.feature_files import (
 from sonorant.data.features import AudioFeatures
 from sonorant.data.notices import listing, notify
 from sonorant.data.scratch import spilled
-from sonorant.data.threads import in_threads
 
 
 def load(
@@ -152,10 +158,14 @@ def _load_audio(files: dict[str, Path], settings: LoadSettings) -> Dataset:
     features = settings.audio or AudioFeatures()
     rate = analysis_rate({path: sample_rate(path) for path in files.values()}, features.rate)
 
-    def extract(name: str) -> Dataset:
-        frames = features(to_mono(read_audio(files[name], rate)[0]), rate)
-        whole = Dataset((frames,), (name,), features.columns, (features.times(len(frames), rate),))
-        return pick(whole, settings.columns, files[name])
+    names = {path: name for name, path in files.items()}
 
-    parts = spilled(in_threads(extract, files))
+    def extract(path: Path) -> Dataset:
+        frames = features(to_mono(read_audio(path, rate)[0]), rate)
+        times = features.times(len(frames), rate)
+        return pick(
+            Dataset((frames,), (names[path],), features.columns, (times,)), settings.columns, path
+        )
+
+    parts = spilled(map_files(extract, names))
     return concatenate(parts, replace(settings, audio=replace(features, rate=rate)))

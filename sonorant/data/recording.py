@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sonorant.data.audio import AUDIO_SUFFIXES, open_audio, to_mono
+from sonorant.data.limits import check_room
 from sonorant.data.loading import find_files
 from sonorant.data.notices import notify
 from sonorant.data.writing import atomically
@@ -60,6 +61,7 @@ class Recording:
         """All of it in one channel at `rate`, in a new array."""
         import soxr
 
+        check_room(12 * self.duration * rate * self.channels, str(self), "cut it into parts")
         stream = soxr.ResampleStream(self.rate, rate, self.channels)
         samples = np.zeros((-(-self.length * rate // self.rate), self.channels), np.float32)
         filled = 0

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, Int
 
-from sonorant.data.audio import analysis_rate, read_audio, sample_rate, to_mono
+from sonorant.data.audio import analysis_rate, map_files, read_audio, sample_rate, to_mono
 from sonorant.data.features import AudioFeatures
 from sonorant.data.labels import Label, choose_tier, read_tiers
 from sonorant.data.notices import listing
-from sonorant.data.threads import in_threads
 
 _MOST_OVERRUN_SECONDS = 0.5
 
@@ -118,7 +117,7 @@ class Manifest:
             cuts = ((utterance, _cut(signal, rate, utterance)) for utterance in by_file[file])
             return {u: replace(u, frames=features(s, rate), seconds=len(s) / rate) for u, s in cuts}
 
-        done = {old: new for part in in_threads(analyze, by_file) for old, new in part.items()}
+        done = {old: new for part in map_files(analyze, by_file) for old, new in part.items()}
         return Manifest(tuple(done[utterance] for utterance in self), replace(features, rate=rate))
 
 

@@ -98,7 +98,7 @@ class Stream:
     ) -> Iterator[tuple[Problem, Any]]:
         """Each part with its memory; in a random order, given `rng`."""
         count = len(self.batches)
-        for index in rng.permutation(count) if rng else range(count):
+        for index in rng.permutation(count).tolist() if rng else range(count):
             yield self._part(index), memory and memory[index]
 
     def _part(self, index: int) -> Problem:

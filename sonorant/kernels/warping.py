@@ -27,18 +27,21 @@ def warp_template(
 
     A step costs the mean squared difference over the features that both have, or `unknown` if NaN
     leaves none, plus `penalty` unless it advances by 1. `costs` are means over the steps, so they
-    compare across matches. The stream may be padded at its end with anything.
+    compare across matches. The stream may be padded at its end with anything. No match crosses two
+    infinite frames in a row.
     """
     template, stream = jnp.asarray(template), jnp.asarray(stream)
     if template.ndim != 2 or template.shape[1:] != stream.shape[1:] or not template.size:
         raise ValueError(f"the template is {template.shape}, but the stream is {stream.shape}")
     steps = len(template) if length is None else jnp.asarray(length)
 
+    walls = jnp.where(jnp.isinf(stream).any(1), jnp.inf, 0)
+
     def distances(index: ArrayLike) -> Array:
         differences = stream.T - template[index][:, None]
         seen = ~jnp.isnan(differences)
         total, count = (jnp.where(seen, differences, 0) ** 2).sum(0), seen.sum(0)
-        return jnp.where(count > 0, total / jnp.maximum(count, 1), unknown)
+        return jnp.where(count > 0, total / jnp.maximum(count, 1), unknown) + walls
 
     def step(before: Warps, index: Array) -> tuple[Warps, None]:
         def advanced(frames: int) -> Warps:

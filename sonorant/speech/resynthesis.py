@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -43,7 +42,7 @@ def _breath_share(
     ratios: np.ndarray = NOISE_FREQUENCIES / f0[:, None]
     nearest: np.ndarray = np.rint(ratios).astype(int)
     harmonic: np.ndarray = nearest.clip(1, noise.shape[1]) - 1
-    count: np.ndarray = np.asarray(periods(jnp.asarray(f0)))
+    count: np.ndarray = periods(f0)
     breath: np.ndarray = noise * count[:, None] / 3
     total: np.ndarray = np.abs(amplitudes) ** 2 + breath
     shares: np.ndarray = breath / total.clip(1e-20)
@@ -66,7 +65,7 @@ def _with_band_levels(ideal: LogSpectrum, f0: np.ndarray, power: np.ndarray) -> 
     measured = power @ bands.T / HOP
     logs = np.log((measured + 1e-12) / modelled).clip(-6, 3)
     change = np.einsum("fb,fhb->fh", logs, members) / 2
-    return ideal._replace(magnitude=jnp.asarray(magnitude + change, jnp.float32))
+    return ideal._replace(magnitude=np.float32(magnitude + change))
 
 
 def resynthesize(

@@ -47,8 +47,8 @@ class Harmonics(NamedTuple):
     noise: Float[Array, "frames harmonics"]
 
 
-def periods(f0: Frames) -> Frames:
-    return jnp.maximum(3, jnp.round(_WINDOW_SECONDS * f0))
+def periods[T: (Array, np.ndarray)](f0: T) -> T:
+    return (_WINDOW_SECONDS * f0).round().clip(3)
 
 
 def window_size(lowest: float, rate: int) -> int:

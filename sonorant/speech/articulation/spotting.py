@@ -18,6 +18,7 @@ from sonorant.kernels import warp_template
 MAX_TEMPLATE_FRAMES = 4096
 # Streams are matched in windows of one size, so that one compiled program serves them all.
 _LEAST_WINDOW = 2048
+_WALL = 2
 
 
 class Match(NamedTuple):
@@ -60,9 +61,14 @@ def spot(template: Any, streams: Any, threshold: float = 0.4, penalty: float = 0
     scale = np.where(scale > 0, scale, 1)
     # In these units, the template's mean squared distance from a random frame is 1.
     scale *= np.sqrt(1 + np.nanmean(((word - center) / scale) ** 2))
-    matches = []
+    # Short streams are matched together, end to end, with walls between them.
+    wall = np.full((_WALL, data.num_features), np.inf)
+    tape = np.concatenate([part for frames in data for part in (frames, wall)])
+    all_costs, all_starts = _warp((word - center) / scale, (tape - center) / scale, penalty)
+    matches, offset = [], 0
     for sequence, frames, times in zip(data.names, data, clocks[1:], strict=True):
-        costs, starts = _warp((word - center) / scale, (frames - center) / scale, penalty)
+        own = slice(offset, offset + len(frames))
+        costs, starts, offset = all_costs[own], all_starts[own] - offset, own.stop + _WALL
         for start, stop, cost in _distinct(costs, starts, threshold):
             seconds = None if times is None else (float(times[start]), float(times[stop - 1]))
             matches.append(Match(sequence, start, stop, cost, seconds))

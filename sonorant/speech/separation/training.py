@@ -180,7 +180,7 @@ def train_network(
         updates, state = optimizer.update(gradient, state, weights)
         return optax.apply_updates(weights, updates), state, loss
 
-    state, losses = optimizer.init(weights), []
+    state, losses = jax.jit(optimizer.init)(weights), []
     batches = _batches(np.random.default_rng(seed), examples)
     for _ in progress_bar(None, range(steps), unit="step"):
         weights, state, loss = step(weights, state, *next(batches))
