@@ -53,7 +53,7 @@ MODELS = {
     "durations": GaussianHMM(2, "diagonal", ExplicitDurations(2)),
     "supervector": SupervectorHMM(2, 1),
 }
-QUICK_TO_SAMPLE = ("full", "stick-breaking", "sticky-hdp", "lds")
+QUICK_TO_SAMPLE = ("full", "sticky-hdp", "lds")
 # These draw by the same steps as a model above them.
 RELATIVES = ("ppca", "lattice")
 pytestmark = [

@@ -13,6 +13,7 @@ from sonorant.data.articulation import read_articulation
 from sonorant.data.batch import pack
 from sonorant.data.encoding import standardize
 from sonorant.data.features import differences
+from sonorant.data.manifests import read_manifest
 from sonorant.data.melodies import read_melody
 from sonorant.data.threads import in_threads
 from sonorant.inference.result import conforming
@@ -222,7 +223,14 @@ def test_a_clock_in_an_array_is_not_modelled_silently():
 
 @pytest.mark.filterwarnings("ignore:Not modelled")
 @pytest.mark.parametrize(
-    ("clock", "step"), [("Time (s)", 1), ("secs", 1), ("time [ms]", 1000), ("t_ms", 1000)]
+    ("clock", "step"),
+    [
+        ("Time (s)", 1),
+        ("secs", 1),
+        ("time [ms]", 1000),
+        ("t_ms", 1000),
+        ("time\uff08ms\uff09", 1000),
+    ],
 )
 def test_every_reader_knows_the_same_clocks(tmp_path, clock, step):
     path = write(tmp_path / "a.csv", f"{clock},f0\n0,100\n{0.02 * step},120\n{0.05 * step},110\n")
@@ -248,3 +256,19 @@ def test_threads_keep_the_order_stop_at_an_error_and_restore_blas(monkeypatch):
             next(second)
         assert threadpool_info() == before
     assert max(begun) < 40
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("é", "e\u0301"), ("e\u0301", "é")])
+def test_a_listed_file_is_found_however_its_accents_are_composed(stored, typed, tmp_path):
+    soundfile.write(tmp_path / f"caf{stored}.wav", np.zeros(800), 8000)
+    (utterance,) = read_manifest(write(tmp_path / "list.csv", f"path,text\ncaf{typed}.wav,a\n"))
+    assert utterance.file.samefile(tmp_path / f"caf{stored}.wav")
+
+
+@pytest.mark.filterwarnings("ignore:Not modelled")
+@pytest.mark.parametrize("rows", [5, 40_000])
+def test_a_row_of_units_says_that_times_are_milliseconds(rows, tmp_path):
+    text = "time,a\nms,mm\n" + "".join(f"{4 * row},{row % 3}.5\n" for row in range(rows))
+    path = write(tmp_path / "a.csv", text)
+    assert_allclose(sonorant.load(path).times[0], 0.004 * np.arange(rows))
+    assert_allclose(read_articulation(path).times, 0.004 * np.arange(rows))

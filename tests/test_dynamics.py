@@ -52,7 +52,7 @@ def test_a_stick_breaking_switching_lds_finds_two_regimes():
     assert accuracy(fit.states(), REGIMES) > 0.99
 
 
-def test_stochastic_updates_carry_the_state_of_each_row():
+def test_stochastic_updates_carry_the_state_of_each_row(extended):
     data = [rotations(seed)[0][25:125] for seed in range(24)]
     fit = sonorant.fit(
         SwitchingLDS(2, 2), data, "svi", batch_frames=400, start_frames=600, restarts=1

@@ -98,6 +98,9 @@ def test_alignments_find_the_planted_phones(tones, tmp_path):
         assert tuple(entry.label for entry in phones) == labels
         assert_allclose([entry.start for entry in phones], times, atol=0.06)
         assert_allclose(grid.maxTimestamp, soundfile.info(utterance.file).duration)
+    alignment = load_recognizer(folder / "run").align(read_manifest(folder / "test.csv"))[0]
+    with pytest.raises(FileExistsError, match="overwrite"):
+        alignment.save(tmp_path / f"{name}.TextGrid")
 
 
 def test_ivectors_tell_the_new_speakers_apart(tones, tmp_path):

@@ -216,6 +216,8 @@ def test_a_melody_glides_between_rows_but_not_across_leaps_or_gaps():
         ("a.csv", "\ufeffFrequency; Time\r\n220,0;0,02\r\n0;0,04\r\n;\r\n440;0,06\r\n"),
         ("a.txt", "0.02\t220\n0.04\t-200\n0.06\t440\n"),
         ("a.csv", "time,midi\n0.02,57\n0.04,0\n0.06,69\n"),
+        ("a.csv", "time,f0\nms,Hz\n20,220\n40,0\n60,440\n"),
+        ("a.csv", "time,f0\n-,-\n0.02,220\n0.04,0\n0.06,440\n"),
         ("a.pv", "57 \n0 \n69 \n"),
     ],
 )
@@ -286,6 +288,8 @@ def stems(song, tmp_path):
         soundfile.write(tmp_path / f"{name}.wav", samples, RATE, "FLOAT")
     soundfile.write(tmp_path / "short.wav", song.lead[:RATE], RATE)
     write_melody(tmp_path / "tune.csv", song.melody)
+    with pytest.raises(FileExistsError, match="overwrite"):
+        write_melody(tmp_path / "tune.csv", song.melody)
     return tmp_path / "songs.csv"
 
 
@@ -323,7 +327,7 @@ def test_training_learns_from_the_labels(song, separated, stems, tmp_path, monke
     """Told that nearly all of this song is not sung, the tracker comes to agree."""
     monkeypatch.setattr(training, "_POOL", 2)
     time = song.melody.time
-    write_melody(tmp_path / "tune.csv", Melody(time, np.where(time < 0.1, 200, 0)))
+    write_melody(tmp_path / "tune.csv", Melody(time, np.where(time < 0.1, 200, 0)), overwrite=True)
     stems.write_text("path,melody\nmix.wav,tune.csv\n")
     run("train-separation", stems, "--out", tmp_path / "run", "--steps", 12)
     run("separate", tmp_path / "mix.wav", "--out", tmp_path, "--model", tmp_path / "run")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.columns import column_key, is_counter, ticks_per_second
+from sonorant.data.columns import column_key, is_counter
 from sonorant.data.dataset import Dataset, LoadSettings, concatenate
 from sonorant.data.est import Track, is_est_track, read_est_track
 from sonorant.data.limits import check_file_size
@@ -131,7 +131,7 @@ def _read_table(path: Path) -> Track:
     if not channels:
         raise ValueError(f"{path}: has no column of coordinates")
     rows = table.numbers([clock, *channels])[~table.rows_without_values()]
-    return Track(rows[:, 0] / (ticks_per_second(clock) or 1), rows[:, 1:], tuple(channels))
+    return Track(rows[:, 0] / table.ticks(clock), rows[:, 1:], tuple(channels))
 
 
 def _bare_numbers(path: Path, width: int, kind: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a column's name and values say about its part in a table."""
 
 import re
+import unicodedata
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -14,7 +15,8 @@ _COUNTER = re.compile(
 
 def column_key(name: str) -> str:
     """A column's name without the differences that people do not mean."""
-    return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    return "_".join(plain.replace("-", " ").replace("_", " ").split())
 
 
 def ticks_per_second(name: str) -> int | None:

@@ -1,13 +1,14 @@
 """Melodies: a pitch at each time, and the files that hold them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sonorant.data.columns import column_key, ticks_per_second
+from sonorant.data.columns import column_key
+from sonorant.data.destinations import check_files_free
 from sonorant.data.limits import check_file_size
 from sonorant.data.notices import notify
 from sonorant.data.recording import Recording
@@ -94,14 +95,15 @@ def read_melody(path: str | Path) -> Melody:
 
     path = Path(path)
     check_file_size(path, MAX_BYTES, "that is too large for a melody")
-    table = read_table(path).without_blank_rows()
+    table = read_table(path, units=True).without_blank_rows()
     columns, unvoiced = {column_key(name): name for name in table.cells}, None
     if table.has_header:
         clock = table.clock or table.find("time")
         pitches = (columns[name] for name in (*_HERTZ_NAMES, "midi") if name in columns)
         pitch_name = next(pitches, None) or table.find("f0")
+        table = replace(table, cells=table.cells[~table.rows_without_values()])
         time, f0 = table.numbers([clock, pitch_name]).T
-        time = time / (ticks_per_second(clock) or 1)
+        time = time / table.ticks(clock)
         f0 = _from_midi(f0) if column_key(pitch_name) == "midi" else f0
         if "state" in columns:
             unvoiced = (table.cells[columns["state"]].str.lower() == STATES[UNVOICED]).to_numpy()
@@ -135,8 +137,9 @@ def _from_midi(notes: np.ndarray) -> np.ndarray:
     return np.where(notes > 0, hertz(notes.clip(0, 1000)), np.nan)
 
 
-def write_melody(path: Path, melody: Melody) -> None:
+def write_melody(path: str | Path, melody: Melody, *, overwrite: bool = False) -> None:
     """A CSV file that `read_melody` reads back."""
+    check_files_free([Path(path)], overwrite)
     probability = melody.voiced if melody.voiced_probability is None else melody.voiced_probability
     rows = (
         [f"{time:.4f}", f"{f0:.2f}" if state == VOICED else "", f"{chance:.3f}", STATES[state]]
@@ -144,4 +147,4 @@ def write_melody(path: Path, melody: Melody) -> None:
             melody.time, melody.f0, probability.astype(float), melody.states, strict=True
         )
     )
-    write_csv(path, ["time", "f0", "voiced_probability", "state"], rows)
+    write_csv(Path(path), ["time", "f0", "voiced_probability", "state"], rows)

@@ -64,7 +64,7 @@ def _numbers_or_none(table: Table, column: str) -> np.ndarray | None:
     """Times are in seconds. Dates and other text give None."""
     if table.is_text(column):
         return None
-    return table.numbers([column])[:, 0] / (ticks_per_second(column) or 1)
+    return table.numbers([column])[:, 0] / table.ticks(column)
 
 
 def _without_spacer_rows(table: Table, identified: bool) -> Table:

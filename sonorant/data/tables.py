@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +36,7 @@ class Table:
     path: Path
     cells: pd.DataFrame
     has_header: bool
+    units: dict[str, str] = field(default_factory=dict)
 
     def find(self, name: str) -> str:
         """The column that `name` means, whatever its case or spacing."""
@@ -49,6 +50,11 @@ class Table:
     def clock(self) -> str | None:
         """The first column that is named as a time."""
         return next(filter(ticks_per_second, self.cells), None)
+
+    def ticks(self, column: str) -> int:
+        """How many of a clock's units make a second, by its name or the row of units."""
+        unit = self.units.get(column, "")
+        return ticks_per_second(f"{column} {unit}") or ticks_per_second(column) or 1
 
     def without_blank_rows(self) -> "Table":
         return replace(self, cells=self.cells[(self.cells != "").any(axis=1)])
@@ -151,7 +157,7 @@ def _read_regular(
     if not np.allclose(cells[numeric][: len(expected)], expected, 1e-12, 0, equal_nan=True):
         raise ValueError("its head reads otherwise")
     words = {name: cells[name].fillna("").str.strip() for name in names if name not in numeric}
-    return Table(path, cells.assign(**words), head.has_header)
+    return replace(head, cells=cells.assign(**words))
 
 
 def _parse(path: Path, text: str, delimiter: str, units: bool) -> Table:
@@ -165,12 +171,12 @@ def _parse(path: Path, text: str, delimiter: str, units: bool) -> Table:
     rows = _body(path, rows)
     first_line, first = next(iter(rows.items()))
     has_header = _is_header(first, list(rows.values())[1:50])
-    width = len(first)
+    width, unit_row = len(first), []
     if has_header:
         del rows[first_line]
         second = next(iter(rows), first_line)
         if units and _is_units(rows.get(second, []), list(rows.values())[1:2]):
-            del rows[second]
+            unit_row = rows.pop(second)
         while not first[width - 1]:
             width -= 1
     for line, row in rows.items():
@@ -189,7 +195,7 @@ def _parse(path: Path, text: str, delimiter: str, units: bool) -> Table:
     repeated = [key for key, count in Counter(map(column_key, cells)).items() if count > 1]
     if repeated:
         raise ValueError(f"{path}: more than one column is named {repeated[0]!r}")
-    return Table(path, cells, has_header)
+    return Table(path, cells, has_header, dict(zip(names, unit_row, strict=False)))
 
 
 def _is_comment(start: str) -> bool:

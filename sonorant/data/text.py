@@ -1,5 +1,6 @@
 """Text files that people write, and the paths that they name."""
 
+import unicodedata
 from pathlib import Path
 
 from sonorant.data.limits import check_file_size
@@ -23,7 +24,11 @@ def numbered_lines(path: Path) -> dict[int, str]:
 
 
 def locate(name: str, *folders: Path) -> Path:
-    """The first reading of a path that names a file. It may have been written on Windows."""
-    spellings = name, name.replace("\\", "/")
+    """The first reading of a path that names a file. Windows writes other slashes, and macOS
+    other accents.
+    """
+    forward = name.replace("\\", "/")
+    accents = (unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))
+    spellings = dict.fromkeys([name, forward, *accents])
     options = [folder / Path(text).expanduser() for folder in folders for text in spellings]
     return next(filter(Path.is_file, options), options[0])

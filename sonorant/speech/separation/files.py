@@ -56,7 +56,8 @@ def separate_files(
         write_audio(backing_file, (recording.read(*s) - voice.read(*s) for s in spans), *layout)
         # A melody that was corrected in place stays as it was left.
         if recording not in sources or sources[recording].resolve() != melody_file.resolve():
-            write_melody(melody_file, melody.at(ShortTime(recording, HOP_SECONDS).times))
+            framed = melody.at(ShortTime(recording, HOP_SECONDS).times)
+            write_melody(melody_file, framed, overwrite=overwrite)
         yield stem, Written(voice, as_recording(backing_file), melody)
 
 
