@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from common import corpus, header, row
+from common import corpus, header, row, whole_process
 
 import sonorant
 from sonorant.data import AudioFeatures
