@@ -15,16 +15,15 @@ def pytest_addoption(parser):
     parser.addoption("--extended", action="store_true", help="also run the slowest tests")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("extended") and not item.config.getoption("extended"):
+        pytest.skip("run with --extended")
+
+
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
 def dtype(request):
     with jax.enable_x64(request.param is np.float64):
         yield request.param
-
-
-@pytest.fixture
-def extended(request):
-    if not request.config.getoption("extended"):
-        pytest.skip("run with --extended")
 
 
 @pytest.fixture

@@ -30,7 +30,8 @@ def fit():
     return sonorant.fit(GaussianHMM(3), np.split(FRAMES, 10))
 
 
-def test_the_demo_finds_five_states(tmp_path, extended):
+@pytest.mark.extended
+def test_the_demo_finds_five_states(tmp_path):
     assert "Stick-breaking HMM: 5 states" in run("demo", "--out", tmp_path)
     assert (tmp_path / "hinton.png").read_bytes().startswith(b"\x89PNG")
 

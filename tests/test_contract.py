@@ -53,16 +53,21 @@ MODELS = {
     "durations": GaussianHMM(2, "diagonal", ExplicitDurations(2)),
     "supervector": SupervectorHMM(2, 1),
 }
-QUICK_TO_SAMPLE = ("full", "sticky-hdp", "lds")
-# These draw by the same steps as a model above them.
-RELATIVES = ("ppca", "lattice")
+# These are made of the same parts as other models.
+RELATIVES = ("slds-per-regime", "ppca", "lattice")
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compile"),
     pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning"),
 ]
 
 
-@pytest.fixture(params=MODELS, scope="module")
+def extended_except(*quick):
+    return [
+        pytest.param(name, marks=() if name in quick else pytest.mark.extended) for name in MODELS
+    ]
+
+
+@pytest.fixture(params=extended_except(*MODELS.keys() - RELATIVES), scope="module")
 def name(request):
     return request.param
 
@@ -270,9 +275,10 @@ def geweke_scores(name, distort=lambda values: values, chains=3000):
     return changes.mean(0) / (changes.std(0) + 1e-12) * chains**0.5
 
 
-def test_gibbs_passes_gewekes_test(name, request):
-    if name in RELATIVES:
-        request.getfixturevalue("extended")
+@pytest.mark.parametrize(
+    "name", extended_except("full", "autoregressive", "sticky-hdp", "slds"), indirect=True
+)
+def test_gibbs_passes_gewekes_test(name):
     assert abs(geweke_scores(name)).max() < 4.2
 
 
@@ -280,9 +286,8 @@ def test_gewekes_test_catches_a_planted_error():
     assert abs(geweke_scores("full", lambda values: 1.2 * values)).max() > 6
 
 
-def test_gibbs_and_nuts_agree(name, request):
-    if name not in QUICK_TO_SAMPLE:
-        request.getfixturevalue("extended")
+@pytest.mark.parametrize("name", extended_except("full"), indirect=True)
+def test_gibbs_and_nuts_agree(name):
     data = sequences(name, [40, 24])
     if name in ("autoregressive", "slds-per-regime"):
         # A random walk explains steps in level as well as two states do, and short chains

@@ -23,6 +23,8 @@ from sonorant.distributions.regression import regression_moments
 from sonorant.kernels import LinearGaussian
 from sonorant.models import GaussianHMM, SwitchingLDS
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 FRAMES, LABELS = base_data()
 UNIFORM = np.ones(3) / 3
 BASE_EMISSIONS = {

@@ -44,7 +44,8 @@ def run_examples(page, mark):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page, "py")], ids=lambda page: page.name
 )
-def test_examples_run_on_corpora(page, corpora, extended, tmp_path, monkeypatch):
+@pytest.mark.extended
+def test_examples_run_on_corpora(page, corpora, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     audio = sorted((corpora / "cmu_arctic/slt/wav").iterdir())[:40]
     labels = sorted((corpora / "cmu_arctic/slt/lab").iterdir())[:40]
@@ -72,16 +73,24 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     ("script", "source", "expected"),
     [
-        ("posterior_experiment", "fsdd/recordings", r"concentration 3.0: R-hat 1\."),
-        ("comparison_study", "mocap6/sensor_data_per_tstep.csv", r"se_diff\nautoregressive HMM"),
+        pytest.param(
+            "posterior_experiment",
+            "fsdd/recordings",
+            r"concentration 3.0: R-hat 1\.",
+            marks=pytest.mark.extended,
+        ),
+        pytest.param(
+            "comparison_study",
+            "mocap6/sensor_data_per_tstep.csv",
+            r"se_diff\nautoregressive HMM",
+            marks=pytest.mark.extended,
+        ),
         ("own_model", "cmu_arctic/slt/wav/arctic_a0001.flac", r"from 0\.[12]\d s to [23]\."),
     ],
 )
 def test_example_scripts_run_on_real_data(
-    script, source, expected, corpora, tmp_path, monkeypatch, capsys, request
+    script, source, expected, corpora, tmp_path, monkeypatch, capsys
 ):
-    if script != "own_model":
-        request.getfixturevalue("extended")
     path = ROOT / "examples" / f"{script}.py"
     monkeypatch.setattr("sys.argv", [str(path), str(corpora.resolve() / source)])
     monkeypatch.chdir(tmp_path)

@@ -19,6 +19,8 @@ import sonorant
 from sonorant.kernels import LinearGaussian, kalman_smoother
 from sonorant.models import LDS, Autoregressive, GaussianHMM, SwitchingLDS
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 (TRAIN, REGIMES), (TEST, _) = rotations(0), rotations(1)
 SCALAR_SWITCHING = {
     "initial": [0.5, 0.5],
@@ -52,7 +54,8 @@ def test_a_stick_breaking_switching_lds_finds_two_regimes():
     assert accuracy(fit.states(), REGIMES) > 0.99
 
 
-def test_stochastic_updates_carry_the_state_of_each_row(extended):
+@pytest.mark.extended
+def test_stochastic_updates_carry_the_state_of_each_row():
     data = [rotations(seed)[0][25:125] for seed in range(24)]
     fit = sonorant.fit(
         SwitchingLDS(2, 2), data, "svi", batch_frames=400, start_frames=600, restarts=1

@@ -150,7 +150,10 @@ def test_packed_sequences_equal_separate_ones(x64, parallel):
     assert_allclose(packed.transition_counts, sum(counts))
 
 
-@pytest.mark.parametrize(("steps", "pooled"), [((), False), ((), True), ((2, 5), True)])
+@pytest.mark.parametrize(
+    ("steps", "pooled"),
+    [((), False), pytest.param((), True, marks=pytest.mark.extended), ((2, 5), True)],
+)
 def test_derivatives_match_finite_differences(x64, steps, pooled):
     chain = random_chain(np.random.default_rng(4), (2, 5, 3), steps=steps)
     lengths = np.array([5, 3])

@@ -149,6 +149,7 @@ def test_a_spec_reads_the_same_however_it_is_typed(folder):
     assert read_spec(folder / "typed.toml") == read_spec(folder / "spec.toml")
 
 
+@pytest.mark.extended
 def test_a_dask_cluster_that_loses_a_worker_gives_the_same(folder, finished, start, free_port):
     address, dask = f"tcp://127.0.0.1:{free_port}", "distributed.cli.dask_"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -196,6 +197,7 @@ def test_three_devices_give_the_fit_of_one(folder, start):
     assert_equal_within_rounding(folder / "sharded", expected)
 
 
+@pytest.mark.extended
 def test_two_processes_give_the_draws_of_one(folder, start, free_port):
     command = ["sonorant", *FIT, "--method", "gibbs", "--out", "shared"]
     command += ["--chains", 1, "--warmup", 0, "--draws", 25, "--restarts", 1]

@@ -161,9 +161,8 @@ def test_hum_goes_and_a_held_vowel_stays(mains):
     [("nuts", {"chains": 1, "warmup": 40, "draws": 60}), ("guide", {"max_iterations": 300})],
 )
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
-def test_the_program_agrees_with_the_staged_fit(method, settings, tmp_path, request):
-    if method == "nuts":
-        request.getfixturevalue("extended")
+@pytest.mark.extended
+def test_the_program_agrees_with_the_staged_fit(method, settings, tmp_path):
     rng = np.random.default_rng(0)
     tract = voices.random_tract(rng)
     vowel = voices.vowel(rng, np.linspace(224, 216, 4800), tract)

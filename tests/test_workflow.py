@@ -25,6 +25,8 @@ from sonorant.models import (
     SupervectorHMM,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 FRAMES, LABELS = base_data()
 SHORT = FIVE_STATES.sample(0, 120, 8)[0]
 
@@ -103,6 +105,7 @@ def test_mixture_components_are_aligned():
     assert_allclose(np.sort(fit.parameters["means"].ravel()), [-3, 3], atol=0.3)
 
 
+@pytest.mark.extended
 def test_importance_sampling_agrees_with_refitting(sampled):
     quick, slow = sonorant.compare(sampled), sonorant.compare(sampled, method="k-fold")
     assert (quick.method, slow.method) == ("loo", "k-fold")
