@@ -12,7 +12,7 @@ gc.set_threshold(200_000, 20, 100)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--extended", action="store_true", help="also run the slowest tests")
+    parser.addoption("--extended", action="store_true", help="run every test, with XLA's optimiser")
 
 
 def pytest_runtest_setup(item):
@@ -41,21 +41,21 @@ def corpora():
 
 
 @pytest.fixture(scope="module")
-def quick_compile():
+def quick_compile(pytestconfig):
     """For tests on tiny inputs, where XLA's optimiser takes far longer than the work."""
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", not pytestconfig.getoption("extended"))
     yield
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
 
 
 @pytest.fixture(scope="session")
-def child_environment(tmp_path_factory):
+def child_environment(tmp_path_factory, pytestconfig):
     """For commands run as processes, which share their quickly compiled programs."""
     return os.environ | {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("programs")),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(not pytestconfig.getoption("extended")),
     }
 
 

@@ -19,6 +19,7 @@ from sonorant.cli import app
 from sonorant.models import GaussianHMM
 
 FRAMES, LABELS = base_data()
+pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def run(*arguments):

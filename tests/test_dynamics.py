@@ -48,6 +48,7 @@ def test_held_out_scores_put_two_regimes_above_one(two_regimes):
     assert_allclose(np.sort(angles), [0.15, 0.6], atol=0.03)
 
 
+@pytest.mark.extended
 def test_a_stick_breaking_switching_lds_finds_two_regimes():
     fit = sonorant.fit(SwitchingLDS(8, 2, transitions="stick-breaking"), TRAIN)
     assert fit.states_used == 2
@@ -63,6 +64,7 @@ def test_stochastic_updates_carry_the_state_of_each_row():
     assert accuracy(fit.states(), [REGIMES[25:125]] * 24) > 0.98
 
 
+@pytest.mark.extended
 def test_switching_forecasts_and_fills_are_calibrated(two_regimes):
     hidden = np.random.default_rng(0).random(TEST.shape) < 0.25
     (filled,) = two_regimes.fill(np.where(hidden, np.nan, TEST))

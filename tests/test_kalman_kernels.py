@@ -221,6 +221,7 @@ def test_likelihood_gradients_match_the_dense_gaussian(x64, rank):
         assert_allclose((getattr(gradient, name) * step).sum(), (ends[0] - ends[1]) / 2, rtol=1e-5)
 
 
+@pytest.mark.extended
 def test_moments_and_second_derivatives_match_finite_differences(x64):
     rng = np.random.default_rng(6)
     system, values = random_system(rng, 2, 1), rng.normal(size=(2, 4, 1))

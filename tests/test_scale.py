@@ -74,6 +74,7 @@ def test_a_lane_keeps_its_precision_whichever_thread_runs_it():
         assert lanes.side_by_side([precise, leave_once_it_waits])[0].dtype == np.float64
 
 
+@pytest.mark.extended
 def test_chains_in_lanes_are_the_chains_in_turn():
     fits = [sonorant.fit(HMM, two_levels(0), "gibbs", lanes=n, **SHORT) for n in (1, 2)]
     assert_same(*fits, 1e-7)

@@ -179,6 +179,7 @@ def test_gaps_are_filled_from_the_subjects_own_means(fit):
     assert (filled - np.array(whole.sequences))[:, [0, 1], [0, 1]].std() < 7
 
 
+@pytest.mark.extended
 def test_vi_gibbs_and_nuts_agree_on_the_vectors(fit, tmp_path):
     found = ivectors(fit)
     for method in ("gibbs", "nuts"):

@@ -115,6 +115,7 @@ def test_importance_sampling_agrees_with_refitting(sampled):
     )
 
 
+@pytest.mark.extended
 def test_an_influential_sequence_forces_a_refit():
     data = [*SHORT[:-1], SHORT[-1] + 60]
     result = sonorant.compare([sonorant.fit(GaussianHMM(1, "diagonal"), data, "gibbs")])
@@ -183,6 +184,7 @@ def test_the_commands_rank_and_report_with_names_as_text(tmp_path):
     assert all(source.startswith("data:image/png") for source in page.sources)
 
 
+@pytest.mark.extended
 def test_calibration_passes_and_catches_a_planted_error():
     arguments = GaussianHMM(2, "diagonal"), 1, [8, 8], "gibbs", 100
     settings = {"chains": 1, "warmup": 25, "draws": 50, "restarts": 1}
