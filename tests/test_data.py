@@ -91,6 +91,8 @@ def test_nothing_is_dropped_silently(tmp_path):
         sonorant.load([tmp_path / "one", write(tmp_path / "broken.wav", "RIFF")])
     with pytest.raises(ValueError, match=r"list\.csv holds features, but"):
         sonorant.load([tmp_path / "one", write(tmp_path / "list.csv", CLEAN)])
+    with pytest.raises(ValueError, match=r"take\.TextGrid: holds labels"):
+        sonorant.load([tmp_path / "list.csv", write(tmp_path / "take.TextGrid", "?")])
     soundfile.write(tmp_path / "empty.wav", np.zeros(0), 8000)
     with pytest.raises(ValueError, match=r"empty\.wav: holds no audio"):
         sonorant.load(tmp_path / "empty.wav")

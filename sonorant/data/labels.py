@@ -16,6 +16,7 @@ MAX_BYTES = 1 << 28
 SILENCES = frozenset({"", "sil", "sp", "pau", "h#", "epi", "<sil>", "<p:>", "silb", "sile"})
 _PHONE_TIERS = ("phones", "phone", "phonemes", "phoneme", "segments", "mau", "phon")
 _TIMIT_SUFFIXES = (".phn", ".wrd")
+LABEL_SUFFIXES = frozenset({".textgrid", ".lab", ".mlf", *_TIMIT_SUFFIXES})
 _HTK_RATE, _TIMIT_RATE = 1e7, 16000
 # Both of Praat's text forms are one stream of strings and free-standing numbers. praatio is not
 # used to read them, since it drops minus signs and accepts files that are cut short.

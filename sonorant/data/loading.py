@@ -31,6 +31,7 @@ from sonorant.data.feature_files import (
     read_features,
 )
 from sonorant.data.features import AudioFeatures
+from sonorant.data.labels import LABEL_SUFFIXES
 from sonorant.data.notices import listing, notify
 from sonorant.data.scratch import spilled
 
@@ -93,6 +94,9 @@ def as_dataset(
 
 
 def _load_files(files: dict[str, Path], settings: LoadSettings) -> Dataset:
+    for path in files.values():
+        if path.suffix.lower() in LABEL_SUFFIXES:
+            raise ValueError(f"{path}: holds labels, not audio or features; give the recording")
     tables = [path for path in files.values() if holds_features(path)]
     if not tables:
         return _load_audio(files, settings)
