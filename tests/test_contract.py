@@ -288,10 +288,10 @@ def test_gewekes_test_catches_a_planted_error():
 
 @pytest.mark.parametrize("name", extended_except("full"), indirect=True)
 def test_gibbs_and_nuts_agree(name):
-    data = sequences(name, [40, 24])
+    # A random walk explains steps in level as well as two states do, and short chains stay in one
+    # of those modes. Fewer frames let them cross, and steps in variance leave only one.
+    data = sequences(name, [12, 8] if name == "slds" else [40, 24])
     if name in ("autoregressive", "slds-per-regime"):
-        # A random walk explains steps in level as well as two states do, and short chains
-        # wander between those modes. Steps in variance leave only one.
         data = [frames * 20 ** (np.arange(len(frames)) // 8 % 2)[:, None] for frames in data]
     fits = [
         sonorant.fit(MODELS[name], data, method, chains=1, warmup=200, draws=draws, restarts=1)
