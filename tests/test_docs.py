@@ -73,21 +73,12 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     ("script", "source", "expected"),
     [
-        pytest.param(
-            "posterior_experiment",
-            "fsdd/recordings",
-            r"concentration 3.0: R-hat 1\.",
-            marks=pytest.mark.extended,
-        ),
-        pytest.param(
-            "comparison_study",
-            "mocap6/sensor_data_per_tstep.csv",
-            r"se_diff\nautoregressive HMM",
-            marks=pytest.mark.extended,
-        ),
+        ("posterior_experiment", "fsdd/recordings", r"concentration 3.0: R-hat 1\."),
+        ("comparison_study", "mocap6/sensor_data_per_tstep.csv", r"se_diff\nautoregressive HMM"),
         ("own_model", "cmu_arctic/slt/wav/arctic_a0001.flac", r"from 0\.[12]\d s to [23]\."),
     ],
 )
+@pytest.mark.extended
 def test_example_scripts_run_on_real_data(
     script, source, expected, corpora, tmp_path, monkeypatch, capsys
 ):

@@ -19,7 +19,12 @@ pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("quic
 
 @pytest.mark.parametrize(
     ("method", "precision"),
-    [("em", "float32"), ("em", "float64"), ("gibbs", "float32"), ("guide", "float64")],
+    [
+        ("em", "float32"),
+        ("em", "float64"),
+        ("gibbs", "float32"),
+        pytest.param("guide", "float64", marks=pytest.mark.extended),
+    ],
 )
 def test_forbidden_moves_stay_at_zero(method, precision):
     model = GaussianHMM(3, transitions="left-to-right")
@@ -70,7 +75,11 @@ def test_minibatches_reach_the_full_bound():
 
 @pytest.mark.parametrize(
     ("model", "method"),
-    [(StickBreakingHMM(), "vi"), (StickBreakingHMM(8), "gibbs"), (StickyHDPHMM(), "vi")],
+    [
+        (StickBreakingHMM(), "vi"),
+        pytest.param(StickBreakingHMM(8), "gibbs", marks=pytest.mark.extended),
+        (StickyHDPHMM(), "vi"),
+    ],
 )
 def test_nonparametric_models_find_three_states_at_an_offset(model, method):
     fit = sonorant.fit(model, np.split(FRAMES + 1e4, 2), method)

@@ -185,6 +185,7 @@ def test_the_program_agrees_with_the_staged_fit(method, settings, tmp_path):
     assert tree.prior["f0"].std() > 20 * tree.posterior["f0"].std()
 
 
+@pytest.mark.extended
 def test_draws_of_the_staged_fit_keep_its_intervals():
     rng = np.random.default_rng(0)
     vowel = voices.vowel(rng, np.linspace(224, 216, 4800), voices.random_tract(rng))
