@@ -53,6 +53,7 @@ def base_data():
 
 
 BASE_MEANS = np.array([[-4.0, 0], [0, 4], [4, 0]])
+BASE_EMISSION = {"means": BASE_MEANS, "covariances": np.tile(np.eye(2), (3, 1, 1))}
 BASE_TRANSITION = 0.02 + 0.94 * np.eye(3)
 LEFT_TO_RIGHT = np.array([[0.9, 0.1, 0], [0, 0.9, 0.1], [0, 0, 1]])
 

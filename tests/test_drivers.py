@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import BASE_MEANS, BASE_TRANSITION, LEFT_TO_RIGHT, accuracy, base_data
+from oracles import BASE_EMISSION, BASE_MEANS, BASE_TRANSITION, LEFT_TO_RIGHT, accuracy, base_data
 from scipy.special import gammaln
 
 import sonorant
@@ -13,7 +13,6 @@ from sonorant.inference import NonFiniteError
 from sonorant.models import Categorical, GaussianHMM, StickBreakingHMM, StickyHDPHMM
 
 FRAMES, LABELS = base_data()
-EMISSION = {"means": BASE_MEANS, "covariances": np.tile(np.eye(2), (3, 1, 1))}
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("quick_compile")]
 
 
@@ -28,7 +27,7 @@ pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("quic
 )
 def test_forbidden_moves_stay_at_zero(method, precision):
     model = GaussianHMM(3, transitions="left-to-right")
-    fit = sonorant.fit(model, FRAMES[:75], method, start=EMISSION, precision=precision)
+    fit = sonorant.fit(model, FRAMES[:75], method, start=BASE_EMISSION, precision=precision)
     assert not fit.draws()["transition"][:, :, LEFT_TO_RIGHT == 0].any()
     assert_array_equal(fit.states()[0], LABELS[:75])
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracles import BASE_MEANS, BASE_TRANSITION, accuracy, base_data
+from oracles import BASE_EMISSION, BASE_MEANS, BASE_TRANSITION, accuracy, base_data
 
 import sonorant
 from sonorant import SonorantWarning
@@ -11,8 +11,7 @@ from sonorant.data.synthetic import FIVE_STATES, TRIPHONE
 from sonorant.models import GaussianHMM, StickBreakingHMM
 
 FRAMES, LABELS = base_data()
-EMISSION = {"means": BASE_MEANS, "covariances": np.tile(np.eye(2), (3, 1, 1))}
-BASE = EMISSION | {"initial": np.ones(3) / 3, "transition": BASE_TRANSITION}
+BASE = BASE_EMISSION | {"initial": np.ones(3) / 3, "transition": BASE_TRANSITION}
 BEST = -891.845146
 pytestmark = pytest.mark.filterwarnings("error")
 both_precisions = pytest.mark.parametrize("precision", ["float32", "float64"])
@@ -117,7 +116,10 @@ def test_a_fit_that_did_not_converge_says_so():
     [
         ({"frozen": {"transition": 2 * BASE_TRANSITION}}, "must sum to 1, but some sum to 2"),
         ({"start": {"means": BASE_MEANS}}, "must be given together"),
-        ({"frozen": EMISSION | {"covariances": -EMISSION["covariances"]}}, "positive definite"),
+        (
+            {"frozen": BASE_EMISSION | {"covariances": -BASE_EMISSION["covariances"]}},
+            "positive definite",
+        ),
         ({"frozen": {"transitions": BASE_TRANSITION}}, "no parameter 'transitions'"),
         ({"labels": [LABELS + 1]}, "a label is 3"),
         ({"labels": [LABELS[1:]]}, "has 300 frames"),
