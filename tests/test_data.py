@@ -13,10 +13,10 @@ from sonorant.data.articulation import read_articulation
 from sonorant.data.batch import pack
 from sonorant.data.encoding import standardize
 from sonorant.data.features import differences
+from sonorant.data.loading import conforming
 from sonorant.data.manifests import read_manifest
 from sonorant.data.melodies import read_melody
 from sonorant.data.threads import in_threads
-from sonorant.inference.result import conforming
 
 VALUES = np.array([[1.5, -2], [0.25, np.nan], [3, 4e-3]])
 CLEAN = "x,y\n1.5,-2\n0.25,\n3,4e-3\n"
@@ -144,7 +144,7 @@ def test_what_pandas_writes_reads_back(tmp_path, options):
         ("", "is empty"),
         ("x\n1\ninf\n", "frame 1 of x is infinite"),
         ("time,x\n0,1\n1,2\n0,3\n", "time goes backwards at line 4"),
-        ("trial,x\n1,1\n1,2\n2,5\n", "trial looks like the name of a sequence"),
+        ("trial,x\n1,1\n1,2\n,5\n1,3\n", "line 4 has no value for trial"),
     ],
 )
 def test_bad_tables_name_the_file_and_the_cause(tmp_path, text, message):
@@ -223,7 +223,7 @@ def test_a_clock_in_an_array_is_not_modelled_silently():
         sonorant.load(frames, sequence_column="0")
 
 
-@pytest.mark.filterwarnings("ignore:Not modelled")
+@pytest.mark.filterwarnings("ignore:Not modelled", "ignore:.* is uneven")
 @pytest.mark.parametrize(
     ("clock", "step"),
     [

@@ -1,4 +1,4 @@
-"""The feature files of speech toolkits, and tables large enough for the fast reader."""
+"""The feature files of speech toolkits, and delimited large enough for the fast reader."""
 
 import struct
 
@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sonorant
-from sonorant.data import tables
+from sonorant.data import delimited
 from sonorant.data.audio import AUDIO_SUFFIXES
 
 FRAMES = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
@@ -94,11 +94,20 @@ def test_a_large_table_reads_as_a_small_one(style, tmp_path, monkeypatch):
         return (data.names, data.columns), [*data, *data.times]
 
     careful = read()
-    monkeypatch.setattr(tables, "_HEAD_CHARACTERS", 1000)
+    monkeypatch.setattr(delimited, "_HEAD_CHARACTERS", 1000)
     fast = read()
     assert fast[0] == careful[0]
     assert ("line 273" in careful[0]) == (style in ("short", "word"))
     for first, second in zip(fast[1], careful[1], strict=True):
         assert_allclose(first, second, 1e-12)
     if style in ("plain", "european"):
-        assert tables.read_table(path, text_columns=[]).cells["x"].dtype == float
+        assert delimited.read_table(path, series=True).cells["x"].dtype == float
+
+
+def test_an_empty_matrix_in_an_archive_is_left_out(tmp_path):
+    matrices = {"a": np.ones((3, 2), np.float32), "b": np.zeros((0, 0), np.float32)}
+    kaldiio.save_ark(str(tmp_path / "binary.ark"), matrices)
+    (tmp_path / "text.ark").write_text("b  [ ]\na  [\n 1 1\n 1 1\n 1 1 ]\n")
+    for name in ("binary", "text"):
+        with pytest.warns(sonorant.SonorantWarning, match="no frames: b"):
+            assert sonorant.load(tmp_path / f"{name}.ark").names == (f"{name}/a",)

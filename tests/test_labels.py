@@ -50,7 +50,7 @@ def test_a_textgrid_keeps_signs_quotes_and_line_breaks(tmp_path):
         ("EST_File Track\n", "pitch marks"),
         ("#\n0.5 125 a\n0.4 125 b\n", "out of order"),
         ("#\n0,5 125 a\n", "line 2"),
-        ("0.0 0.25 a\n", "line 1"),
+        ("0.0 soon a\n", "line 1"),
         ("0 4000 a\n4000 8000 b\n", "too small for HTK"),
         (f'#!MLF!#\n"*/a.lab"\n{HTK}', "cut short"),
         ("", "no labels"),
@@ -108,3 +108,25 @@ def test_plp_is_the_cepstrum_of_an_all_pole_fit_to_loudness():
     assert found.shape[1] == 39
     assert np.corrcoef(AudioFeatures("plp").log_mel(found)[0], bands[0])[0, 1] > 0.95
     assert np.isfinite(AudioFeatures("plp")(np.zeros(800), 16000)).all()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.0 2500000.0 sil -12.5\n2.5e6 5.0e6 é\n",
+        "0 2500000 'sil'\n2500000 5000000 \"é\" -3\n",
+        "0.000000\t0.250000\tsil\n\\\t100.0\t4000.0\n0.250000\t0.500000\té\n",
+        "0 0.25 sil\n0.25 0.5 é\n",
+    ],
+    ids=["reals", "quotes", "Audacity", "seconds"],
+)
+def test_times_may_be_reals_or_seconds_and_labels_quoted(tmp_path, text):
+    (tmp_path / "a.lab").write_text(text, "utf-8")
+    assert read_labels(tmp_path / "a.lab") == EXPECTED
+
+
+def test_a_master_file_may_have_wildcards(tmp_path):
+    (tmp_path / "a.mlf").write_text(
+        f'#!MLF!#\n"*/two.*.lab"\n0 5000000 x\n.\n"*/one.*.lab"\n{HTK}.\n'
+    )
+    assert read_labels(tmp_path / "a.mlf", "data/one.17.wav") == EXPECTED

@@ -11,6 +11,7 @@ import soundfile
 
 from sonorant import SonorantWarning
 from sonorant.data import corpora as loaders
+from sonorant.data.features import AudioFeatures
 from sonorant.data.lexicons import read_lexicon
 from sonorant.data.manifests import read_manifest
 
@@ -135,3 +136,49 @@ def test_the_real_corpora(corpora):
     assert sum(map(len, read_lexicon(an4.lexicon).values())) == 130
     for download in (loaders.AN4_DOWNLOAD, loaders.FSDD_DOWNLOAD):
         assert loaders.content_digest(corpora / download.name, download.patterns) == download.digest
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ONE [ONE] w ah n\nA [] 0.5 ah\n", {"one": ["w ah n"], "a": ["ah"]}),
+        ("the 1 DH AH\nthe 5e-05 DH IY\n", {"the": ["DH AH", "DH IY"]}),
+        ("a\t0.99\t0.1\t1\t1.02\tAH0\n", {"a": ["AH"]}),
+        ("은행\t1 n h E N\n나무\tn a m u\n", {"은행": ["1 n h E N"], "나무": ["n a m u"]}),
+        ('öl "2: l\nab ? "a p\n', {"öl": ['"2: l'], "ab": ['? "a p']}),
+        ("Maße m a: s @\nMasse m a s @\n", {"maße": ["m a: s @"], "masse": ["m a s @"]}),
+        ("new york\tN UW\nnew\tN Y UW\n", {"new york": ["N UW"], "new": ["N Y UW"]}),
+    ],
+    ids=["HTK", "Kaldi", "MFA", "phone 1", "SAMPA", "sharp s", "tabs"],
+)
+def test_lexicons_gain_and_lose_no_phones(tmp_path, text, expected):
+    (tmp_path / "words").write_text(text, "utf-8")
+    lexicon = read_lexicon(tmp_path / "words")
+    assert {word: list(map(" ".join, said)) for word, said in lexicon.items()} == expected
+
+
+def test_cmudict_is_read_with_its_latin_1_word(tmp_path):
+    (tmp_path / "words").write_bytes(
+        b';;; # CMUdict\n"QUOTE  K W OW1 T\nD\xc9J\xc0  D EY2 JH AA1\n'
+    )
+    assert list(read_lexicon(tmp_path / "words")) == ['"quote', "déjà"]
+
+
+def test_punctuation_is_ignored_unless_the_lexicon_has_it(tmp_path):
+    said = "\u2018yes\u2019 (no) «oui» ¿sí? 好。 हाँ। well — go—on [noise] 'em don't"
+    (tmp_path / "m.csv").write_text(f"path,text\na.wav,{said}\n", "utf-8")
+    manifest, plain = read_manifest(tmp_path / "m.csv"), "yes no oui sí 好 हाँ well go on"
+    assert " ".join(manifest.utterances[0].words) == f"{plain} noise em don't"
+    (spelled,) = manifest.spelled_as_in(dict.fromkeys(["[noise]", "noise", "'em"], (("a",),)))
+    assert " ".join(spelled.words) == f"{plain} [noise] 'em don't"
+
+
+def test_a_kaldi_segment_may_name_its_channel(tmp_path):
+    left, right = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 8000))
+    soundfile.write(tmp_path / "call.wav", np.c_[left, right], 8000, "FLOAT")
+    (tmp_path / "wav.scp").write_text("call call.wav\n")
+    (tmp_path / "segments").write_text("a call 0 0.5 0\nb call 0.5 -1 1\n")
+    features = AudioFeatures(raw=True)
+    first, second = read_manifest(tmp_path).analyzed(features)
+    np.testing.assert_allclose(first.frames, features(left[:4000], 8000), atol=1e-3)
+    np.testing.assert_allclose(second.frames, features(right[4000:], 8000), atol=1e-3)

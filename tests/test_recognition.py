@@ -266,3 +266,17 @@ def test_word_errors_and_their_interval(tmp_path):
     assert [counts.sum() for counts in errors] == [6, 1, 3, 2]
     baseline = np.random.default_rng(0).integers(1, 50, 30)
     assert errors_removed(4 * baseline, 3 * baseline) == (0.25, 0.25, 0.25)
+
+
+def test_spellings_in_a_language_model_are_summed(tmp_path):
+    def lines(*rows):
+        return "".join(
+            f"{np.log10(p)} {words} {' '.join(map(str, np.log10(b)))}\n" for p, words, *b in rows
+        )
+
+    unigrams = lines((0.2, "</s>"), (0.6, "the", 0.5), (0.2, "The"))
+    text = f"\\data\\\n\\1-grams:\n{unigrams}\\2-grams:\n{lines((0.6, 'the </s>'))}\\end\\\n"
+    (tmp_path / "lm").write_text(text)
+    model = language.read_arpa(tmp_path / "lm")
+    found = model.unigrams["the"], model.log_prob("the", "</s>"), model.log_prob("the", "the")
+    np.testing.assert_allclose(np.exp(found), [0.8, 0.5, 0.5])

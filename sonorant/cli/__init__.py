@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import os
 import sys
 import warnings
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import typer
 
 from sonorant.cli import analysis, articulation, fitting, recognition, separation, workflow
+from sonorant.cli.programs import cache_programs
+from sonorant.data.inputs import forget_inputs
 
 app = typer.Typer(
     help="Bayesian sequence models for speech and other time series.",
@@ -22,12 +23,17 @@ for commands in (fitting, workflow, recognition, analysis, separation, articulat
     app.add_typer(commands.app)
 
 
+@app.callback()
+def _begin() -> None:
+    forget_inputs()
+
+
 def main() -> None:
     """Run a command. Bad input ends in one message, and notices are single lines."""
     # Importing and tracing make millions of lasting objects, which collections would only rescan.
     gc.set_threshold(200_000, 20, 100)
     atexit.register(gc.freeze)
-    _cache_compilation()
+    cache_programs()
     warnings.formatwarning = _one_line
     try:
         app()
@@ -39,12 +45,3 @@ def main() -> None:
 
 def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
     return f"note: {message}\n"
-
-
-def _cache_compilation() -> None:
-    """Keep compiled programs between runs, unless the user has set JAX's cache otherwise."""
-    import platformdirs
-
-    folder = platformdirs.user_cache_path("sonorant") / "jax"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

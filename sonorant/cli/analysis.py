@@ -69,7 +69,7 @@ def enhance(
     write_audio(
         target, enhanced_blocks(analysis), analysis.recording.rate, analysis.recording.channels
     )
-    typer.echo(f"Wrote {target}")
+    typer.echo(f"Wrote {target}", err=True)
 
 
 @app.command()
@@ -88,7 +88,7 @@ def resynthesize(
     check_pitch_scale(pitch_scale)
     analysis = _analyze_one(source, target, (min_pitch, max_pitch), overwrite, pitch_only=False)
     write_audio(target, resynthesized_blocks(analysis, pitch_scale), analysis.recording.rate, 1)
-    typer.echo(f"Wrote {target}")
+    typer.echo(f"Wrote {target}", err=True)
 
 
 def _analyze_one(
@@ -96,12 +96,13 @@ def _analyze_one(
 ) -> "Analysis":
     """The analysis of `source`, once it is clear that `target` can be written."""
     from sonorant.data.destinations import check_files_free
-    from sonorant.data.recording import audio_format
+    from sonorant.data.recording import as_recording, audio_format
     from sonorant.models.tube.model import AcousticTube
     from sonorant.speech.analysis import analysis_of
 
     if source.is_dir():
         raise IsADirectoryError(f"{source}: is a folder, but IN is one audio file")
     audio_format(target)
-    check_files_free([target], overwrite, [source])
-    return analysis_of(source, None, AcousticTube(*pitches), pitch_only)
+    recording = as_recording(source)
+    check_files_free([target], overwrite)
+    return analysis_of(recording, None, AcousticTube(*pitches), pitch_only)

@@ -60,7 +60,7 @@ def invert(
     inverter, recordings = load_inverter(run), recordings_of(inputs)
     measured = measured_files(truth, inputs) if truth else {}
     names, suffixes = [one.name for one in recordings], ["csv"] + ["png"] * plot
-    check_folder_free(out, names, suffixes, overwrite, measured.values())
+    check_folder_free(out, names, suffixes, overwrite)
     tracks = {name: read_articulation(file, inverter.columns) for name, file in measured.items()}
     scored, movements = [], inverter.movements(recordings)
     for movement in progress_bar(None, movements, total=len(recordings), unit="file"):
@@ -115,7 +115,7 @@ def repair_sensors(
     from sonorant.speech.articulation.repair import write_repairs
 
     data = load_articulation(inputs, column_names(columns))
-    check_folder_free(out, data.names, ["csv"], overwrite, inputs)
+    check_folder_free(out, data.names, ["csv"], overwrite)
     typer.echo(write_repairs(out, data, learn_shapes(data, axes=axes, seed=seed).repair(data)))
 
 
@@ -133,7 +133,8 @@ def spot(
     from sonorant.data.destinations import check_files_free
     from sonorant.speech.articulation import spotting
 
-    check_files_free([out], overwrite, filter(Path.is_file, [template, *inputs]))
-    matches = spotting.spot(template, inputs, **given(threshold=threshold))
+    example, streams = spotting.load_pair(template, inputs)
+    check_files_free([out], overwrite)
+    matches = spotting.spot(example, streams, **given(threshold=threshold))
     spotting.write_matches(out, matches)
-    typer.echo(f"Wrote {len(matches)} matches to {out}")
+    typer.echo(f"Wrote {len(matches)} matches to {out}", err=True)

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -23,16 +23,34 @@ Columns = Annotated[
     list[str] | None,
     Option(help="Features to use, separated by commas: names, or positions from 0."),
 ]
-SequenceColumn = Annotated[str | None, Option(help="The column that splits a long table.")]
+SequenceColumn = Annotated[
+    list[str] | None,
+    Option(help="The columns that split a long table, separated by commas; or 'none'."),
+]
+Clock = Annotated[str | None, Option(help="The column of times, or 'none' to ignore it.")]
+Missing = Annotated[
+    list[str] | None,
+    Option(help="A mark for a missing value, such as -999; or 'none' if wild values are real."),
+]
 
 
 @app.command()
 def demo(
-    out: Annotated[Path, Option(help="Folder for the pictures.")] = Path("sonorant-demo"),
+    out: Annotated[
+        Path | None, Option(help="Folder for the pictures; by default a new one.")
+    ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Find the number of states in generated data, and draw the result."""
+    from sonorant.data.destinations import check_folder_free
     from sonorant.plots.demo import run_demo
 
+    if out is None:
+        out, copy = Path("sonorant-demo"), 1
+        while out.exists() and not overwrite:
+            copy += 1
+            out = Path(f"sonorant-demo-{copy}")
+    check_folder_free(out, ["hinton", "states"], ["png"], overwrite)
     typer.echo("Fitting 50 sequences from a machine with 5 states, allowing up to 20...", err=True)
     for name, states, score in run_demo(out):
         typer.echo(f"{name}: {states} states in use, {score:.3f} nats per held-out frame")
@@ -72,6 +90,8 @@ def fit(
     features: Annotated[str | None, Option(help="For audio: mfcc, plp or log-mel.")] = None,
     columns: Columns = None,
     sequence_column: SequenceColumn = None,
+    clock: Clock = None,
+    missing: Missing = None,
     groups: Annotated[
         Literal["folder"] | None, Option(help="Take each folder as one speaker or subject.")
     ] = None,
@@ -95,6 +115,7 @@ def fit(
     overwrite: Overwrite = False,
 ) -> None:
     """Fit a model and save it. If it is interrupted, the same command resumes it."""
+    from sonorant.data.notices import listing
     from sonorant.inference.fitting import choose_driver, make_job
     from sonorant.inference.resources import Resources
     from sonorant.inference.runs import fit_into
@@ -124,10 +145,17 @@ def fit(
         features=features,
         columns=column_names(columns),
         sequence_column=sequence_column,
+        clock=clock,
+        missing=missing,
         groups=groups,
         cache=cache,
     )
     typer.echo(f"Fitting {model} by {driver.name} to {data}", err=True)
+    audio = data.settings.audio
+    features = (
+        f"{data.num_features} {audio.kind} features" if audio else listing(data.feature_names, 50)
+    )
+    typer.echo(f"Modelling {features} in {len(data)} sequence{'s' * (len(data) > 1)}", err=True)
     result = fit_into(out, make_job(chosen, data, method, seed, **settings), resources, overwrite)
     if result:
         typer.echo(f"{result}\nSaved to {out}")
@@ -141,20 +169,24 @@ def segment(
     format: Literal["csv", "textgrid"] = "csv",
     columns: Columns = None,
     sequence_column: SequenceColumn = None,
+    clock: Clock = None,
+    missing: Missing = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write each frame's most probable state."""
     from sonorant.data import segments
     from sonorant.data.destinations import check_files_free
 
-    result, data = _open(run, inputs, columns, sequence_column)
+    result, data = _open(
+        run, inputs, columns, sequence_column=sequence_column, clock=clock, missing=missing
+    )
     if format == "csv":
-        check_files_free([out], overwrite, filter(Path.is_file, inputs))
+        check_files_free([out], overwrite)
         segments.write_segment_table(out, data, result.segment(data))
     else:
         check_files_free(segments.textgrid_paths(out, data), overwrite)
         segments.write_segment_textgrids(out, data, result.states(data))
-    typer.echo(f"Wrote the states of {len(data)} sequences to {out}")
+    typer.echo(f"Wrote the states of {len(data)} sequences to {out}", err=True)
 
 
 @app.command()
@@ -164,17 +196,26 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every sequence.")] = False,
     columns: Columns = None,
     sequence_column: SequenceColumn = None,
+    clock: Clock = None,
+    missing: Missing = None,
 ) -> None:
     """Print the log predictive density of sequences, in nats."""
-    result, data = _open(run, inputs, columns, sequence_column)
+    result, data = _open(
+        run, inputs, columns, sequence_column=sequence_column, clock=clock, missing=missing
+    )
     scores = result.score(data)
-    total, frames = float(scores.sum()), data.num_frames
+    lengths = data.observed_lengths
+    total, frames = float(scores.sum()), int(lengths.sum())
+    if not frames:
+        raise ValueError(f"{data.names[0]}: every value is missing, so there is nothing to score")
     each = [
         {"sequence": name, "log_likelihood": float(value), "frames": int(length)}
-        for name, value, length in zip(data.names, scores, data.lengths, strict=True)
+        for name, value, length in zip(data.names, scores, lengths, strict=True)
     ]
     report = {"log_likelihood": total, "frames": frames, "per_frame": total / frames}
-    line = f"log-likelihood {total:.3f} over {frames} frames ({total / frames:.4f} per frame)"
+    line = (
+        f"log-likelihood {total:.3f} over {frames} observed frames ({total / frames:.4f} per frame)"
+    )
     typer.echo(json.dumps(report | {"sequences": each}, indent=2) if as_json else line)
 
 
@@ -187,9 +228,7 @@ def open_fit(run: Path) -> "Fit":
 
 
 def _open(
-    run: Path, inputs: list[Path], columns: list[str] | None, sequence_column: str | None
+    run: Path, inputs: list[Path], columns: list[str] | None, **choices: Any
 ) -> tuple["Fit", "Dataset"]:
     result = open_fit(run)
-    return result, result.load(
-        inputs, columns=column_names(columns), sequence_column=sequence_column
-    )
+    return result, result.load(inputs, columns=column_names(columns), **choices)

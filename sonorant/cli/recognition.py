@@ -103,8 +103,8 @@ def recognize(
     from sonorant.data.destinations import check_files_free
     from sonorant.data.writing import as_text, write_csv
 
-    check_files_free([out], overwrite, filter(Path.is_file, [manifest]))
     recognizer, utterances = _open(run, manifest)
+    check_files_free([out], overwrite)
     settings = given(adapt=adapt, method=method, lm_weight=lm_weight, word_penalty=word_penalty)
     utterances = recognizer.transcribed(utterances)
     texts = recognizer.recognize(utterances, lm=lm, single_word=single_word, **settings)
@@ -130,7 +130,7 @@ def align(
 
     recognizer, utterances = _open(run, manifest)
     paths = textgrid_paths(out, utterances)
-    check_files_free(paths, overwrite, (u.labels for u in utterances if u.labels))
+    check_files_free(paths, overwrite)
     alignments = recognizer.align(utterances, adapt=adapt)
     for path, alignment in zip(paths, alignments, strict=True):
         if alignment:
@@ -151,11 +151,11 @@ def ivectors(
     """Write each utterance's or speaker's vector, with its standard deviations."""
     from sonorant.data.destinations import check_files_free
 
-    check_files_free([out], overwrite, filter(Path.is_file, [manifest]))
     recognizer, utterances = _open(run, manifest)
+    check_files_free([out], overwrite)
     vectors = recognizer.ivectors(utterances, by)
     vectors.save(out, overwrite=overwrite)
-    typer.echo(f"Wrote {len(vectors.names)} vectors to {out}")
+    typer.echo(f"Wrote {len(vectors.names)} vectors to {out}", err=True)
 
 
 def _open(run: Path, manifest: Path) -> tuple[Any, Any]:

@@ -74,15 +74,16 @@ def report(
     from sonorant.inference.comparison import IncomparableError
     from sonorant.plots import write_report
 
-    check_files_free([out], overwrite)
     fits, ranking = _open(runs), None
+    unseen = next(iter(fits.values())).load(held_out) if held_out else None
+    check_files_free([out], overwrite)
     if compare and (len(fits) > 1 or held_out):
         try:
-            ranking = sonorant.compare(fits, held_out or None, method=method, folds=folds)
+            ranking = sonorant.compare(fits, unseen, method=method, folds=folds)
         except IncomparableError as error:
             typer.echo(f"note: the runs are not ranked, because {error}", err=True)
     write_report(fits, out, ranking, overwrite=overwrite)
-    typer.echo(f"Wrote {out}")
+    typer.echo(f"Wrote {out}", err=True)
 
 
 def _open(runs: list[Path]) -> dict[str, "Fit"]:

@@ -1,8 +1,5 @@
 """Audio, features, tables and ragged batches. Nothing here knows a model."""
 
-from sonorant.data.dataset import Dataset
-from sonorant.data.features import AudioFeatures
-from sonorant.data.loading import load
-from sonorant.data.notices import SonorantWarning
+import lazy_loader
 
-__all__ = ["AudioFeatures", "Dataset", "SonorantWarning", "load"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

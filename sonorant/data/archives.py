@@ -1,12 +1,9 @@
 """A Dataset as an .npz file and a JSON description, neither of which needs it all in memory."""
 
 import dataclasses
-import hashlib
-import json
 import struct
 import zipfile
-from collections.abc import Callable, Sequence
-from importlib.metadata import version
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +12,6 @@ import numpy as np
 from sonorant.data import scratch
 from sonorant.data.dataset import Dataset, LoadSettings
 from sonorant.data.features import AudioFeatures
-from sonorant.data.saved import write_json
-from sonorant.data.writing import atomically
 
 
 def write_member(archive: zipfile.ZipFile, name: str, *parts: np.ndarray) -> None:
@@ -60,40 +55,20 @@ def read_dataset(
         large = member.compress_size == member.file_size > scratch.MOST_BYTES_IN_MEMORY
         frames = _map_member(path, member) if large else archive["frames"]
         edges, times, labels = archive["lengths"].cumsum()[:-1], archive["times"], archive["labels"]
-    loading = description["loading"]
+    loading = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in description["loading"].items()
+    }
+    audio = loading["audio"] and AudioFeatures.saved(description["loading"]["audio"])
     data = Dataset(
         tuple(np.split(frames, edges)),
         tuple(description["sequences"]),
         description["columns"] and tuple(description["columns"]),
         tuple(None if np.isnan(part).all() else part for part in np.split(times, edges)),
-        LoadSettings(
-            loading["audio"] and AudioFeatures(**loading["audio"]),
-            loading["columns"] and tuple(loading["columns"]),
-            loading["sequence_column"],
-            loading["group_by_folder"],
-        ),
+        LoadSettings(**loading | {"audio": audio}),
         description["groups"] and tuple(description["groups"]),
     )
     return data, np.split(labels, edges) if len(labels) else None
-
-
-def cached(
-    folder: Path, files: dict[str, Path], settings: LoadSettings, load: Callable[[], Dataset]
-) -> Dataset:
-    """`load()`, unless `folder` has its result for files of these names, sizes and dates."""
-    stamps = [
-        (name, str(p.resolve()), p.stat().st_size, p.stat().st_ctime_ns, p.stat().st_mtime_ns)
-        for name, p in files.items()
-    ]
-    key = repr((stamps, settings, version("sonorant")))
-    entry = folder / hashlib.sha256(key.encode()).hexdigest()[:24]
-    if not entry.exists():
-        data = load()
-        with atomically(entry) as draft:
-            draft.mkdir()
-            description = write_dataset(draft / "data.npz", data)
-            write_json(draft / "data.json", description)
-    return read_dataset(entry / "data.npz", json.loads((entry / "data.json").read_bytes()))[0]
 
 
 def _map_member(path: Path, member: zipfile.ZipInfo) -> np.ndarray:

@@ -1,18 +1,20 @@
 """Movements of the articulators, from tables and from the corpora's own files."""
 
+import io
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.columns import column_key, is_counter
+from sonorant.data.columns import column_key
 from sonorant.data.dataset import Dataset, LoadSettings, concatenate
 from sonorant.data.est import Track, is_est_track, read_est_track
-from sonorant.data.limits import check_file_size
+from sonorant.data.inputs import read_input
 from sonorant.data.loading import as_dataset, find_files
 from sonorant.data.notices import listing, notify
 from sonorant.data.text import numbered_lines
@@ -118,11 +120,13 @@ def _position(path: Path, channels: Sequence[str], column: str) -> int:
 
 
 def _read_table(path: Path) -> Track:
-    from sonorant.data.tables import read_table
+    from sonorant.data.delimited import read_table
+    from sonorant.data.roles import measured_columns
 
-    table = read_table(path, units=True)
-    clock = table.clock or table.find("time")
-    others = [column for column in table.cells if not is_counter(column)]
+    table = read_table(path, series=True)
+    table = replace(table, cells=table.cells[~table.rows_without_values()])
+    clock = table.find_clock()
+    others = [column for column in measured_columns(table) if column != clock]
     # Recovered and repaired tables have these beside each coordinate.
     notes = {f"{column_key(column)}_{kind}" for column in others for kind in ("sd", "changed")}
     channels = [c for c in others if column_key(c) not in notes and not table.is_text(c)]
@@ -130,8 +134,7 @@ def _read_table(path: Path) -> Track:
         notify(f"Columns that hold no plain number are not coordinates: {listing(words)}.")
     if not channels:
         raise ValueError(f"{path}: has no column of coordinates")
-    rows = table.numbers([clock, *channels])[~table.rows_without_values()]
-    return Track(rows[:, 0] / table.ticks(clock), rows[:, 1:], tuple(channels))
+    return Track(table.seconds(clock), table.numbers(channels), tuple(channels))
 
 
 def _bare_numbers(path: Path, width: int, kind: str) -> np.ndarray:
@@ -176,10 +179,9 @@ def _matlab_variable(path: Path) -> np.ndarray:
 
     from scipy.io.matlab import MatReadError, loadmat
 
-    check_file_size(path)
+    content = io.BytesIO(read_input(path))
     try:
-        with path.open("rb") as file:
-            variables = {k: v for k, v in loadmat(file).items() if not k.startswith("__")}
+        variables = {k: v for k, v in loadmat(content).items() if not k.startswith("__")}
     except NotImplementedError:
         raise ValueError(f"{path}: is a MATLAB 7.3 file; save it again with -v7") from None
     except (MatReadError, ValueError, TypeError, IndexError, OSError, zlib.error) as error:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from sonorant.data.clocks import frame_period, rates_differ
 from sonorant.data.columns import column_key
 from sonorant.data.features import AudioFeatures
 from sonorant.data.notices import listing
@@ -16,12 +17,23 @@ from sonorant.data.notices import listing
 
 @dataclass(frozen=True)
 class LoadSettings:
-    """What it takes to read more files in the same way."""
+    """What it takes to read more files in the same way. The fields are as for `load`.
+
+    If `inherited` from a fit, columns and keys apply only to data that has them.
+    """
 
     audio: AudioFeatures | None = None
     columns: tuple[str, ...] | None = None
-    sequence_column: str | None = None
+    sequence_column: str | tuple[str, ...] | None = None
     group_by_folder: bool = False
+    clock: str | None = None
+    missing: tuple[str, ...] = ()
+    inherited: bool = False
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        keys = self.sequence_column or ()
+        return (keys,) if isinstance(keys, str) else keys
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +63,8 @@ class Dataset:
                 raise ValueError(
                     f"{name}: has {frames.shape[1]} features, "
                     f"but {self.names[0]} has {self.num_features}"
+                    + "; they look transposed"
+                    * (len(frames) == len(self.sequences[0]) > 1)
                 )
             if np.isinf(frames).any():
                 frame, column = np.argwhere(np.isinf(frames))[0]
@@ -85,6 +99,24 @@ class Dataset:
     @property
     def num_frames(self) -> int:
         return int(self.lengths.sum())
+
+    @property
+    def observed_lengths(self) -> np.ndarray:
+        """The number of frames in each sequence that are not wholly missing."""
+        return np.array([np.count_nonzero(~np.isnan(frames).all(1)) for frames in self])
+
+    @property
+    def period(self) -> float | None:
+        """The time from one frame to the next, if the longest sequence has an even clock."""
+        return frame_period(self.times[int(self.lengths.argmax())]) if self.times else None
+
+    def check_rate(self, period: float | None, owner: str) -> None:
+        """Raise unless the frames come as often as those of `owner`, if both have clocks."""
+        if period and rates_differ(self.period, period):
+            raise ValueError(
+                f"{self.names[0]}: has a frame every {self.period:.4g}, but {owner} has one every "
+                f"{period:.4g}; resample it, or ignore the clock (--clock none)"
+            )
 
     @property
     def group_names(self) -> tuple[str, ...]:
@@ -137,7 +169,7 @@ class Dataset:
         if sorted(own) != sorted(wanted):
             raise ValueError(
                 f"{self.names[0]}: has the columns {listing(self.columns)}, "
-                f"but {owner} has {listing(columns)}"
+                f"but {owner} has {listing(columns)}; name the features (--columns)"
             )
         order = [own.index(key) for key in wanted]
         return replace(self, sequences=tuple(s[:, order] for s in self), columns=tuple(columns))
@@ -158,17 +190,6 @@ def as_frames(values: Any, name: str) -> Float[np.ndarray, "frames features"]:
     if np.ma.is_masked(values):
         frames = np.where(values.mask, np.nan, frames)
     return frames[:, None] if frames.ndim == 1 else frames
-
-
-def from_arrays(data: Any) -> Dataset:
-    """A Dataset from a list of sequences, a 3-D array of them, or one sequence."""
-    single = data.ndim < 3 if hasattr(data, "ndim") else len(data) > 0 and np.isscalar(data[0])
-    parts = []
-    for index, values in enumerate([data] if single else data):
-        name, columns = f"sequence {index}", getattr(values, "columns", None)
-        columns = None if columns is None else tuple(map(str, columns))
-        parts.append(Dataset((as_frames(values, name),), (name,), columns))
-    return concatenate(parts, LoadSettings())
 
 
 def in_one_order(parts: Iterable[Dataset]) -> Iterator[Dataset]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from sonorant.data.clocks import rises_evenly
 from sonorant.data.clustering import kmeans, nearest
-from sonorant.data.columns import rises_evenly
 from sonorant.data.dataset import Dataset
 from sonorant.data.notices import listing, notify
 
@@ -107,7 +107,7 @@ def quantize(data: Dataset, num_symbols: int) -> Encoding:
 
 def _report_clocks(data: Dataset) -> None:
     """Tables leave such columns out by themselves, but an array is taken as it is given."""
-    even = rises_evenly(data[int(data.lengths.argmax())][:1000], least=8)
+    even = rises_evenly(data[int(data.lengths.argmax())][:1000])
     if data.columns is None and data.num_features > 1 and even.any():
         clocks = listing(np.compress(even, data.feature_names).tolist())
         notify(f"Modelled, but rising evenly like a time or index: {clocks}. See --columns.")

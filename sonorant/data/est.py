@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.limits import check_file_size
+from sonorant.data.inputs import read_input
 
 _OPENING = re.compile(rb"(\xef\xbb\xbf)?\s*EST_File[ \t]+Track", re.IGNORECASE)
 _HEADER_END = re.compile(rb"EST_Header_End[ \t]*(\r?\n|\Z)")
@@ -30,10 +30,9 @@ def is_est_track(path: str | Path) -> bool:
 def read_est_track(path: str | Path) -> Track:
     """An ASCII or binary track. A channel with no name of its own is called track0, track1..."""
     path = Path(path)
-    check_file_size(path)
     if not is_est_track(path):
         raise ValueError(f"{path}: is not an EST track, which begins with 'EST_File Track'")
-    content = path.read_bytes()
+    content = read_input(path)
     end = _HEADER_END.search(content)
     if not end:
         raise ValueError(f"{path}: its header has no EST_Header_End")

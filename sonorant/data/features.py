@@ -2,12 +2,16 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from sonorant.data import pauses
+
 _PRE_EMPHASIS = 0.97
 _LIFTER = 22
+_FLOOR = 1e-11
 _BLOCK_FRAMES = 128
 _hamming = functools.lru_cache(16)(np.hamming)
 
@@ -19,7 +23,10 @@ class AudioFeatures:
     `kind` is "mfcc" or "plp" (log energy and 12 cepstra), or "log-mel". `deltas` is the number of
     orders of differences to append: by default two for cepstra, which makes 39 features, and none
     for log-mel. `rate` defaults to the lowest among the recordings, and at most 16 kHz. `center`
-    subtracts each recording's mean, which removes a fixed channel.
+    subtracts the mean of each recording's sound, which removes a fixed channel.
+
+    Energies are relative to each recording's level, and digital silence is replaced by its
+    background. With `raw` they are absolute and every frame counts, exactly as in Kaldi.
     """
 
     kind: str = "mfcc"
@@ -30,6 +37,12 @@ class AudioFeatures:
     num_cepstra: int = 13
     deltas: int | None = None
     center: bool = False
+    raw: bool = False
+
+    @classmethod
+    def saved(cls, fields: dict[str, Any]) -> "AudioFeatures":
+        """From a saved description. The first release had only raw features."""
+        return cls(**{"raw": True} | fields)
 
     def __post_init__(self) -> None:
         if self.kind not in ("mfcc", "plp", "log-mel"):
@@ -91,15 +104,25 @@ class AudioFeatures:
     def __call__(
         self, signal: Float[np.ndarray, " samples"], rate: int
     ) -> Float[np.ndarray, "frames features"]:
-        """The features of a mono signal. One shorter than a window is padded to one frame."""
+        """The raw features of a mono signal. One shorter than a window is padded to one frame."""
+        return replace(self, raw=True).of_recording(signal, rate)[0]
+
+    def of_recording(
+        self, signal: Float[np.ndarray, " samples"], rate: int
+    ) -> tuple[Float[np.ndarray, "frames features"], pauses.Activity]:
+        """The features of a whole mono recording, and where in it there is sound."""
         window, hop = self._sizes(rate)
         if len(signal) < window:
             signal = np.pad(signal, (0, window - len(signal)))
         frames = np.lib.stride_tricks.sliding_window_view(signal, window)[::hop]
         blocks = (frames[i : i + _BLOCK_FRAMES] for i in range(0, len(frames), _BLOCK_FRAMES))
         power = np.concatenate([_band_power(block, rate, self.num_bands) for block in blocks])
-        # The floor lies under 16-bit noise, and follows a recording that is quieter still.
-        logs = np.log(np.maximum(power, 1e-11 * min(1.0, power.max() or 1.0)))
+        if self.raw or not power[:, 0].any():
+            # The floor lies under 16-bit noise, and follows a recording that is quieter still.
+            logs = np.log(np.maximum(power, _FLOOR * min(1.0, power.max() or 1.0)))
+            activity = pauses.Activity(*np.ones((2, len(logs)), bool))
+        else:
+            logs, activity = self._levelled(power)
         static = logs[:, 1:]
         if self.kind == "mfcc":
             static = static @ _liftered_dct(self.num_bands, self.num_cepstra)
@@ -107,10 +130,23 @@ class AudioFeatures:
             static = _plp(np.exp(static), rate, self.num_cepstra)
         if self.kind != "log-mel":
             static[:, 0] = logs[:, 0]
-        orders = [static - static.mean(0) if self.center else static]
+        orders = [static - static[activity.prominent].mean(0) if self.center else static]
         for _ in range(self._orders):
             orders.append(differences(orders[-1]))
-        return np.hstack(orders).astype(np.float32)
+        return np.hstack(orders).astype(np.float32), activity
+
+    def _levelled(self, power: np.ndarray) -> tuple[np.ndarray, pauses.Activity]:
+        """Log powers against the recording's own level, with digital silence filled."""
+        logs = np.log(np.maximum(power / power[:, 0].max(), _FLOOR / 10))
+        logs -= pauses.level_of(logs[:, 0])
+        silent = pauses.is_digital_silence(logs[:, 0])
+        if silent.any():
+            # Frames that reach into the silence are false too, unless a sound begins in them.
+            touching = pauses.widened(silent, round(self.window_seconds / self.hop_seconds))
+            clear = logs[~touching, 0]
+            silent |= touching & (logs[:, 0] < (clear.min() if len(clear) else -np.inf))
+            logs = pauses.with_background(logs, silent)
+        return logs, pauses.find_activity(logs, silent, self.hop_seconds)
 
 
 def differences(frames: Float[np.ndarray, "frames features"]) -> np.ndarray:

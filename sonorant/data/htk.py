@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.limits import check_file_size
+from sonorant.data.inputs import read_input
 
 HTK_SUFFIXES = frozenset({".htk", ".mfc", ".mfcc", ".fbk", ".fbank", ".plp", ".fea"})
 _HEADER_BYTES = 12
@@ -16,8 +16,7 @@ _NOT_FEATURES = {0: "a waveform", 5: "integer reflection coefficients", 10: "dis
 
 def read_htk(path: Path) -> tuple[Float[np.ndarray, "frames features"], float]:
     """The frames, and the seconds between them."""
-    check_file_size(path)
-    content = path.read_bytes()
+    content = read_input(path)
     # HTK writes big-endian files, unless NATURALWRITEORDER is set.
     for order in "><":
         count, period, size, kind = struct.unpack_from(

@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from sonorant.data.inputs import note_input
 from sonorant.data.text import locate, numbered_lines
 
 KALDI_SUFFIXES = frozenset({".ark", ".scp"})
@@ -65,6 +66,7 @@ def _from_script(path: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
+    note_input(path)
     with path.open("rb") as file:
         try:
             yield file

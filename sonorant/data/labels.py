@@ -1,6 +1,5 @@
 """Timed labels from Praat, Festival, HTK and TIMIT files."""
 
-import codecs
 import math
 import re
 from collections.abc import Iterator
@@ -8,9 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from sonorant.data.inputs import read_input
 from sonorant.data.lexicons import unstressed
-from sonorant.data.limits import check_file_size
 from sonorant.data.notices import listing
+from sonorant.data.text import as_unicode
 
 MAX_BYTES = 1 << 28
 SILENCES = frozenset({"", "sil", "sp", "pau", "h#", "epi", "<sil>", "<p:>", "silb", "sile"})
@@ -21,6 +21,9 @@ _HTK_RATE, _TIMIT_RATE = 1e7, 16000
 # Both of Praat's text forms are one stream of strings and free-standing numbers. praatio is not
 # used to read them, since it drops minus signs and accepts files that are cut short.
 _PRAAT_TOKEN = re.compile(r'"((?:[^"]|"")*)"|![^\n]*|(?<![^\s=])([-+]?\.?\d[-+.\deE]*)(?!\S)')
+_TIME = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_SPAN = re.compile(rf"(?P<start>{_TIME})\s+(?P<end>{_TIME})(?:\s+|$)(?P<rest>.*)")
+_QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1(?!\S)""")
 
 
 class Label(NamedTuple):
@@ -54,9 +57,9 @@ def read_tiers(path: str | Path, *, rate: float = _TIMIT_RATE) -> dict[str, list
     The other formats have one tier, named "".
     """
     path = Path(path)
-    check_file_size(path, MAX_BYTES, "that is too large for labels")
+    text = _text(path)
     try:
-        tiers = _parse(_text(path), path.suffix.lower(), rate)
+        tiers = _parse(text, path.suffix.lower(), rate)
         for labels in tiers.values():
             # In TIMIT, two words may share a phone.
             _check_order(labels, overlap=path.suffix.lower() == ".wrd")
@@ -73,6 +76,8 @@ def choose_tier(path: Path, names: list[str], wanted: str | None) -> str:
             PurePosixPath(wanted.replace("\\", "/")).with_suffix("") if wanted else PurePosixPath()
         )
         found = [name for name in names if stem.name in name and _covers(name, stem)]
+        # Of patterns with wildcards, HTK takes the first that matches.
+        found = found or [name for name in names if _covers(name, stem)][:1]
         found = found or [name for name in names if name.casefold() == wanted.casefold()]
     elif len(names) == 1:
         return names[0]
@@ -93,20 +98,14 @@ def _covers(pattern: str, stem: PurePosixPath) -> bool:
 
 
 def _text(path: Path) -> str:
-    content = path.read_bytes()
+    content = read_input(path, MAX_BYTES, "that is too large for labels")
     if content.startswith(b"ooBinaryFile"):
-        raise ValueError("is a binary Praat file; save it again as a text file")
+        raise ValueError(f"{path}: is a binary Praat file; save it again as a text file")
     if content.startswith(b"EST_File"):
-        raise ValueError("is an EST track or utterance, such as pitch marks, and not a label file")
-    # Praat itself writes UTF-16 whenever a label is not ASCII.
-    wide = content.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF16_LE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ValueError("is not UTF-8 or UTF-16 text; save it again as UTF-8")
-    return re.sub(r"\r\n?", "\n", text)
+        raise ValueError(
+            f"{path}: is an EST track or utterance, such as pitch marks, and not a label file"
+        )
+    return as_unicode(content, path)
 
 
 def _parse(text: str, suffix: str, rate: float) -> dict[str, list[Label]]:
@@ -173,23 +172,47 @@ def _festival(lines: dict[int, str]) -> list[Label]:
 
 
 def _spans(lines: dict[int, str], rate: float | None) -> list[Label]:
-    """Lines of a start, an end and a label: in samples at `rate`, or else in HTK's 100 ns."""
-    labels = []
+    """Lines of a start, an end and a label: in samples at `rate`, in HTK's 100 ns, or, if they
+    have decimals and are far too small for that, in seconds.
+    """
+    matches = []
     for number, line in lines.items():
         if line == "///":
             raise ValueError(f"line {number} begins another alternative; keep only one")
-        match = re.fullmatch(r'(\d+)\s+(\d+)\s+(?:"([^"]*)"|(\S+))(\s.*)?', line)
-        if not match:
+        # Audacity puts a label's frequencies on a line of their own.
+        if line.startswith("\\\t"):
+            continue
+        if not (match := _SPAN.fullmatch(line)):
+            raise ValueError(f"line {number} is not a start, an end and a label: {line[:60]!r}")
+        matches.append(match)
+    if not matches:
+        return []
+    spans = [(float(match["start"]), float(match["end"])) for match in matches]
+    whole = all((match["start"] + match["end"]).isdecimal() for match in matches)
+    if spans[-1][1] / (rate or _HTK_RATE) < 0.005 * sum(start < end for start, end in spans):
+        if not whole:
+            return [
+                Label(*span, _label_text(m["rest"], free=True))
+                for span, m in zip(spans, matches, strict=True)
+            ]
+        if rate is None:
             raise ValueError(
-                f"line {number} is not a start, an end and a label, with times in whole "
-                f"{'samples' if rate else 'units of 100 ns'}: {line[:60]!r}"
+                "its times are too small for HTK's 100 ns; name a file of samples .phn, "
+                "and write seconds with decimals"
             )
-        text = _unescaped(match[4] or match[3]) if rate is None else match[4] or match[3]
-        start, end = (int(match[group]) / (rate or _HTK_RATE) for group in (1, 2))
-        labels.append(Label(start, end, text))
-    if rate is None and labels and labels[-1].end < 0.005 * sum(s < e for s, e, _ in labels):
-        raise ValueError("its times are too small for HTK's 100 ns; name a file of samples .phn")
-    return labels
+    unit = rate or _HTK_RATE
+    texts = (_label_text(match["rest"], free=False) for match in matches)
+    return [
+        Label(start / unit, end / unit, text if rate else _unescaped(text))
+        for (start, end), text in zip(spans, texts, strict=True)
+    ]
+
+
+def _label_text(rest: str, free: bool) -> str:
+    """What follows the times: text in quotes, or else a word, or if `free` all up to a tab."""
+    if quoted := _QUOTED.match(rest):
+        return quoted[2]
+    return rest.split("\t")[0].strip() if free else "".join(rest.split()[:1])
 
 
 def _unescaped(text: str) -> str:

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from sonorant.data.columns import column_key
-from sonorant.data.limits import check_file_size
-from sonorant.data.tables import read_table
+from sonorant.data.delimited import read_table
 from sonorant.data.text import numbered_lines
 
 type Row = dict[str, str]
@@ -12,12 +11,11 @@ type Row = dict[str, str]
 
 def read_listing(path: Path, *required: str, most_bytes: int = 2**31) -> dict[int, Row]:
     """The rows that hold anything, by line number. Their keys are `column_key`s."""
-    check_file_size(path, most_bytes)
-    lines = [(number, line.strip('"')) for number, line in numbered_lines(path).items()]
+    lines = [(number, line.strip('"')) for number, line in numbered_lines(path, most_bytes).items()]
     if lines and column_key(lines[0][1]) == "path" and set(required) <= {"path"}:
         # In a lone column of words, the table reader cannot tell a header from a title.
         return {number: {"path": name} for number, name in lines[1:]}
-    table = read_table(path)
+    table = read_table(path, most_bytes=most_bytes)
     for column in required:
         table.find(column)
     return table.without_blank_rows().cells.rename(columns=column_key).to_dict("index")

@@ -1,12 +1,14 @@
 """From files and folders to a Dataset."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from sonorant.data.archives import cached
+import numpy as np
+
+from sonorant.data.arrays import checked, from_arrays, pick
 from sonorant.data.audio import (
     AUDIO_SUFFIXES,
     analysis_rate,
@@ -15,22 +17,22 @@ from sonorant.data.audio import (
     sample_rate,
     to_mono,
 )
+from sonorant.data.cache import cached
 from sonorant.data.dataframes import dataframes_in, from_dataframes
 from sonorant.data.dataset import (
     Dataset,
     LoadSettings,
     concatenate,
-    from_arrays,
     in_one_order,
 )
 from sonorant.data.feature_files import (
     TABLE_SUFFIXES,
     TOOLKIT_SUFFIXES,
     holds_features,
-    pick,
     read_features,
 )
 from sonorant.data.features import AudioFeatures
+from sonorant.data.inputs import note_input, suffix_of, uncompressed
 from sonorant.data.labels import LABEL_SUFFIXES
 from sonorant.data.notices import listing, notify
 from sonorant.data.scratch import spilled
@@ -41,35 +43,70 @@ def load(
     *,
     features: AudioFeatures | str | None = None,
     columns: Sequence[str] | None = None,
-    sequence_column: str | None = None,
+    sequence_column: str | Sequence[str] | None = None,
+    clock: str | None = None,
+    missing: Any = None,
     groups: Sequence[Any] | Literal["folder"] | None = None,
     cache: str | os.PathLike | None = None,
 ) -> Dataset:
-    """Read sequences from files and folders, or wrap arrays of frames by features.
+    """Read sequences from files and folders, or wrap DataFrames or arrays of frames by features.
 
-    Audio becomes `features`: "mfcc" (the default), "plp", "log-mel" or an `AudioFeatures`. A table,
-    array, HTK or EST file is one sequence, unless `sequence_column` splits it; a Kaldi archive has
-    many. `columns` picks features by name, or by position from 0 where there is no header. `groups`
-    gives each sequence's speaker or subject; "folder" takes the folder that holds it.
+    A table's columns are given their roles by their names and values, and these arguments overrule
+    that. Frames past the first gigabyte stay on disk.
 
-    Frames past the first gigabyte stay on disk. `cache` is a folder that keeps them for reuse.
+    Args:
+        features: For audio: "mfcc" (the default), "plp", "log-mel" or an `AudioFeatures`.
+        columns: The features, by name, or by position from 0 where there is no header.
+        sequence_column: The column or columns that tell sequences apart, or "none".
+        clock: The column of times, or "none" to take the rows as they stand.
+        missing: A number or word that marks a missing value, or several; or "none" to say that
+            even the wildest values are real.
+        groups: Each sequence's speaker or subject; "folder" takes the folder that holds it.
+        cache: A folder that keeps the frames for reuse.
     """
     if isinstance(features, str):
         features = AudioFeatures(features)
-    if isinstance(columns, str):
-        columns = [columns]
-    chosen = tuple(map(str, columns)) if columns else None
     by_folder = isinstance(groups, str)
     if by_folder and groups != "folder":
         raise ValueError(f"groups must be 'folder' or one name per sequence, not {groups!r}")
-    data = as_dataset(source, LoadSettings(features, chosen, sequence_column, by_folder), cache)
-    if sequence_column and not data.settings.sequence_column:
-        raise ValueError("sequence_column needs a table or a DataFrame")
-    if chosen and data.settings.columns != chosen:
-        data = pick(data, chosen, data.names[0])
+    choices = table_choices(columns, sequence_column, clock, missing)
+    settings = LoadSettings(features, group_by_folder=by_folder, **choices)
+    if isinstance(source, Dataset):
+        data = _chosen_from(source, settings)
+    else:
+        data = as_dataset(source, settings, cache)
     if by_folder and not data.settings.group_by_folder:
         raise ValueError("groups='folder' needs files or folders; give arrays one name each")
     return data if groups is None or by_folder else replace(data, groups=tuple(map(str, groups)))
+
+
+def table_choices(
+    columns: Any = None, sequence_column: Any = None, clock: str | None = None, missing: Any = None
+) -> dict[str, Any]:
+    """Those of `load`'s arguments that were given, as fields of `LoadSettings`."""
+
+    def texts(values: Any) -> tuple[str, ...]:
+        return tuple(map(str, np.atleast_1d(np.asarray(values, object))))
+
+    choices: dict[str, Any] = {"clock": clock} if clock else {}
+    for name, values in (
+        ("columns", columns),
+        ("sequence_column", sequence_column),
+        ("missing", missing),
+    ):
+        if values is not None and texts(values):
+            choices[name] = texts(values)
+    if len(choices.get("sequence_column", ())) == 1:
+        (choices["sequence_column"],) = choices["sequence_column"]
+    return choices
+
+
+def _chosen_from(data: Dataset, settings: LoadSettings) -> Dataset:
+    if settings.keys and not data.settings.keys:
+        raise ValueError("sequence_column needs a table or a DataFrame")
+    if settings.columns != data.settings.columns:
+        data = pick(data, settings, data.names[0])
+    return checked(data, settings) if settings.missing else data
 
 
 def as_dataset(
@@ -83,14 +120,58 @@ def as_dataset(
     elif not hasattr(source, "ndim"):
         source = list(source)
     settings = settings or LoadSettings()
+    in_memory = replace(settings, audio=None, group_by_folder=False)
     if dataframes := dataframes_in(source):
-        return from_dataframes(dataframes, settings.columns, settings.sequence_column)
+        return from_dataframes(dataframes, in_memory)
     if hasattr(source, "ndim") or not source or not isinstance(source[0], str | os.PathLike):
-        return from_arrays(source)
+        return from_arrays(source, in_memory)
     files = find_files(source, AUDIO_SUFFIXES | TABLE_SUFFIXES, TOOLKIT_SUFFIXES)
     if cache is None:
         return _load_files(files, settings)
     return cached(Path(cache), files, settings, lambda: _load_files(files, settings))
+
+
+def conforming(data: Any, original: Dataset, **choices: Any) -> Dataset:
+    """`data`, read as the `original` training data was and with the same features.
+
+    `choices` are those of `table_choices`, and replace the original's.
+    """
+    reading = replace(original.settings, inherited=True)
+    reading = replace(reading, columns=reading.columns or original.columns)
+    given = table_choices(**choices)
+    reading = replace(reading, **given, inherited=not given.keys() & {"columns", "sequence_column"})
+    if _holds_own_sequences(data, original):
+        reading = replace(reading, columns=None)
+    if isinstance(data, Dataset) and not data.settings.columns:
+        data = replace(
+            pick(data, reading, data.names[0]),
+            settings=replace(data.settings, columns=reading.columns),
+        )
+    data = as_dataset(data, reading)
+    own, other = original.settings.audio, data.settings.audio
+    if other and not own:
+        raise ValueError(f"{data.names[0]}: is audio, but the fit was not made from audio")
+    if other and own != other:
+        raise ValueError(
+            f"{data.names[0]}: was loaded as {other}, but the fit needs {own}; "
+            "pass the paths themselves, or use fit.load"
+        )
+    data = data.with_columns(original.columns, "the fit")
+    if data.num_features != original.num_features:
+        raise ValueError(
+            f"{data.names[0]}: has {data.num_features} features, "
+            f"but the fit has {original.num_features}"
+        )
+    data.check_rate(original.period, "the fit")
+    return data
+
+
+def _holds_own_sequences(data: Any, original: Dataset) -> bool:
+    """Arrays that were taken from the fit's own data have had their columns picked."""
+    first = data[0] if isinstance(data, list | tuple | Dataset) and len(data) else data
+    if not isinstance(first, np.ndarray) or first.shape[1:] != (original.num_features,):
+        return False
+    return any(np.may_share_memory(first, own) for own in original)
 
 
 def _load_files(files: dict[str, Path], settings: LoadSettings) -> Dataset:
@@ -104,7 +185,17 @@ def _load_files(files: dict[str, Path], settings: LoadSettings) -> Dataset:
         audio = next(path for path in files.values() if not holds_features(path))
         raise ValueError(f"{tables[0]} holds features, but {audio} is audio; give only one kind")
     parts = (part for name, path in files.items() for part in read_features(path, name, settings))
-    return concatenate(spilled(in_one_order(parts)), replace(settings, audio=None))
+    return concatenate(spilled(_at_one_rate(in_one_order(parts))), replace(settings, audio=None))
+
+
+def _at_one_rate(parts: Iterable[Dataset]) -> Iterator[Dataset]:
+    period, owner = None, ""
+    for part in parts:
+        if period is None:
+            period, owner = part.period, part.names[0]
+        else:
+            part.check_rate(period, owner)
+        yield part
 
 
 def find_files(inputs: Iterable[str | os.PathLike], *kinds: Collection[str]) -> dict[str, Path]:
@@ -122,20 +213,22 @@ def find_files(inputs: Iterable[str | os.PathLike], *kinds: Collection[str]) -> 
             files.append(path)
             continue
         inside = _walk(path)
-        present = {file.suffix.lower() for file in inside}
+        present = {suffix_of(file) for file in inside}
         suffixes = next((kind for kind in kinds if not present.isdisjoint(kind)), None)
         if suffixes is None:
             raise ValueError(f"{path}: holds no files of a kind that can be read")
-        files += [file for file in inside if file.suffix.lower() in suffixes]
-        skipped += [file for file in inside if file.suffix.lower() not in suffixes]
+        files += [file for file in inside if suffix_of(file) in suffixes]
+        skipped += [file for file in inside if suffix_of(file) not in suffixes]
     if skipped:
         notify(f"Passed over {len(skipped)} files of other kinds: {listing(skipped, 3)}.")
     unique = {Path(os.path.abspath(file)): file for file in files}  # noqa: PTH100 (keeps links)
     if len(unique) < len(files):
         notify(f"{len(files) - len(unique)} files were given twice, and are read once.")
+    for file in unique:
+        note_input(file)
     root = os.path.commonpath([os.path.abspath(folder) for folder in roots])  # noqa: PTH100
     relative = [file.relative_to(root) for file in unique]
-    names = [file.with_suffix("").as_posix() for file in relative]
+    names = [uncompressed(file).with_suffix("").as_posix() for file in relative]
     if len({name.casefold() for name in names}) < len(names):
         names = [file.as_posix() for file in relative]
     return dict(zip(names, unique.values(), strict=True))
@@ -152,12 +245,13 @@ def _walk(folder: Path) -> list[Path]:
         seen.add(Path(parent).resolve())
         visible = (name for name in sorted(folders) if not name.startswith("."))
         folders[:] = [name for name in visible if Path(parent, name).resolve() not in seen]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
+        # Excel marks an open workbook with a file whose name starts with ~$.
+        files += [Path(parent, name) for name in names if not name.startswith((".", "~$"))]
     return sorted(files)
 
 
 def _load_audio(files: dict[str, Path], settings: LoadSettings) -> Dataset:
-    if settings.sequence_column:
+    if settings.keys and not settings.inherited:
         raise ValueError(f"{next(iter(files.values()))}: audio has no sequence column")
     features = settings.audio or AudioFeatures()
     rate = analysis_rate({path: sample_rate(path) for path in files.values()}, features.rate)
@@ -165,11 +259,9 @@ def _load_audio(files: dict[str, Path], settings: LoadSettings) -> Dataset:
     names = {path: name for name, path in files.items()}
 
     def extract(path: Path) -> Dataset:
-        frames = features(to_mono(read_audio(path, rate)[0]), rate)
+        frames, _ = features.of_recording(to_mono(read_audio(path, rate)[0]), rate)
         times = features.times(len(frames), rate)
-        return pick(
-            Dataset((frames,), (names[path],), features.columns, (times,)), settings.columns, path
-        )
+        return pick(Dataset((frames,), (names[path],), features.columns, (times,)), settings, path)
 
     parts = spilled(map_files(extract, names))
     return concatenate(parts, replace(settings, audio=replace(features, rate=rate)))

@@ -2,12 +2,13 @@
 
 import re
 import unicodedata
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from sonorant.data.kaldi import kaldi_entries, kaldi_file
-from sonorant.data.lexicons import split_words
 from sonorant.data.listings import read_listing
 from sonorant.data.notices import listing, notify
 from sonorant.data.text import locate, numbered_lines
@@ -57,37 +58,39 @@ def _read_csv(path: Path) -> list[Utterance]:
             raise ValueError(f"{path}: line {line} has no path")
         file, text = locate(row["path"], path.parent), row.get("text")
         speaker = unicodedata.normalize("NFC", row.get("speaker", "")) or None
-        words = split_words(text) if text else None
         labels = locate(row["labels"], path.parent) if row.get("labels") else None
-        utterances.append(Utterance(row["path"], file, speaker, words, labels=labels))
+        utterances.append(Utterance(row["path"], file, speaker, labels=labels).saying(text or None))
     return utterances
 
 
 def _read_kaldi(folder: Path) -> list[Utterance]:
     script = folder / "wav.scp"
     files = {key: kaldi_file(script, key, entry) for key, entry in kaldi_entries(script).items()}
-    sources: dict[str, tuple[Path, tuple[float, float] | None]] = {}
-    for key, entry in kaldi_entries(folder / "segments").items():
-        try:
-            recording, start, end = entry.split()
-            span = float(start), np.inf if float(end) == -1 else float(end)
-            sources[key] = files[recording], span
-        except (ValueError, KeyError):
-            span = 0, 0
-        if not 0 <= span[0] < span[1]:
-            raise ValueError(
-                f"{folder / 'segments'}: {key} needs a recording from wav.scp, a start and a "
-                f"later end, but has {entry!r}"
-            )
-    sources = sources or {key: (file, None) for key, file in files.items()}
-    words = {key: split_words(text) for key, text in kaldi_entries(folder / "text").items()}
-    if unheard := [key for key in words if key not in sources]:
+    segments = kaldi_entries(folder / "segments")
+    heard = {key: _segment(folder, files, key, entry) for key, entry in segments.items()}
+    heard = heard or {key: Utterance(key, file) for key, file in files.items()}
+    texts, speakers = kaldi_entries(folder / "text"), kaldi_entries(folder / "utt2spk")
+    if unheard := [key for key in texts if key not in heard]:
         raise ValueError(f"{folder / 'text'}: there is no audio for {listing(unheard)}")
-    speakers = kaldi_entries(folder / "utt2spk")
     return [
-        Utterance(key, file, speakers.get(key), words.get(key), span)
-        for key, (file, span) in sources.items()
+        replace(u, speaker=speakers.get(key)).saying(texts.get(key)) for key, u in heard.items()
     ]
+
+
+def _segment(folder: Path, files: dict[str, Path], key: str, entry: str) -> Utterance:
+    """From a recording, a start, an end (or -1), and perhaps a channel."""
+    with suppress(ValueError, KeyError):
+        recording, start, end, *rest = entry.split()
+        span = float(start), np.inf if float(end) == -1 else float(end)
+        (channel,) = [int(number) for number in rest] or [-1]
+        if 0 <= span[0] < span[1]:
+            return Utterance(
+                key, files[recording], span=span, channel=None if channel < 0 else channel
+            )
+    raise ValueError(
+        f"{folder / 'segments'}: {key} needs a recording from wav.scp, a start and a "
+        f"later end, but has {entry!r}"
+    )
 
 
 def _sphinx_list(folder: Path, part: str) -> Path:
@@ -108,7 +111,7 @@ def _read_sphinx(fileids: Path) -> list[Utterance]:
         list(numbered_lines(fileids).values()),
         fileids.with_suffix(".transcription"),
     )
-    words: list[tuple[str, ...] | None] = [None] * len(names)
+    texts: list[str | None] = [None] * len(names)
     if transcription.exists():
         lines = numbered_lines(transcription)
         if len(lines) != len(names):
@@ -121,14 +124,14 @@ def _read_sphinx(fileids: Path) -> list[Utterance]:
                 raise ValueError(
                     f"{transcription}: line {number} is for {label[1]}, not {names[index]}"
                 )
-            words[index] = split_words(re.sub(r"\(\d+\)", "", line[: label and label.start()]))
+            texts[index] = re.sub(r"\(\d+\)", "", line[: label and label.start()])
     audio = fileids.absolute().parent.parent / "wav"
 
     def find(name: str) -> Path:
-        options = [audio / f"{name}.{suffix}" for suffix in ("wav", "flac", "sph", "WAV")]
+        options = [locate(f"{name}.{suffix}", audio) for suffix in ("wav", "flac", "sph", "WAV")]
         return next(filter(Path.is_file, options), options[0])
 
     return [
-        Utterance(name, find(name), Path(name).parent.name or None, said)
-        for name, said in zip(names, words, strict=True)
+        Utterance(name, find(name), Path(name).parent.name or None).saying(text)
+        for name, text in zip(names, texts, strict=True)
     ]

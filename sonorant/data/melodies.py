@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from sonorant.data.columns import column_key
 from sonorant.data.destinations import check_files_free
-from sonorant.data.limits import check_file_size
+from sonorant.data.inputs import note_input
 from sonorant.data.notices import notify
 from sonorant.data.recording import Recording
 from sonorant.data.writing import write_csv
@@ -18,6 +18,7 @@ STATES = ("accompaniment", "unvoiced", "voiced")
 ACCOMPANIMENT, UNVOICED, VOICED = range(3)
 LOWEST_PITCH, HIGHEST_PITCH = 30, 2500
 MAX_BYTES = 2**26
+_KIND = "a melody"
 _PV_STEP, _MAX_STEP = 0.02, 0.25
 _HERTZ_NAMES = ("f0", "f0_(hz)", "f0_hz", "frequency", "frequency_(hz)", "freq", "pitch", "hz")
 
@@ -91,19 +92,18 @@ class Melody:
 
 def read_melody(path: str | Path) -> Melody:
     """A table of times and pitches in seconds and Hz, or MIR-1K's .pv file of MIDI numbers."""
-    from sonorant.data.tables import read_table
+    from sonorant.data.delimited import read_table
 
     path = Path(path)
-    check_file_size(path, MAX_BYTES, "that is too large for a melody")
-    table = read_table(path, units=True).without_blank_rows()
+    table = read_table(path, series=True, most_bytes=MAX_BYTES).without_blank_rows()
+    note_input(path, _KIND)
     columns, unvoiced = {column_key(name): name for name in table.cells}, None
     if table.has_header:
-        clock = table.clock or table.find("time")
+        clock = table.find_clock()
         pitches = (columns[name] for name in (*_HERTZ_NAMES, "midi") if name in columns)
         pitch_name = next(pitches, None) or table.find("f0")
         table = replace(table, cells=table.cells[~table.rows_without_values()])
-        time, f0 = table.numbers([clock, pitch_name]).T
-        time = time / table.ticks(clock)
+        time, f0 = table.seconds(clock), table.numbers([pitch_name])[:, 0]
         f0 = _from_midi(f0) if column_key(pitch_name) == "midi" else f0
         if "state" in columns:
             unvoiced = (table.cells[columns["state"]].str.lower() == STATES[UNVOICED]).to_numpy()
@@ -139,7 +139,7 @@ def _from_midi(notes: np.ndarray) -> np.ndarray:
 
 def write_melody(path: str | Path, melody: Melody, *, overwrite: bool = False) -> None:
     """A CSV file that `read_melody` reads back."""
-    check_files_free([Path(path)], overwrite)
+    check_files_free([Path(path)], overwrite, _KIND)
     probability = melody.voiced if melody.voiced_probability is None else melody.voiced_probability
     rows = (
         [f"{time:.4f}", f"{f0:.2f}" if state == VOICED else "", f"{chance:.3f}", STATES[state]]
@@ -147,4 +147,4 @@ def write_melody(path: str | Path, melody: Melody, *, overwrite: bool = False) -
             melody.time, melody.f0, probability.astype(float), melody.states, strict=True
         )
     )
-    write_csv(Path(path), ["time", "f0", "voiced_probability", "state"], rows)
+    write_csv(Path(path), ["time", "f0", "voiced_probability", "state"], rows, _KIND)

@@ -1,5 +1,6 @@
 """Waveforms from files or arrays, read a block at a time so that long ones fit in memory."""
 
+import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.audio import AUDIO_SUFFIXES, open_audio, to_mono
+from sonorant.data.audio import AUDIO_SUFFIXES, audio_shape, open_audio, read_audio, to_mono
 from sonorant.data.limits import check_room
 from sonorant.data.loading import find_files
 from sonorant.data.notices import notify
@@ -47,8 +48,11 @@ class Recording:
         first, last = max(start, 0), min(stop, self.length)
         if isinstance(self.source, Path):
             with open_audio(self.source) as file:
-                file.seek(first)
-                inside = file.read(last - first, dtype="float32", always_2d=True)
+                if file.frames == self.length:
+                    file.seek(first)
+                    inside = file.read(last - first, dtype="float32", always_2d=True)
+                else:
+                    inside = _whole(self)[first:last]
         else:
             inside = self.source[first:last]
         if not np.isfinite(inside).all():
@@ -73,6 +77,12 @@ class Recording:
         return to_mono(samples)
 
 
+@functools.lru_cache(1)
+def _whole(recording: Recording) -> Float[np.ndarray, "samples channels"]:
+    """A file whose header misstates its length cannot be read from the middle."""
+    return read_audio(str(recording))[0]
+
+
 def as_recordings(audio: Any, rate: int | None = None) -> list[Recording]:
     """Files and folders, pairs (samples, rate), arrays at `rate`, or a list of one such kind."""
     pair = isinstance(audio, tuple) and len(audio) == 2 and isinstance(audio[1], int | np.integer)
@@ -92,8 +102,7 @@ def as_recording(audio: Any, rate: int | None = None) -> Recording:
 
 
 def _from_file(name: str, path: Path) -> Recording:
-    with open_audio(path) as file:
-        return Recording(name, path, file.samplerate, file.frames, file.channels)
+    return Recording(name, path, *audio_shape(path))
 
 
 def _from_array(name: str, item: Any, rate: Any) -> Recording:

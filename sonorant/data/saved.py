@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sonorant.data.destinations import check_run_free
+from sonorant.data.inputs import note_input
 from sonorant.data.writing import atomically
+
+# What reading a damaged description or archive raises.
+DAMAGE = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 class SavedFormat(NamedTuple):
@@ -27,25 +40,54 @@ class SavedFormat(NamedTuple):
     def writing(self, path: Path, overwrite: bool, description: dict[str, Any]) -> Iterator[Path]:
         """A draft folder for the arrays. The description may grow until it is left."""
         self.check_destination(path, overwrite)
-        with atomically(path) as draft:
+        with atomically(path, self.noun) as draft:
             draft.mkdir()
             yield draft
-            write_json(draft / self.description, {"format_version": self.version} | description)
+            arrays = {file.name: _array_names(file) for file in sorted(draft.glob("*.npz"))}
+            whole = {"format_version": self.version} | description | {"arrays": arrays}
+            write_json(draft / self.description, whole)
+
+    def describe(self, path: Path) -> dict[str, Any]:
+        """The description alone, whatever the state of the arrays."""
+        file = path / self.description
+        if not file.is_file():
+            raise FileNotFoundError(f"{path}: is not {self.noun}, since it has no {file.name}")
+        with self._blamed(path):
+            description = json.loads(file.read_text(encoding="utf-8-sig"))
+            if description["format_version"] > self.version:
+                raise ValueError(f"it has format {description['format_version']}; upgrade sonorant")
+        return description
 
     @contextmanager
     def opening(self, path: Path) -> Iterator[dict[str, Any]]:
         """The description. Whatever is found wrong while it is in use is blamed on the folder."""
-        file = path / self.description
-        if not file.is_file():
-            raise FileNotFoundError(f"{path}: is not {self.noun}, since it has no {file.name}")
-        try:
-            description = json.loads(file.read_text(encoding="utf-8-sig"))
-            if description["format_version"] > self.version:
-                raise ValueError(f"it has format {description['format_version']}; upgrade sonorant")
+        description = self.describe(path)
+        for file in [path / self.description, path / "summary.json", *path.glob("*.npz")]:
+            note_input(file, self.noun)
+        with self._blamed(path):
+            for name, listed in description.get("arrays", {}).items():
+                if lost := sorted(set(listed) - set(_array_names(path / name))):
+                    raise ValueError(f"{name} lacks the array {lost[0]}")
             yield description
-        except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+
+    @contextmanager
+    def _blamed(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (*DAMAGE, FileNotFoundError) as error:
+            cause = str(error)
+            if isinstance(error, KeyError):
+                cause = f"{error} is missing"
+            elif isinstance(error, FileNotFoundError):
+                cause = f"{Path(error.filename).name} is missing"
+            elif isinstance(error, zipfile.BadZipFile | zlib.error | EOFError):
+                cause = f"its arrays are cut short or damaged ({error})"
             raise ValueError(f"{path}: cannot be opened as {self.noun}: {cause}") from None
+
+
+def _array_names(path: Path) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -1,119 +1,147 @@
-"""From a table to sequences: which columns are features, and which rows belong together."""
+"""From a table to sequences, once its columns have their roles."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
-from sonorant.data.columns import column_key, is_counter, rises_evenly, ticks_per_second
-from sonorant.data.dataset import Dataset
+from sonorant.data import clocks
+from sonorant.data.dataset import Dataset, LoadSettings
+from sonorant.data.limits import check_room
 from sonorant.data.notices import listing, notify
+from sonorant.data.roles import Kind, Roles, assign_roles
 from sonorant.data.tables import Table
+from sonorant.data.wild_values import check_values, with_missing
 
-_GROUP_NAME = re.compile(r"(seq|sequence|trial|subject|speaker|utterance|session)(_?id)?|id")
+_SUMMARY = re.compile(
+    r"(grand |sub)?(totals?|sum|mean|average|avg|median|std|sd|stdev|min|max|count):?",
+    re.IGNORECASE,
+)
 
 
 def table_sequences(
-    table: Table,
-    name: str,
-    columns: Sequence[str] | None,
-    sequence_column: str | None,
-    spacers: bool = True,
+    table: Table, name: str, settings: LoadSettings, layout: bool = True
 ) -> Dataset:
-    """The table as one sequence, or as one per value of `sequence_column`.
-
-    `spacers` says that an empty row may be only layout, as it may be in a file.
+    """The table's sequences. `layout` says that it may have rows which are no frames, as a file
+    may: spacing, and totals at the foot.
     """
-    group = table.find(sequence_column) if sequence_column else None
-    candidates = [column for column in table.cells if column != group]
-    time = next(filter(ticks_per_second, candidates), None)
-    counters = list(filter(is_counter, candidates))
-    if spacers:
-        table = _without_spacer_rows(table, identified=bool(group or counters))
-    rows = _rows_by_sequence(table, name, group)
-    chosen = [table.find(column) for column in columns or ()]
-    _check_one_order(table, rows, [c for c in counters if c not in chosen])
-    if not chosen:
-        if group is None:
-            _check_ungrouped(table)
-        chosen = [
-            column for column in candidates if column not in counters and not table.is_text(column)
-        ]
-        chosen = [c for c in chosen if len(chosen) == 1 or not _counts_rows(table, c, rows)]
-        left_out = [column or "(unnamed)" for column in candidates if column not in chosen]
-        if not chosen:
-            raise ValueError(f"{table.path}: has only time, index or text columns")
-        if left_out:
+    table = table.with_missing(settings.missing)
+    if settings.inherited and settings.columns and not all(map(table.has, settings.columns)):
+        # New data may hold only the features, under no names or under others.
+        settings = replace(settings, columns=None)
+    if layout:
+        table = _without_summary(table)
+        _check_blank_lines(table, settings)
+    blank = table.rows_without_values()
+    if blank.all():
+        raise ValueError(f"{table.path}: every value is missing")
+    filled = replace(table, cells=table.cells[~blank]) if blank.any() else table
+    roles = assign_roles(filled, settings)
+    if blank.any() and not (roles.split.keys or roles.clock):
+        # With nothing to number the frames, an empty row is a frame too.
+        if layout and len(table.cells.columns) > 1:
             notify(
-                f"Not modelled, as time, index or text columns: {listing(left_out)}. "
-                "Name the features (--columns) or the sequences (--sequence-column) to use them."
+                f"{table.path}: rows of empty cells are read as missing frames "
+                f"(lines {listing(list(table.cells.index[blank]))}). "
+                "Delete them if they are spacing."
             )
-    values = table.numbers(chosen)
-    times = _numbers_or_none(table, time) if time else None
-    return Dataset(
-        tuple(values[index] for index in rows.values()),
-        tuple(rows),
-        tuple(chosen) if table.has_header else None,
-        tuple(None if times is None else times[index] for index in rows.values()),
+        filled, rows = table, [np.arange(len(blank))]
+    else:
+        rows = roles.split.rows
+    values = with_missing(filled.numbers(roles.features), settings.missing)
+    lines = filled.cells.index
+    if layout:
+        _check_no_total(filled, values)
+    check_values(
+        [values], roles.features, settings, lambda _, row: f"{table.path}: line {lines[row]}"
     )
+    if not settings.columns:
+        _report(roles)
+    names, sequences, times = zip(*_sequences(filled, name, roles, rows, values), strict=True)
+    return Dataset(sequences, names, tuple(roles.features) if table.has_header else None, times)
 
 
-def _numbers_or_none(table: Table, column: str) -> np.ndarray | None:
-    """Times are in seconds. Dates and other text give None."""
-    if table.is_text(column):
-        return None
-    return table.numbers([column])[:, 0] / table.ticks(column)
+def _report(roles: Roles) -> None:
+    """The same for every file of a kind, so that it is shown once."""
+    if not roles.unused:
+        return
+    said = [f"Not modelled: {listing([name or '(unnamed)' for name in roles.unused])}."]
+    if roles.clock:
+        said.append(f"The clock is {roles.clock.name}.")
+    if roles.split.keys:
+        said.append(f"Sequences are told apart by {listing([k.name for k in roles.split.keys])}.")
+    notify(" ".join([*said, "To choose otherwise, name the features (--columns)."]))
 
 
-def _without_spacer_rows(table: Table, identified: bool) -> Table:
-    """Where frames carry a time or a name, a row of empty cells is no frame. Otherwise it is."""
-    if identified:
-        return replace(table, cells=table.cells[~table.rows_without_values()])
-    empty = (table.cells.isna() | (table.cells == "")).all(axis=1)
-    if empty.any():
-        notify(
-            f"{table.path}: rows of empty cells are read as missing frames "
-            f"(lines {listing(list(table.cells.index[empty]))}). Delete them if they are spacing."
+def _sequences(
+    table: Table, name: str, roles: Roles, rows: list[np.ndarray], values: np.ndarray
+) -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
+    """The name, frames and times of each sequence. Rows absent from the clock are missing."""
+    keys = [table.cells[key.name].to_numpy() for key in roles.split.keys]
+    names = ["/".join([name, *(_key_text(key[own[0]]) for key in keys)]) for own in rows]
+    clock = roles.clock
+    if clock is None:
+        yield from ((name, values[own], None) for name, own in zip(names, rows, strict=True))
+        return
+    ticks = clocks.weekdays_as_frames(clock.times) if clock.is_date else clock.times
+    period = clocks.period_of(roles.split.steps(ticks))
+    pieces = [clocks.stretches(ticks[own], period) for own in rows]
+    total = sum(frames[-1] + 1 for piece in pieces for _, frames in piece)
+    check_room(8 * total * values.shape[1], f"{table.path}, with its gaps", "use --clock none")
+    if period is None and len(values) > len(rows):
+        notify(f"{clock.name} is uneven, but each row is taken as the next frame.")
+    if total > len(values):
+        notify(f"{table.path}: {total - len(values)} frames that {clock.name} skips are missing.")
+    if any(len(piece) > 1 for piece in pieces):
+        notify(f"{table.path}: a new sequence starts at each very long gap in {clock.name}.")
+    for name, own, piece in zip(names, rows, pieces, strict=True):
+        for number, (part, frames) in enumerate(piece, 1):
+            filled = np.full((frames[-1] + 1, values.shape[1]), np.nan)
+            filled[frames] = values[own[part]]
+            times = np.interp(np.arange(len(filled)), frames, clock.times[own[part]])
+            title = name if len(piece) == 1 else f"{name} ({number})"
+            yield title, filled, None if clock.kind == Kind.FRAMES else times
+
+
+def _key_text(cell: str | float) -> str:
+    if isinstance(cell, str):
+        return unicodedata.normalize("NFC", cell)
+    return str(int(cell)) if cell % 1 == 0 else str(cell)
+
+
+def _without_summary(table: Table) -> Table:
+    """Without the rows at the foot that are headed Total, Mean and the like."""
+    cells, end = table.cells, len(table.cells)
+    while end > 2:
+        row = cells.iloc[end - 1]
+        heads = [name for name, cell in row.items() if _SUMMARY.fullmatch(str(cell))]
+        if not heads or (cells[heads[0]].iloc[: end - 1] == row[heads[0]]).any():
+            break
+        end -= 1
+    if end == len(cells):
+        return table
+    notify(f"{table.path}: the summary from line {cells.index[end]} on is left out.")
+    last = np.flatnonzero(~table.rows_without_values()[:end]).max(initial=0)
+    return replace(table, cells=cells.iloc[: last + 1])
+
+
+def _check_no_total(table: Table, values: np.ndarray) -> None:
+    above, last = values[:-1], values[-1]
+    if len(above) < 5 or not np.allclose(np.nansum(above, 0), last, 1e-3, 0):
+        return
+    if (abs(last) > 2 * np.fmax.reduce(abs(above))).any():
+        raise ValueError(
+            f"{table.path}: line {table.cells.index[-1]} is the sum of the rows above; "
+            "delete it if it is a total"
         )
-    return table
 
 
-def _rows_by_sequence(table: Table, name: str, group: str | None) -> dict[str, np.ndarray]:
-    if group is None:
-        return {name: np.arange(len(table.cells))}
-    keys = table.cells[group]
-    if (keys == "").any():
-        raise ValueError(f"{table.path}: line {(keys == '').idxmax()} has no value for {group}")
-    return {f"{name}/{key}": rows for key, rows in keys.groupby(keys, sort=False).indices.items()}
-
-
-def _check_one_order(table: Table, rows: dict[str, np.ndarray], counters: list[str]) -> None:
-    """Time that runs backwards means unsorted rows, or several sequences taken for one."""
-    for column in counters[:1]:
-        values = _numbers_or_none(table, column)
-        for index in rows.values() if values is not None else ():
-            backwards = np.flatnonzero(np.diff(np.asarray(values)[index]) < 0)
-            if len(backwards):
-                raise ValueError(
-                    f"{table.path}: {column or 'the index'} goes backwards at line "
-                    f"{table.cells.index[index[backwards[0] + 1]]}; sort the rows, or name the "
-                    "column that tells sequences apart (--sequence-column)"
-                )
-
-
-def _check_ungrouped(table: Table) -> None:
-    for column in table.cells:
-        if _GROUP_NAME.fullmatch(column_key(column)) and not table.cells[column].is_unique:
-            raise ValueError(
-                f"{table.path}: {column} looks like the name of a sequence; split by it "
-                "(--sequence-column) or name the features (--columns)"
-            )
-
-
-def _counts_rows(table: Table, column: str, rows: dict[str, np.ndarray]) -> bool:
-    """Whether a column rises in even steps, as a clock or a row number does."""
-    longest = max(rows.values(), key=len)
-    cells = table.cells[column].iloc[longest[:1000]].astype(str).str.replace(",", ".")
-    return bool(rises_evenly(pd.to_numeric(cells, errors="coerce").to_numpy(), least=4))
+def _check_blank_lines(table: Table, settings: LoadSettings) -> None:
+    """In one column, a spreadsheet writes a missing value as a blank line."""
+    if table.blank_lines and "" not in settings.missing:
+        raise ValueError(
+            f"{table.path}: line {table.blank_lines[0]} is blank, which may be spacing or a "
+            "missing value; delete such lines, or say that they are missing (--missing '')"
+        )

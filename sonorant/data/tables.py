@@ -1,84 +1,141 @@
-"""Delimited text as people and spreadsheets write it."""
+"""A table's cells, and the numbers and times that they stand for."""
 
-import csv
-import io
-import re
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from sonorant.data.columns import column_key, ticks_per_second
-from sonorant.data.limits import check_room
+from sonorant.data import dates
+from sonorant.data.cells import MISSING, is_word
+from sonorant.data.columns import column_key, is_surely_time, may_be_time, seconds_per_unit
 from sonorant.data.notices import listing
-from sonorant.data.text import read_text
 
-_HEAD_CHARACTERS = 2**17
-_BYTES_PER_CELL = 150
-_MISSING = ["", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "."]
-_NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+|inf(inity)?)(e[-+]?\d+)?", re.IGNORECASE)
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
+# The years 1990 to 2100 in Unix time, by which its unit can be told.
+_RECENT_SECONDS = 6e8, 4e9
 
 
 @dataclass(frozen=True)
 class Table:
     """Cells as text, indexed by line number. Without a header, columns are named 0, 1, 2...
 
-    In a large table of series, columns of numbers are numbers already.
+    In a DataFrame or a large file, columns of numbers are numbers already, and `dates` are seconds.
     """
 
     path: Path
     cells: pd.DataFrame
     has_header: bool
     units: dict[str, str] = field(default_factory=dict)
+    dates: frozenset[str] = frozenset()
+    index_columns: frozenset[str] = frozenset()
+    # In a table of one column, where they may be missing values.
+    blank_lines: tuple[int, ...] = ()
+    # Whether it may come from a locale that writes a thousand as 1.000.
+    point_may_group: bool = False
+
+    def has(self, name: str) -> bool:
+        return name in self.cells or column_key(name) in map(column_key, self.cells)
 
     def find(self, name: str) -> str:
         """The column that `name` means, whatever its case or spacing."""
-        matches = [column for column in self.cells if column_key(column) == column_key(name)]
-        if not matches:
-            columns = listing(list(self.cells), 20)
-            raise ValueError(f"{self.path}: has no column {name!r}; its columns are {columns}")
-        return name if name in matches else matches[0]
+        if name in self.cells:
+            return name
+        for column in self.cells:
+            if column_key(column) == column_key(name):
+                return column
+        columns = listing(list(self.cells), 20)
+        raise ValueError(f"{self.path}: has no column {name!r}; its columns are {columns}")
 
-    @property
-    def clock(self) -> str | None:
-        """The first column that is named as a time."""
-        return next(filter(ticks_per_second, self.cells), None)
+    def find_clock(self) -> str:
+        """The column that is named as a time, in a table that must have one."""
+        named = [*filter(is_surely_time, self.cells), *filter(may_be_time, self.cells)]
+        return next((name for name in named if not self.is_date(name)), None) or self.find("time")
 
-    def ticks(self, column: str) -> int:
-        """How many of a clock's units make a second, by its name or the row of units."""
-        unit = self.units.get(column, "")
-        return ticks_per_second(f"{column} {unit}") or ticks_per_second(column) or 1
+    def seconds(self, column: str) -> Float[np.ndarray, " rows"]:
+        """A clock's values, by the unit in its name or under it."""
+        cells = self.cells[column]
+        if column in self.dates:
+            return cells.to_numpy()
+        if self.is_date(column):
+            try:
+                seconds = dates.parse_dates(cells)
+            except ValueError as error:
+                raise ValueError(f"{self.path}: in {column}, {error}") from None
+            if (bad := np.isnan(seconds) & ~cells.str.lower().isin(MISSING).to_numpy()).any():
+                raise self._bad_cell([column], bad.argmax(), "is not a date or a time")
+            return seconds
+        values = self.numbers([column])[:, 0]
+        unit = seconds_per_unit(f"{column} {self.units.get(column, '')}")
+        for power in () if unit else (3, 6, 9):
+            if _RECENT_SECONDS[0] < np.fmin.reduce(values) / 10**power < _RECENT_SECONDS[1]:
+                unit = 10.0**-power
+        return values * unit if unit and unit >= 1 else values / round(1 / (unit or 1))
+
+    def with_missing(self, marks: Sequence[str]) -> "Table":
+        """The table with empty cells for those of the `marks` that are words."""
+        words = [mark for mark in marks if is_word(mark)]
+        return replace(self, cells=self.cells.mask(self.cells.isin(words), "")) if words else self
 
     def without_blank_rows(self) -> "Table":
         return replace(self, cells=self.cells[(self.cells != "").any(axis=1)])
 
-    def rows_without_values(self) -> np.ndarray:
+    def rows_without_values(self) -> Bool[np.ndarray, " rows"]:
         """Which rows hold nothing but marks for a missing value."""
         absent = np.ones(len(self.cells), bool)
         for _, cells in self.cells.items():
-            rest = cells[absent]
-            absent[absent] = (
-                rest.isna() if cells.dtype == float else rest.str.lower().isin(_MISSING)
-            )
+            rest = cells.to_numpy()[absent]
+            if cells.dtype == float:
+                absent[absent] = np.isnan(rest)
+            else:
+                absent[absent] = [cell.lower() in MISSING for cell in rest]
+            if not absent.any():
+                break
         return absent
+
+    def _filled(self, column: str) -> Iterator[str]:
+        return (cell for cell in self.cells[column].to_numpy() if cell.lower() not in MISSING)
 
     def is_text(self, column: str) -> bool:
         """Whether a column holds words and not a single number."""
         if self.cells[column].dtype == float:
             return False
-        filled = (cell for cell in self.cells[column] if cell.lower() not in _MISSING)
-        first = next(filled, "0")
-        return _is_word(first) and all(map(_is_word, filled))
+        filled = self._filled(column)
+        return is_word(next(filled, "0")) and all(map(is_word, filled))
+
+    def is_date(self, column: str) -> bool:
+        if self.cells[column].dtype == float:
+            return column in self.dates
+        first = list(islice(self._filled(column), 3))
+        return bool(first) and all(map(dates.is_date, first))
+
+    def loose_numbers(self, column: str) -> Float[np.ndarray, " rows"]:
+        """NaN for any cell that is not a number. It serves to judge a column, never to model it."""
+        cells = self.cells[column]
+        if cells.dtype == float:
+            return cells.to_numpy()
+        try:
+            return cells.to_numpy().astype(float)
+        except ValueError:
+            return pd.to_numeric(cells.str.replace(",", "."), errors="coerce").to_numpy(float)
 
     def numbers(self, columns: list[str]) -> Float[np.ndarray, "rows columns"]:
         """The columns as numbers, with either decimal mark and NaN for a missing value."""
+        values = self._parsed(columns)
+        for index in range(len(columns)) if self.point_may_group else ():
+            if (row := _grouped_by_a_point(values[:, index])) is not None:
+                raise self._bad_cell(
+                    [columns[index]],
+                    row,
+                    "may be in thousands, beside the column's whole numbers; "
+                    "write no thousands separator, or give every number its decimals",
+                )
+        return values
+
+    def _parsed(self, columns: list[str]) -> Float[np.ndarray, "rows columns"]:
         if (self.cells[columns].dtypes == np.float64).all():
             return self.cells[columns].to_numpy()
         cells = self.cells[columns].to_numpy(object)
@@ -88,7 +145,7 @@ class Table:
             text = (
                 pd.Series(cells.ravel(), dtype=str).str.normalize("NFKC").str.replace("\u2212", "-")
             )
-        text = text.mask(text.str.lower().isin(_MISSING), "nan")
+        text = text.mask(text.str.lower().isin(MISSING), "nan")
         commas = text.str.contains(",", regex=False)
         if commas.any():
             points = text.str.contains(".", regex=False)
@@ -110,172 +167,18 @@ class Table:
         row, column = divmod(position, len(columns))
         return ValueError(
             f"{self.path}: line {self.cells.index[row]}, column {columns[column]}: "
-            f"{self.cells[columns[column]].iloc[row]!r} {problem}"
+            f"{str(self.cells[columns[column]].iloc[row])!r} {problem}"
         )
 
 
-def read_table(path: Path, units: bool = False, text_columns: Sequence[str] | None = None) -> Table:
-    """Read a table, finding its delimiter and header and passing over titles and comments.
-
-    With `units`, words between the header and the numbers are passed over too. Given
-    `text_columns`, a large and regular table has its other numbers parsed at once.
-    """
-    text = read_text(path)
-    delimiter = _delimiter(text[:_HEAD_CHARACTERS])
-    if text_columns is not None and len(text) > 2 * _HEAD_CHARACTERS:
-        with suppress(ValueError):
-            return _read_regular(path, text, delimiter, units, text_columns)
-    cells = text.count(delimiter) + text.count("\n")
-    check_room(_BYTES_PER_CELL * cells, str(path), "split it, or save it as .npy")
-    return _parse(path, text, delimiter, units)
-
-
-def _read_regular(
-    path: Path, text: str, delimiter: str, units: bool, text_columns: Sequence[str]
-) -> Table:
-    """The table by the layout of its head. It raises unless every row is like those."""
-    head = _parse(path, text[: text.rindex("\n", 0, _HEAD_CHARACTERS)], delimiter, units)
-    names, first = list(head.cells), head.cells.index[0]
-    kept = set(map(column_key, text_columns))
-    numeric = [n for n in names if column_key(n) not in kept and not head.is_text(n)]
-    expected = head.numbers(numeric)
-    body = text.split("\n", first - 1)[-1].rstrip("\n").encode()
-    rows = body.count(b"\n") + 1
-    if body.count(delimiter.encode()) != rows * (len(names) - 1):
-        raise ValueError("its rows differ in length")
-    commas = any(head.cells[name].str.contains(",", regex=False).any() for name in numeric)
-    cells = pd.read_csv(
-        io.BytesIO(body),
-        sep=delimiter,
-        names=names,
-        dtype={name: float if name in numeric else object for name in names},
-        decimal="," if commas else ".",
-        na_values={name: [*_MISSING, *map(str.upper, _MISSING), "NaN"] for name in numeric},
-        keep_default_na=False,
-        skip_blank_lines=False,
-    ).set_axis(range(first, first + rows))
-    if not np.allclose(cells[numeric][: len(expected)], expected, 1e-12, 0, equal_nan=True):
-        raise ValueError("its head reads otherwise")
-    words = {name: cells[name].fillna("").str.strip() for name in names if name not in numeric}
-    return replace(head, cells=cells.assign(**words))
-
-
-def _parse(path: Path, text: str, delimiter: str, units: bool) -> Table:
-    if delimiter == " ":
-        text = re.sub(r"(?m)^ +| +$", "", text)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader if row}  # noqa: B035
-    except csv.Error as error:
-        raise ValueError(f"{path}: line {reader.line_num}: {error}") from None
-    rows = _body(path, rows)
-    first_line, first = next(iter(rows.items()))
-    has_header = _is_header(first, list(rows.values())[1:50])
-    width, unit_row = len(first), []
-    if has_header:
-        del rows[first_line]
-        second = next(iter(rows), first_line)
-        if units and _is_units(rows.get(second, []), list(rows.values())[1:2]):
-            unit_row = rows.pop(second)
-        while not first[width - 1]:
-            width -= 1
-    for line, row in rows.items():
-        if any(row[width:]) or (len(row) < width and any(row)):
-            raise ValueError(
-                f"{path}: line {line} has {len(row)} cells, but line {first_line} has {width}"
-            )
-    if not rows:
-        raise ValueError(f"{path}: has a header but no rows")
-    names = first[:width] if has_header else list(map(str, range(width)))
-    cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
-    cells = cells.reindex(columns=range(width)).fillna("").set_axis(names, axis=1)
-    # Spreadsheets pad a table with blank columns; a named one is a feature that is all missing.
-    blank = (cells == "").all().to_numpy() & [not has_header or not name for name in names]
-    cells = cells.loc[:, ~blank]
-    repeated = [key for key, count in Counter(map(column_key, cells)).items() if count > 1]
-    if repeated:
-        raise ValueError(f"{path}: more than one column is named {repeated[0]!r}")
-    return Table(path, cells, has_header, dict(zip(names, unit_row, strict=False)))
-
-
-def _is_comment(start: str) -> bool:
-    return start.startswith(("#", "sep=")) and not _SPREADSHEET_ERROR.match(start)
-
-
-def _is_aside(row: list[str], width: int) -> bool:
-    """A comment among the rows. A full row is data even so: its name may begin with #."""
-    return _is_comment(row[0]) and (sum(map(bool, row)) == 1 or len(row) != width)
-
-
-def _is_word(cell: str) -> bool:
-    return cell.lower() not in _MISSING and not _NUMBER.fullmatch(cell)
-
-
-def _delimiter(text: str) -> str:
-    """The first candidate that splits most lines. Commas come late, as they may be decimal."""
-    lines = [line.strip(" ") for line in text.split("\n", 200)[:200]]
-    lines = [re.sub(r'"[^"]*"', "", line) for line in lines if line and not _is_comment(line)]
-    for candidate in "\t;|, ":
-        if 2 * sum(candidate in line for line in lines) > len(lines):
-            return candidate
-    return "\t"
-
-
-def _body(path: Path, rows: dict[int, list[str]]) -> dict[int, list[str]]:
-    """The rows from the header on, without comments, titles or blank rows at either end."""
-    lines = [line for line, row in rows.items() if any(row) and not _is_comment(row[0])]
-    if not lines:
-        raise ValueError(f"{path}: is empty")
-    filled = [sum(map(bool, rows[line])) for line in lines[:200]]
-    start = 0
-    while start + 1 < len(filled) and _is_title(rows[lines[start]], rows[lines[start + 1]], filled):
-        start += 1
-    first = rows[lines[start]]
-    above = rows.get(lines[start] - 1, [])
-    if start and len(above) == 1 and len(first) == 2 and re.fullmatch(r"-?\d+", "".join(first)):
-        raise ValueError(
-            f"{path}: line {lines[start]} may be two columns or one number with a decimal comma; "
-            "name every column in the header, or use decimal points"
-        )
-    last = max(line for line, row in rows.items() if any(row) and not _is_aside(row, len(first)))
-    body = {
-        line: row
-        for line, row in rows.items()
-        if lines[start] <= line <= last and not _is_aside(row, len(first))
-    }
-    if max(filled) > 1:
-        body = {line: row for line, row in body.items() if row != [""]}
-    if len(above) == len(first) and above[0].startswith("#") and not any(map(_is_word, first)):
-        # numpy.savetxt writes the header as a comment.
-        return {lines[start] - 1: [above[0].lstrip("# "), *above[1:]]} | body
-    return body
-
-
-def _is_title(row: list[str], below: list[str], filled: list[int]) -> bool:
-    """Words above the table: a lone cell, or a line that is shorter than the header under it."""
-    cells = [cell for cell in row if cell]
-    above_words = any(map(_is_word, below))
-    if max(filled) == 1:
-        return _is_word(cells[0]) and above_words
-    narrow = len(cells) < sorted(filled)[len(filled) // 2]
-    lone = len(cells) == 1 and bool(row[0])
-    return _is_word(cells[0]) and (lone or (narrow and bool(row[0]) and above_words))
-
-
-def _is_units(row: list[str], below: list[list[str]]) -> bool:
-    """A second header row: it has no number, and has a word where the next row has one."""
-    pairs = zip(row, below[0] if below else (), strict=False)
-    numeric = (_is_word(cell) and _NUMBER.fullmatch(under) for cell, under in pairs)
-    values = any(_NUMBER.fullmatch(cell) or _SPREADSHEET_ERROR.match(cell) for cell in row)
-    return len(row) > 1 and not values and any(numeric)
-
-
-def _is_header(first: list[str], others: list[list[str]]) -> bool:
-    """A header has a word above a number or only words, or is pandas' 0, 1, 2..."""
-    numbered = [cell for cell in first if cell]
-    if len(first) > 1 and numbered == list(map(str, range(len(numbered)))):
-        return not first[0] or any("." in cell for row in others for cell in row)
-    below = others[0] if others else []
-    return all(map(_is_word, numbered)) or any(
-        _is_word(cell) and not _is_word(under) for cell, under in zip(first, below, strict=False)
-    )
+def _grouped_by_a_point(values: Float[np.ndarray, " rows"]) -> int | None:
+    """The first row like 1.012 in a column whose other rows are like 987."""
+    sizes = np.where(np.isfinite(values), abs(values), np.nan)
+    pointed, whole = sizes[sizes % 1 > 0], sizes[sizes % 1 == 0]
+    if not len(pointed) or not len(whole) or pointed.min() < 1:
+        return None
+    thousands = np.allclose(pointed.round(3), pointed, 0, 1e-9)
+    three_digits = not np.allclose(pointed.round(2), pointed, 0, 1e-9)
+    if thousands and three_digits and 10 * np.median(pointed) < whole.max() < 1000:
+        return int(np.argmax(sizes % 1 > 0))
+    return None

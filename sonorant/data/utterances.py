@@ -6,11 +6,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from sonorant.data.audio import analysis_rate, map_files, read_audio, sample_rate, to_mono
 from sonorant.data.features import AudioFeatures
 from sonorant.data.labels import Label, choose_tier, read_tiers
+from sonorant.data.lexicons import Lexicon, bare_word, look_up, split_words, written_words
 from sonorant.data.notices import listing
 
 _MOST_OVERRUN_SECONDS = 0.5
@@ -21,7 +22,11 @@ class Utterance:
     """`name` is what the manifest calls it. `span` picks seconds from a longer recording.
 
     Without a `speaker` it is its own. `words` is None if there is no transcript. `labels` is a
-    file of timed phone labels.
+    file of timed phone labels. `channel` picks one, from 0. `written` has the words with their
+    brackets and apostrophes.
+
+    `frames` leaves out the depths of pauses, so that their length changes no result. `positions`
+    numbers those frames among all, and `prominent` marks the clear sound in them.
     """
 
     name: str
@@ -32,6 +37,32 @@ class Utterance:
     frames: Float[np.ndarray, "frames features"] | None = field(default=None, repr=False)
     seconds: float = 0.0
     labels: Path | None = None
+    channel: int | None = None
+    positions: Int[np.ndarray, " frames"] | None = field(default=None, repr=False)
+    prominent: Bool[np.ndarray, " frames"] | None = field(default=None, repr=False)
+    written: tuple[str, ...] = field(default=(), repr=False)
+
+    def hearing(self, signal: np.ndarray, features: AudioFeatures, rate: int) -> "Utterance":
+        frames, (heard, prominent) = features.of_recording(signal, rate)
+        return replace(
+            self,
+            frames=frames[heard],
+            seconds=len(signal) / rate,
+            positions=np.flatnonzero(heard),
+            prominent=prominent[heard],
+        )
+
+    def times(self, features: AudioFeatures) -> Float[np.ndarray, " frames"]:
+        """The centre of each of its frames, in seconds of the recording."""
+        assert self.frames is not None and features.rate
+        positions = np.arange(len(self.frames)) if self.positions is None else self.positions
+        start = self.span[0] if self.span else 0
+        return start + features.times(positions[-1] + 1, features.rate)[positions]
+
+    def saying(self, text: str | None) -> "Utterance":
+        if text is None:
+            return self
+        return replace(self, words=split_words(text), written=written_words(text))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,6 +87,19 @@ class Manifest:
 
     def where(self, keep: Callable[[Utterance], bool]) -> "Manifest":
         return replace(self, utterances=tuple(filter(keep, self)))
+
+    def spelled_as_in(self, lexicon: Lexicon | None) -> "Manifest":
+        """The manifest in which words such as [noise] and 'em keep the signs that `lexicon` has."""
+
+        def spelled(utterance: Utterance) -> Utterance:
+            if not lexicon or tuple(map(bare_word, utterance.written)) != utterance.words:
+                return utterance
+            words = (
+                word if look_up(lexicon, word) else bare_word(word) for word in utterance.written
+            )
+            return replace(utterance, words=tuple(words))
+
+        return replace(self, utterances=tuple(map(spelled, self)))
 
     def groups(self, by: str) -> list[list[int]]:
         """The positions of each "speaker"'s utterances, or of each "utterance" alone."""
@@ -92,10 +136,8 @@ class Manifest:
 
     def frame_edges(self, index: int, labels: Sequence[Label]) -> Int[np.ndarray, "labels 2"]:
         """In an analysed utterance, the first frame of each label and the frame after its last."""
-        utterance = self.utterances[index]
-        assert self.features and self.features.rate and utterance.frames is not None
-        times = self.features.times(len(utterance.frames), self.features.rate)
-        times += utterance.span[0] if utterance.span else 0
+        assert self.features
+        times = self.utterances[index].times(self.features)
         return np.searchsorted(times, np.reshape([label[:2] for label in labels], (-1, 2)))
 
     def analyzed(self, features: AudioFeatures | str | None = None) -> "Manifest":
@@ -113,12 +155,21 @@ class Manifest:
         rate = analysis_rate({file: sample_rate(file) for file in by_file}, features.rate)
 
         def analyze(file: Path) -> dict[Utterance, Utterance]:
-            signal = to_mono(read_audio(file, rate)[0])
-            cuts = ((utterance, _cut(signal, rate, utterance)) for utterance in by_file[file])
-            return {u: replace(u, frames=features(s, rate), seconds=len(s) / rate) for u, s in cuts}
+            samples = read_audio(file, rate)[0]
+            signals = {c: _channel(samples, c, file) for c in {u.channel for u in by_file[file]}}
+            cuts = ((u, _cut(signals[u.channel], rate, u)) for u in by_file[file])
+            return {u: u.hearing(signal, features, rate) for u, signal in cuts}
 
         done = {old: new for part in map_files(analyze, by_file) for old, new in part.items()}
         return Manifest(tuple(done[utterance] for utterance in self), replace(features, rate=rate))
+
+
+def _channel(samples: np.ndarray, channel: int | None, file: Path) -> np.ndarray:
+    if channel is None:
+        return to_mono(samples)
+    if channel >= samples.shape[1]:
+        raise ValueError(f"{file}: has no channel {channel}; they are counted from 0")
+    return samples[:, channel]
 
 
 def _cut(signal: np.ndarray, rate: int, utterance: Utterance) -> np.ndarray:

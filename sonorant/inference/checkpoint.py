@@ -19,6 +19,7 @@ import numpy as np
 
 from sonorant.data.archives import write_member
 from sonorant.data.notices import notify
+from sonorant.data.saved import DAMAGE
 from sonorant.data.scratch import Spool
 from sonorant.data.writing import atomically
 from sonorant.inference.journal import SCOPE, Record, Scope, Stopped, setting
@@ -76,6 +77,8 @@ class Checkpoint:
             return
         try:
             with atomically(self.path) as draft, zipfile.ZipFile(draft, "w") as archive:
+                # It lies beside the fit's folder, and so outside that folder's protection.
+                draft.chmod(0o600)
 
                 def store(array: np.ndarray) -> str:
                     name = str(len(archive.filelist))
@@ -94,7 +97,7 @@ class Checkpoint:
         try:
             with self.path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
                 self.records = _decode(json.loads(archive["journal.json"]), archive)
-        except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        except DAMAGE as error:
             notify(f"{self.path} is damaged ({error}), so the fit starts afresh.")
         else:
             notify(f"Resuming from a checkpoint in {self.folder}.")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,11 +13,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sonorant.data.batch import Batch, Packing
-from sonorant.data.columns import column_key
-from sonorant.data.dataframes import dataframes_in
-from sonorant.data.dataset import Dataset, LoadSettings
+from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
-from sonorant.data.loading import as_dataset
+from sonorant.data.loading import conforming
 from sonorant.inference import prediction
 from sonorant.inference.draws import draw_features, in_use, spread
 from sonorant.inference.model import AbstractModel, Features, describe
@@ -205,9 +203,9 @@ class Fit:
     def load(self, data: Any = None, **settings: Any) -> Dataset:
         """`data` with the features that the model was fitted to.
 
-        `columns` and `sequence_column` replace those with which the training data was read.
+        `columns`, `sequence_column`, `clock` and `missing` replace those of the training data.
         """
-        if data is None:
+        if data is None or data is self.data:
             return self.data
         data = conforming(data, self.data, **settings)
         self.model.check(data, self.encoding)
@@ -269,33 +267,6 @@ class Fit:
             raise ValueError(f"{name}: is impossible under the fit's frozen parameters")
         paths = packing.gather(path)
         return [states.astype(int) for states in paths], packing.gather(mean)
-
-
-def conforming(data: Any, original: Dataset, **settings: Any) -> Dataset:
-    """`data`, read as the `original` training data was and with the same features."""
-    changes = {name: value for name, value in settings.items() if value is not None}
-    reading = replace(original.settings, **changes)
-    if dataframes := dataframes_in(data):
-        # A DataFrame may be one sequence of the long table, or hold only the features.
-        present = {column_key(str(column)) for column in dataframes[0]}
-        splits = column_key(reading.sequence_column or "") in present
-        columns = changes.get("columns", original.columns)
-        reading = LoadSettings(None, columns, reading.sequence_column if splits else None)
-    data = as_dataset(data, reading)
-    own, other = original.settings.audio, data.settings.audio
-    if other and not own:
-        raise ValueError(f"{data.names[0]}: is audio, but the fit was not made from audio")
-    if other and own != other:
-        raise ValueError(
-            f"{data.names[0]}: was loaded as {other}, but the fit needs {own}; "
-            "pass the paths themselves, or use fit.load"
-        )
-    if data.num_features != original.num_features:
-        raise ValueError(
-            f"{data.names[0]}: has {data.num_features} features, "
-            f"but the fit has {original.num_features}"
-        )
-    return data.with_columns(original.columns, "the fit")
 
 
 def _increments(totals: np.ndarray) -> np.ndarray:

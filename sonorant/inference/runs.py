@@ -16,7 +16,14 @@ from sonorant.inference.storage import check_destination, read_fit, saved_job
 def fit_into(out: Path, job: Job, resources: Resources, overwrite: bool) -> Fit | None:
     """The saved fit, in the process that saves it. Until then, checkpoints lie beside `out`."""
     folder, layout = out.resolve().with_name(f"{out.resolve().name}.checkpoint"), resources.layout
-    done = layout.agreed(not layout.leads or (not overwrite and saved_job(out) == job.digest))
+    earlier = None
+    if layout.leads and not overwrite and saved_job(out) == job.digest:
+        try:
+            earlier = read_fit(out)
+        except ValueError as damage:
+            notify(f"{damage}. It is this very fit, so it is made again.")
+            overwrite = True
+    done = layout.agreed(not layout.leads or earlier is not None)
     if layout.leads and not done:
         check_destination(out, overwrite)
     result = None if done else complete(job, replace(resources, checkpoint=folder))
@@ -27,7 +34,7 @@ def fit_into(out: Path, job: Job, resources: Resources, overwrite: bool) -> Fit 
     else:
         notify(f"{out} already holds this very fit.")
     _tidy(folder, job)
-    return result or read_fit(out)
+    return result or earlier
 
 
 def _tidy(folder: Path, job: Job) -> None:

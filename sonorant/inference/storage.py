@@ -7,6 +7,7 @@ import numpy as np
 from sonorant.data.archives import read_dataset, write_dataset
 from sonorant.data.encoding import Encoding
 from sonorant.data.saved import SavedFormat, grouped, read_arrays, write_json
+from sonorant.inference.model import outline
 from sonorant.inference.parts import from_spec, to_spec
 from sonorant.inference.problem import Outcome
 from sonorant.inference.result import Fit
@@ -16,12 +17,20 @@ check_destination = FIT.check_destination
 
 
 def saved_job(path: Path) -> str | None:
-    """The digest of the data and settings whose fit is saved at `path`, if one is."""
+    """The digest of the data and settings whose fit was saved at `path`, even if it is damaged."""
     try:
-        with FIT.opening(path) as description:
-            return description.get("job")
+        return FIT.describe(path).get("job")
     except (OSError, ValueError):
         return None
+
+
+def is_whole(path: Path) -> bool:
+    """Whether the fit at `path` has all its arrays."""
+    try:
+        with FIT.opening(path):
+            return (path / "summary.json").is_file()
+    except (OSError, ValueError):
+        return False
 
 
 def save_fit(fit: Fit, path: Path, overwrite: bool) -> None:
@@ -64,7 +73,7 @@ def read_fit(path: Path) -> Fit:
             arrays.get("per_draw", {}),
             description["diagnostics"],
         )
-        return Fit(
+        fit = Fit(
             from_spec(description["model"]),
             description["method"],
             description["settings"],
@@ -75,3 +84,17 @@ def read_fit(path: Path) -> Fit:
             labels,
             description.get("job"),
         )
+        if "arrays" not in description:
+            _check_blocks(fit)
+        return fit
+
+
+def _check_blocks(fit: Fit) -> None:
+    """The first release listed no arrays, so there the model says which to expect."""
+    groups = {"features": fit.outcome.features}
+    if fit.method in ("vi", "svi"):
+        groups["statistics"] = fit.outcome.statistics or {}
+    for block in outline(fit.model, fit.encoding):
+        for group, arrays in groups.items():
+            if block not in arrays:
+                raise ValueError(f"posterior.npz lacks the array {group}/{block}")

@@ -9,9 +9,7 @@ from sonorant.inference.storage import FIT, read_fit
 
 def load_fit(path: str | Path) -> Fit:
     """Open a fit that `Fit.save` or `sonorant fit` wrote."""
-    with FIT.opening(Path(path)) as description:
-        is_tube = "recordings" in description
-    if is_tube:
+    if "recordings" in FIT.describe(Path(path)):
         from sonorant.models.tube.storage import read_tube
 
         return read_tube(Path(path))  # type: ignore[return-value]

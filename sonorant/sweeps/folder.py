@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from sonorant.data.destinations import check_run_free
-from sonorant.data.saved import write_json
+from sonorant.data.inputs import check_not_input
+from sonorant.data.saved import DAMAGE, write_json
 from sonorant.data.writing import as_text, write_csv
 from sonorant.inference.comparison import Comparison, Ranking
 from sonorant.inference.jobs import Job
-from sonorant.inference.storage import saved_job
+from sonorant.inference.storage import is_whole, saved_job
 from sonorant.inference.validation import Terms
 
 _MARKER = "sweep.json"
@@ -25,9 +26,10 @@ class SweepFolder:
     def begin(self, jobs: Mapping[str, Job], overwrite: bool) -> None:
         """Refuse to replace fits of other data or settings, and withdraw any earlier ranking."""
         for name, job in jobs.items():
-            if not overwrite and self.fit_path(name).exists() and not self.has_fit(name, job):
+            path = self.fit_path(name)
+            if not overwrite and path.exists() and saved_job(path) != job.digest:
                 raise FileExistsError(
-                    f"{self.fit_path(name)}: was fitted to other data or settings; "
+                    f"{path}: was fitted to other data or settings; "
                     "choose another folder, or overwrite it (--overwrite)"
                 )
         self.path.mkdir(parents=True, exist_ok=True)
@@ -35,13 +37,14 @@ class SweepFolder:
         (self.path / _MARKER).touch()
         write_json(self.path / _MARKER, {"runs": list(jobs)})
         for name in ("comparison.json", "comparison.csv"):
+            check_not_input(self.path / name)
             (self.path / name).unlink(missing_ok=True)
 
     def fit_path(self, name: str) -> Path:
         return self.path / "fits" / name
 
     def has_fit(self, name: str, job: Job) -> bool:
-        return saved_job(self.fit_path(name)) == job.digest
+        return saved_job(self.fit_path(name)) == job.digest and is_whole(self.fit_path(name))
 
     def scores_path(self, key: str) -> Path:
         return self.path / "scores" / f"{key}.json"
@@ -52,6 +55,13 @@ class SweepFolder:
     def read_scores(self, key: str) -> tuple[Terms, bool]:
         scores = json.loads(self.scores_path(key).read_bytes())
         return np.array(scores["terms"]), scores["converged"]
+
+    def has_scores(self, key: str) -> bool:
+        try:
+            self.read_scores(key)
+        except (FileNotFoundError, *DAMAGE):
+            return False
+        return True
 
     def write_failures(self, failures: Mapping[str, str]) -> None:
         write_json(self.path / "failures.json", dict(sorted(failures.items())))

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sonorant.data.dataset import Dataset
-from sonorant.data.loading import load
+from sonorant.data.loading import conforming, load
 from sonorant.inference.comparison import check_comparable, check_unseen
 from sonorant.inference.fitting import make_job
 from sonorant.inference.jobs import Job, sharing_programs
-from sonorant.inference.result import Fit, conforming
+from sonorant.inference.result import Fit
 from sonorant.inference.validation import Terms, Validation, summed
 from sonorant.sweeps.spec import Spec
 

@@ -76,7 +76,7 @@ class _Work:
     def _done(self, index: int) -> bool:
         name, fold, key = self.plan.tasks[index]
         saved = fold is not None or self.folder.has_fit(name, self.plan.jobs[name])
-        return saved and (key is None or self.folder.scores_path(key).exists())
+        return saved and (key is None or self.folder.has_scores(key))
 
     def here(self, progress: bool | None) -> None:
         def finish(position: int, fitted: Callable[[], Fit]) -> None:

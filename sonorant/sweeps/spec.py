@@ -20,7 +20,7 @@ from sonorant.inference.parts import check_count
 from sonorant.models.catalog import build_model, options_of
 
 MOST_FITS = 100_000
-_LOADING = ("features", "columns", "sequence_column", "groups")
+_LOADING = ("features", "columns", "sequence_column", "clock", "missing", "groups")
 _TOP = ("inputs", "held_out", "seeds", "folds", "models", *_LOADING)
 _SYNTAX = (
     "In TOML, text goes in straight quotes (single ones around a backslash), lists are [1, 2], "

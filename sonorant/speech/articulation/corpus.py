@@ -16,6 +16,7 @@ from sonorant.data.est import Track
 from sonorant.data.features import AudioFeatures
 from sonorant.data.loading import find_files
 from sonorant.data.notices import listing, notify
+from sonorant.data.pauses import level_of
 from sonorant.data.recording import Recording, as_recording, as_recordings
 from sonorant.data.text import locate
 
@@ -96,9 +97,8 @@ def cepstra_of(
 ) -> tuple[Float[np.ndarray, " frames"], Float[np.ndarray, "frames cepstra"]]:
     """Times and cepstra. Energy is relative to the recording's loud frames, so gain is ignored."""
     rate = features.rate or recording.rate
-    cepstra = features(recording.mono(rate), rate).astype(float)
-    loudness = np.exp(cepstra[:, 0] - cepstra[:, 0].max())
-    cepstra[:, 0] -= np.average(cepstra[:, 0], weights=loudness)
+    cepstra = features.of_recording(recording.mono(rate), rate)[0].astype(float)
+    cepstra[:, 0] -= level_of(cepstra[:, 0])
     return features.times(len(cepstra), rate), cepstra
 
 

@@ -42,7 +42,7 @@ def spot(template: Any, streams: Any, threshold: float = 0.4, penalty: float = 0
     """
     check_positive("threshold", threshold)
     check_positive("penalty", penalty, or_zero=True)
-    example, data = _load(template, streams)
+    example, data = load_pair(template, streams)
     data = data.with_columns(example.columns, "the template")
     name, word = example.names[0], example[0]
     if len(example) > 1 or not 2 <= len(word) <= MAX_TEMPLATE_FRAMES or np.isnan(word).all():
@@ -83,7 +83,7 @@ def write_matches(path: Path, matches: Iterable[Match]) -> None:
     write_csv(path, ["sequence", "start", "end", "cost"], rows)
 
 
-def _load(template: Any, streams: Any) -> tuple[Dataset, Dataset]:
+def load_pair(template: Any, streams: Any) -> tuple[Dataset, Dataset]:
     if isinstance(template, str | Path) and Path(template).suffix.lower() in AUDIO_SUFFIXES:
         example = load(template, features=AudioFeatures(deltas=0))
         return example, load(streams, features=example.settings.audio)

@@ -47,7 +47,7 @@ def _assemble(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Inv
     if arrays["centers"].shape[-1] != width or len(widening) != len(columns):
         raise ValueError("its arrays do not fit its columns")
     return Inverter(
-        AudioFeatures(**description["features"]),
+        AudioFeatures.saved(description["features"]),
         columns,
         context,
         tuple(FactorDensity(*parts) for parts in members),

@@ -32,16 +32,28 @@ class Alignment(NamedTuple):
 def to_alignment(
     route: Route, network: Network, utterance: Utterance, features: AudioFeatures
 ) -> Alignment:
-    """Boundaries fall halfway between the centres of frames."""
-    centers = features.times(len(route.nodes), features.rate or 1)
-    edges = np.r_[0, (centers[1:] + centers[:-1]) / 2, utterance.seconds]
-    edges = (edges + (utterance.span[0] if utterance.span else 0)).round(9)
+    """Boundaries fall halfway between the centres of frames. What was left out is silence."""
+    centers, origin = utterance.times(features), utterance.span[0] if utterance.span else 0
+    first, last = origin, round(origin + utterance.seconds, 9)
+    hop = float(np.diff(features.times(2, features.rate or 1))[0])
+    starts, ends = (centers - hop / 2).round(9), (centers + hop / 2).round(9)
+    # The recording's outermost frames answer for its very ends.
+    if centers[0] - first < features.window_seconds / 2 + hop / 2:
+        starts[0] = first
+    if last - centers[-1] < features.window_seconds / 2 + hop * 1.01:
+        ends[-1] = last
 
     def tier(onsets: list[int], labels: list[str]) -> Tier:
-        # Silence may be entered several times in a row.
-        kept = [i for i, label in enumerate(labels) if label or not i or labels[i - 1]]
-        times = edges[[*(onsets[i] for i in kept), -1]].tolist()
-        return list(zip(times, times[1:], (labels[i] for i in kept), strict=False))
+        intervals, reached = [], float(first)
+        for onset, after, label in zip(onsets, [*onsets[1:], len(centers)], labels, strict=True):
+            if not label:
+                continue
+            if starts[onset] > reached + hop / 2:
+                intervals.append((reached, float(starts[onset]), ""))
+                reached = float(starts[onset])
+            intervals.append((reached, float(ends[after - 1]), label))
+            reached = intervals[-1][1]
+        return intervals + [(reached, last, "")] * (reached < last)
 
     onsets = [frame for frame in runs(route.nodes)[0] if route.nodes[frame] in network.phones]
     phones = [network.phones[route.nodes[frame]] for frame in onsets]

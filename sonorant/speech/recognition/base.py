@@ -125,7 +125,8 @@ class AbstractSearchRecognizer(AbstractRecognizer):
         self, manifest: Source, *, progress: bool | None = None, **settings: Any
     ) -> list[Alignment | None]:
         """The times of each transcript's words and phones; None where the audio is too short."""
-        decoding, manifest = self._decoding(settings), self.transcribed(manifest)
+        decoding = self._decoding(settings)
+        manifest = self.transcribed(manifest).spelled_as_in(self.units.lexicon)
         check_transcripts(manifest, self.units.lexicon, "the lexicon, or using untrained phones")
         manifest = manifest.analyzed(self.features)
         network_of = cache(partial(transcript_network, self.units))
@@ -144,10 +145,10 @@ class AbstractSearchRecognizer(AbstractRecognizer):
             model = language.word_loop(self.spellings) if lm else self.bigram
         else:
             model = lm if isinstance(lm, language.Bigram) else language.read_arpa(lm)
-        words = [word for word in model.words if word in self.units.lexicon]
+        words = [word for word in model.words if self.units.pronunciations(word)]
         if not words:
             raise ValueError(f"{lm}: has none of the recogniser's words")
-        if unknown := [word for word in model.words if word not in self.units.lexicon]:
+        if unknown := [word for word in model.words if not self.units.pronunciations(word)]:
             notify(f"In the language model, but with no trained pronunciation: {listing(unknown)}.")
         if single_word:
             model = language.single_word(words)

@@ -78,6 +78,7 @@ def read_arpa(path: str | Path) -> Bigram:
                 _add_entry(model, line.split(), order)
             except ValueError:
                 raise ValueError(f"{path}: line {number} is not a {order}-gram: {line!r}") from None
+    model = _without_case(model)
     if END not in model.unigrams:
         raise ValueError(f"{path}: has no unigram for {END}, so no sentence can end")
     if highest > 2:
@@ -85,8 +86,36 @@ def read_arpa(path: str | Path) -> Bigram:
     return model
 
 
+def _without_case(model: Bigram) -> Bigram:
+    """The model in which a word's spellings are one word, with the sum of their probabilities."""
+    spellings = defaultdict(list)
+    for word in model.unigrams:
+        spellings[word_key(word)].append(word)
+
+    def total(logs: Iterable[float]) -> float:
+        chance = sum(map(math.exp, logs))
+        return math.log(chance) if chance else -math.inf
+
+    merged = Bigram({}, {}, {})
+    for key, known in spellings.items():
+        whole = merged.unigrams[key] = total(model.unigrams[word] for word in known)
+        # As a history, each spelling counts by its share of the word.
+        even = -math.log(len(known))
+        shares = {w: model.unigrams[w] - whole if whole > -math.inf else even for w in known}
+        merged.backoffs[key] = total(share + model.backoffs[w] for w, share in shares.items())
+        followers = dict.fromkeys(
+            word_key(after) for w in known for after in model.pairs.get(w, ())
+        )
+        for follower in followers:
+            afters = spellings.get(follower, ())
+            merged.pairs.setdefault(key, {})[follower] = total(
+                share + model.log_prob(w, after) for w, share in shares.items() for after in afters
+            )
+    return merged
+
+
 def _add_entry(model: Bigram, fields: list[str], order: int) -> None:
-    words = [word_key(word) for word in fields[1 : order + 1]]
+    words = fields[1 : order + 1]
     logs = [float(field) for field in (fields[0], *fields[order + 1 :])]
     if len(words) < order or len(logs) > 2 or not all(log < math.inf for log in logs):
         raise ValueError

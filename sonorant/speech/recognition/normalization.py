@@ -6,7 +6,7 @@ import numpy as np
 
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, standardize
-from sonorant.data.utterances import Manifest
+from sonorant.data.utterances import Manifest, Utterance
 
 # The training data's moments count as this many frames of each speaker, so one word is enough.
 _PRIOR_FRAMES = 100
@@ -16,20 +16,27 @@ def _centered(manifest: Manifest, by: str | None) -> list[np.ndarray]:
     assert manifest.features
     frames = [np.array(utterance.frames) for utterance in manifest]
     static = len(replace(manifest.features, deltas=0).columns)
-    for values in frames if by == "utterance" else ():
-        values[:, :static] -= values[:, :static].mean(0)
+    if by == "utterance":
+        for utterance, values in zip(manifest, frames, strict=True):
+            values[:, :static] -= _prominent(utterance, values)[:, :static].mean(0)
     return frames
 
 
+def _prominent(utterance: Utterance, frames: np.ndarray) -> np.ndarray:
+    """Moments are those of the speech alone, so that no pause can move them."""
+    return frames if utterance.prominent is None else frames[utterance.prominent]
+
+
 def find_encoding(manifest: Manifest, by: str | None) -> Encoding:
-    return standardize(Dataset(tuple(_centered(manifest, by)), tuple(u.name for u in manifest)))
+    speech = map(_prominent, manifest, _centered(manifest, by))
+    return standardize(Dataset(tuple(speech), tuple(u.name for u in manifest)))
 
 
 def normalized(manifest: Manifest, by: str | None, encoding: Encoding) -> list[np.ndarray]:
     """Frames less each "utterance"'s mean, or with each "speaker"'s mean and variance removed."""
     frames = [encoding.apply(values) for values in _centered(manifest, by)]
     for members in manifest.groups(by) if by == "speaker" else ():
-        own = np.concatenate([frames[index] for index in members])
+        own = np.concatenate([_prominent(manifest.utterances[i], frames[i]) for i in members])
         count = len(own) + _PRIOR_FRAMES
         mean = own.sum(0) / count
         spread = np.sqrt((np.square(own).sum(0) + _PRIOR_FRAMES) / count - mean**2)

@@ -75,7 +75,7 @@ def _search_parts(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]
     lexicon = {word: tuple(map(tuple, variants)) for word, variants in saved["lexicon"].items()}
     frozen = {"phones": tuple(saved["phones"]), "contexts": tuple(map(tuple, saved["contexts"]))}
     return {
-        "features": AudioFeatures(**description["features"]),
+        "features": AudioFeatures.saved(description["features"]),
         "encoding": Encoding(*(arrays[f"encoding/{n}"] for n in ("center", "scale", "noise"))),
         "units": Units(**saved | frozen | {"lexicon": lexicon}),
         "spellings": description["spellings"],
@@ -110,7 +110,7 @@ def _segments(description: dict[str, Any], arrays: Arrays) -> SegmentRecognizer:
 
 def _structures(description: dict[str, Any], arrays: Arrays) -> StructureRecognizer:
     settings, texts = StructureTraining(**description["settings"]), description["texts"]
-    features = AudioFeatures(**description["features"])
+    features = AudioFeatures.saved(description["features"])
     classifier = _group(Classifier, "classifier", arrays)
     size, count = settings.vector_size(features), len(classifier.examples)
     if [part.shape for part in classifier] != [

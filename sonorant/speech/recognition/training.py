@@ -82,7 +82,7 @@ def train_sizes(
     """A recogniser for each number of Gaussians per state. They share their early stages."""
     if isinstance(lexicon, str | Path):
         lexicon = read_lexicon(lexicon)
-    manifest = read_manifest(manifest, "train")
+    manifest = read_manifest(manifest, "train").spelled_as_in(lexicon)
     check_transcripts(manifest, lexicon)
     settings = replace(settings, components=max(sizes, default=settings.components))
     settings = settings.suited_to(manifest)

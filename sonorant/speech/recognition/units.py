@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Int
 
-from sonorant.data.lexicons import Lexicon, word_key
+from sonorant.data.lexicons import Lexicon, look_up, word_key
 from sonorant.data.notices import listing
 from sonorant.data.utterances import Manifest
 
@@ -40,7 +40,10 @@ class Units:
     ) -> "Units":
         """The phones of the training `words`, and the contexts that occur `least` times."""
         seen = Counter(
-            context for word in words for phones in lexicon[word] for context in _contexts(phones)
+            context
+            for word in words
+            for phones in look_up(lexicon, word)
+            for context in _contexts(phones)
         )
         totals = Counter(phone for _, phone, _ in seen.elements())
         contexts = [c for c, count in seen.items() if least and least <= count < totals[c[1]]]
@@ -52,8 +55,7 @@ class Units:
         return cls(usable, tuple(sorted(totals)), tuple(sorted(contexts)), states_per_unit)
 
     def pronunciations(self, word: str) -> tuple[tuple[str, ...], ...]:
-        """The exact spelling comes first, since phones such as s and S may stand as words."""
-        return self.lexicon.get(word) or self.lexicon[word_key(word)]
+        return look_up(self.lexicon, word)
 
     def without_context(self) -> "Units":
         return replace(self, contexts=())
@@ -91,7 +93,7 @@ def check_transcripts(
     unknown: dict[str, str] = {}
     for utterance in manifest if lexicon is not None else ():
         for word in utterance.words or ():
-            if word not in (lexicon or ()) and word_key(word) not in (lexicon or ()):
+            if not look_up(lexicon or {}, word):
                 unknown.setdefault(word_key(word), f"{word} (in {utterance.name})")
     if unknown:
         raise ValueError(f"missing from {source}: {listing(list(unknown.values()), 20)}")

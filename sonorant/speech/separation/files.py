@@ -45,7 +45,10 @@ def separate_files(
     given = {one: check_timing(read_melody(file), one, file) for one, file in sources.items()}
     if model and melodies:
         notify(f"The melody is given, so {model} is not needed to track it.")
-    _check_outputs(recordings, folder, [*_OUTPUTS, *reserved], overwrite)
+    # A melody that was corrected in place stays as it was left.
+    own = {(folder / f"{one.name}{_OUTPUTS[2]}").resolve(): file for one, file in sources.items()}
+    kept = {place for place, file in own.items() if place == file.resolve()}
+    _check_outputs(recordings, folder, [*_OUTPUTS, *reserved], kept, overwrite)
     for recording in recordings:
         stem, melody = folder / recording.name, given.get(recording) or tracker.track(recording)
         voice_file, backing_file, melody_file = (Path(f"{stem}{suffix}") for suffix in _OUTPUTS)
@@ -54,8 +57,7 @@ def separate_files(
         voice = as_recording(voice_file)
         spans = pairwise([*range(0, recording.length, _COPY_BLOCK), recording.length])
         write_audio(backing_file, (recording.read(*s) - voice.read(*s) for s in spans), *layout)
-        # A melody that was corrected in place stays as it was left.
-        if recording not in sources or sources[recording].resolve() != melody_file.resolve():
+        if melody_file.resolve() not in kept:
             framed = melody.at(ShortTime(recording, HOP_SECONDS).times)
             write_melody(melody_file, framed, overwrite=overwrite)
         yield stem, Written(voice, as_recording(backing_file), melody)
@@ -83,12 +85,14 @@ def _melody_files(source: Path, recordings: Sequence[Recording]) -> dict[Recordi
 
 
 def _check_outputs(
-    recordings: Sequence[Recording], folder: Path, suffixes: Sequence[str], overwrite: bool
+    recordings: Sequence[Recording],
+    folder: Path,
+    suffixes: Sequence[str],
+    kept: set[Path],
+    overwrite: bool,
 ) -> None:
     for recording in recordings:
         if recording.length * recording.channels > MAX_SAMPLES:
             raise ValueError(f"{recording}: is too long for a 4 GiB WAV file; cut it into parts")
     outputs = (folder / f"{one.name}{suffix}" for one in recordings for suffix in suffixes)
-    check_files_free(
-        outputs, overwrite, (r.source for r in recordings if isinstance(r.source, Path))
-    )
+    check_files_free((path for path in outputs if path.resolve() not in kept), overwrite)

@@ -60,7 +60,8 @@ def speech_in(utterance: Utterance, features: AudioFeatures) -> Speech:
     loud = np.flatnonzero(
         levels >= (max(least, floor) if floor < levels.max() - _LEAST_DEPTH else least)
     )
-    edges = features.times(len(frames) + 1, features.rate) - features.hop_seconds / 2
+    centers = utterance.times(features)
+    edges = np.r_[centers, centers[-1] + features.hop_seconds] - features.hop_seconds / 2
     kept = slice(loud[0], loud[-1] + 1)
     return _checked(
         Speech(frames[kept, 1:], levels[kept], edges[loud[0] : loud[-1] + 2]), utterance.name

@@ -53,6 +53,7 @@ def train_ldm(
     check_settings(SegmentRecognizer.model, SegmentTraining, options)
     settings, manifest = SegmentTraining(**options), read_manifest(manifest, "train")
     lexicon = read_lexicon(lexicon) if isinstance(lexicon, str | Path) else lexicon
+    manifest = manifest.spelled_as_in(lexicon)
     labelled = any(utterance.labels for utterance in manifest)
     of_phones, whole = labelled and lexicon is None, not labelled and lexicon is None
     if labelled:

@@ -1,0 +1,86 @@
+"""Arrays, and lists of them, as sequences."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sonorant.data.dataset import Dataset, LoadSettings, as_frames
+from sonorant.data.notices import listing
+from sonorant.data.wild_values import check_values, with_missing
+
+_MOST_FEATURES_UNASKED = 32
+_LONGEST_LIKELY_FRAME = 8
+
+
+def from_arrays(data: Any, settings: LoadSettings) -> Dataset:
+    """A Dataset from a list of sequences, a 3-D array of them, or one sequence."""
+    single = data.ndim < 3 if hasattr(data, "ndim") else len(data) > 0 and np.isscalar(data[0])
+    arrays = [data] if single else list(data)
+    names = tuple(f"sequence {index}" for index in range(len(arrays)))
+    sequences = tuple(map(as_frames, arrays, names))
+    if not single and all(np.ndim(array) == 1 for array in arrays):
+        _check_not_frames(sequences, typed=not hasattr(arrays[0], "ndim") if arrays else False)
+    if settings.keys and not settings.inherited:
+        raise ValueError("sequence_column needs a table or a DataFrame")
+    data = pick(Dataset(sequences, names), settings, "sequence 0")
+    return checked(replace(data, settings=settings), settings)
+
+
+def _check_not_frames(vectors: Sequence[np.ndarray], typed: bool) -> None:
+    """Equal vectors may be sequences of one feature, or the frames of one sequence."""
+    if len(vectors) < 2 or len({len(vector) for vector in vectors}) > 1 or len(vectors[0]) < 2:
+        return
+    table = np.hstack(vectors[:1000]).T[:, :1000]
+    down, along = (
+        np.nansum(np.diff(table, axis=a) ** 2) / (table.size - table.shape[1 - a]) for a in (0, 1)
+    )
+    count, length = len(vectors), len(vectors[0])
+    if count > length and (typed or length <= _LONGEST_LIKELY_FRAME or down < along / 2):
+        raise ValueError(
+            f"a list of {count} vectors of {length} may be {count} frames or {count} sequences; "
+            "pass np.array(data) for frames, or np.array(data)[..., None] for sequences"
+        )
+
+
+def pick(data: Dataset, settings: LoadSettings, path: Path | str) -> Dataset:
+    """The chosen features: by name, or else by position."""
+    if settings.columns is None:
+        return data
+    names = data.columns or tuple(map(str, range(data.num_features)))
+    for column in settings.columns:
+        if column not in names:
+            if settings.inherited:
+                # New data may hold only the features.
+                return data
+            raise ValueError(f"{path}: has no column {column!r}; its columns are {listing(names)}")
+    order = [names.index(column) for column in settings.columns]
+    return replace(
+        data,
+        sequences=tuple(frames[:, order] for frames in data),
+        columns=data.columns and settings.columns,
+    )
+
+
+def checked(data: Dataset, settings: LoadSettings) -> Dataset:
+    """Arrays with their marks for missing applied, unless they are plainly not what was meant."""
+    if not (settings.columns or settings.inherited):
+        check_not_transposed(data)
+    data = replace(data, sequences=tuple(with_missing(own, settings.missing) for own in data))
+    check_values(
+        data.sequences,
+        data.feature_names,
+        settings,
+        lambda index, frame: f"{data.names[index]}, frame {frame}",
+    )
+    return data
+
+
+def check_not_transposed(data: Dataset) -> None:
+    if data.num_features > max(_MOST_FEATURES_UNASKED, 2 * data.num_frames):
+        raise ValueError(
+            f"{data.names[0]}: has {len(data[0])} frames of {data.num_features} features, so it "
+            "looks transposed; put a frame in each row, or if it is right, name the columns"
+        )
