@@ -272,6 +272,9 @@ def test_results_never_replace_measurements(folder, tmp_path):
         with pytest.raises(ValueError, match=r"0\.csv: is an input"):
             run(*command, "--out", tmp_path, "--overwrite")
     (movement,) = articulation.load_inverter(folder / "run").invert(folder / "0.wav")
+    with pytest.raises(ValueError, match="is an input"):
+        movement.save(tmp_path / "0.csv", overwrite=True)
+    (tmp_path / "other.csv").write_text("mine")
     with pytest.raises(FileExistsError):
-        movement.save(tmp_path / "0.csv")
+        movement.save(tmp_path / "other.csv")
     assert (tmp_path / "0.csv").read_bytes() == measured

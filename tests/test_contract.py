@@ -23,6 +23,7 @@ from sonorant.inference.problem import Problem, log_predictive
 from sonorant.kernels.numerics import weighted
 from sonorant.models import (
     LDS,
+    Categorical,
     ExplicitDurations,
     FactorAnalyzer,
     GaussianHMM,
@@ -39,10 +40,10 @@ from sonorant.models import (
 
 MODELS = {
     "full": GaussianHMM(2),
-    "left-to-right": GaussianHMM(3, "categorical", "left-to-right"),
+    "left-to-right": GaussianHMM(3, Categorical(3), "left-to-right"),
     "autoregressive": GaussianHMM(2, "ar", "sticky"),
     "stick-breaking": StickBreakingHMM(3, GaussianMixture(2, stick_breaking=True)),
-    "sticky-hdp": StickyHDPHMM(3, "diagonal", stickiness=2.0),
+    "sticky-hdp": StickyHDPHMM(3, "diagonal"),
     "factor-analyzer": FactorAnalyzer(1),
     "lds": LDS(2, "full"),
     "slds": SwitchingLDS(2, 2, transitions="dirichlet"),

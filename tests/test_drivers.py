@@ -52,7 +52,7 @@ def test_with_one_state_the_bound_is_the_evidence():
 def test_every_driver_takes_labels_frozen_parameters_and_a_seed(method):
     known = np.where(np.arange(300) % 50 == 10, 2 - LABELS, -1)
     options = {"labels": [known], "frozen": {"transition": BASE_TRANSITION}}
-    options |= {"chains": 2, "warmup": 100, "draws": 100} if method in ("gibbs", "nuts") else {}
+    options |= {"chains": 2, "warmup": 100} if method in ("gibbs", "nuts") else {}
     fit, again = (sonorant.fit(GaussianHMM(3), [FRAMES], method, 7, **options) for _ in range(2))
     assert fit.converged
     assert_array_equal(fit.trace, again.trace)

@@ -98,9 +98,12 @@ def fit(
     seed: int = 0,
     restarts: Annotated[int | None, Option(help="Starts from which to keep the best.")] = None,
     max_iterations: Annotated[int | None, Option(help="For the optimisers.")] = None,
+    move_sweeps: Annotated[int | None, Option(help="For vi's search among states.")] = None,
     chains: Annotated[int | None, Option(help="For gibbs and nuts.")] = None,
     warmup: Annotated[int | None, Option(help="For gibbs and nuts.")] = None,
-    draws: Annotated[int | None, Option(help="For gibbs, nuts and guide.")] = None,
+    draws: Annotated[
+        int | None, Option(help="For gibbs, nuts and guide; samplers go on until they converge.")
+    ] = None,
     memory: Memory = None,
     cache: Cache = None,
     checkpoint_seconds: CheckpointSeconds = None,
@@ -136,7 +139,12 @@ def fit(
         transitions=transitions,
     )
     settings = given(
-        restarts=restarts, max_iterations=max_iterations, chains=chains, warmup=warmup, draws=draws
+        restarts=restarts,
+        max_iterations=max_iterations,
+        move_sweeps=move_sweeps,
+        chains=chains,
+        warmup=warmup,
+        draws=draws,
     )
     driver = choose_driver(chosen, method, settings)
     check_destination(out, overwrite or saved_job(out) is not None)

@@ -39,7 +39,7 @@ def parse_dates(cells: pd.Series) -> Times:
     if not (numeric := _YEAR_LAST.match(first)):
         return _parsed(cells, day_first=False)
     readings = [_parsed(cells, day_first) for day_first in (True, False)]
-    if numeric[1] == "." or np.array_equal(*readings, equal_nan=True):
+    if numeric[1] == "." or np.array_equal(readings[0], readings[1], equal_nan=True):
         return readings[0]
     day_first, month_first = map(_unevenness, readings)
     if day_first == month_first:

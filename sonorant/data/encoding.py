@@ -13,27 +13,35 @@ from sonorant.data.notices import listing, notify
 
 _BLOCK_VALUES = 250_000
 _SAMPLE_FRAMES = 20_000
+_MOST_LAGGED_VALUES = 5_000_000
 _CODEBOOK_FRAMES = 1_000_000
 
 
 class Encoding(NamedTuple):
-    """Standardisation, followed by vector quantisation if there is a `codebook`.
+    """Standardisation, followed by vector quantisation if there is a `codebook`. Or, given each
+    feature's `symbols` in order and padded with NaN, their positions.
 
     It is applied in float64, so neither offsets nor units reach a float32 computation. `noise` is
     the variance from one frame to the next, in standard units; default priors take their scale
     from it, so that states far narrower than the data's whole range are still resolved.
+    `autoregression` is that of all the data in those units, on which a prior may be centred.
     """
 
     center: Float[np.ndarray, " features"]
     scale: Float[np.ndarray, " features"]
     noise: Float[np.ndarray, " features"]
     codebook: Float[np.ndarray, "symbols features"] | None = None
+    symbols: Float[np.ndarray, "features symbols"] | None = None
+    autoregression: Float[np.ndarray, "features regressors"] | None = None
 
     @property
     def num_features(self) -> int:
         return len(self.center)
 
     def apply(self, frames: Float[np.ndarray, "frames features"]) -> np.ndarray:
+        if self.symbols is not None:
+            places = [np.searchsorted(*pair) for pair in zip(self.symbols, frames.T, strict=True)]
+            return np.where(np.isnan(frames), np.nan, np.column_stack(places))
         standard = (frames - self.center) / self.scale
         if self.codebook is None:
             return standard
@@ -42,6 +50,8 @@ class Encoding(NamedTuple):
 
     def invert(self, values: np.ndarray) -> np.ndarray:
         """Back to the data's units. A symbol becomes its codebook vector."""
+        if self.symbols is not None:
+            return self.symbols[np.arange(self.num_features), values.astype(int)]
         if self.codebook is not None:
             values = self.codebook[values[..., 0].astype(int)]
         return values * self.scale + self.center
@@ -55,6 +65,14 @@ class Encoding(NamedTuple):
 
 def identity(num_features: int) -> Encoding:
     return Encoding(np.zeros(num_features), np.ones(num_features), np.ones(num_features))
+
+
+def symbolic(symbols: Sequence[np.ndarray]) -> Encoding:
+    table = np.full((len(symbols), max(map(len, symbols))), np.nan)
+    for row, own in zip(table, symbols, strict=True):
+        # A column that is never observed still needs a symbol to give its probability to.
+        row[: len(own) or 1] = own if len(own) else 0
+    return identity(len(symbols))._replace(symbols=table)
 
 
 def standardize(data: Dataset) -> Encoding:
@@ -103,6 +121,39 @@ def quantize(data: Dataset, num_symbols: int) -> Encoding:
     encoding, stride = standardize(data), 1 + data.num_frames // _CODEBOOK_FRAMES
     frames = np.nan_to_num(np.concatenate([encoding.apply(b[::stride]) for b in _blocks(data)]))
     return encoding._replace(codebook=kmeans(np.random.default_rng(0), frames, num_symbols))
+
+
+def innovation_variances(encoding: Encoding, data: Dataset) -> Float[np.ndarray, " features"]:
+    """What each feature's last value leaves unexplained, in standard units."""
+    steps = np.concatenate([np.diff(encoding.apply(frames), axis=0) for frames in data])
+    square = np.nansum(steps**2, 0) / np.maximum((~np.isnan(steps)).sum(0), 1)
+    # The mean squared step is 2(1 - r) for an autocorrelation of r, and this is 1 - r².
+    return np.where(square > 0, square * np.maximum(1 - square / 4, 0.01), 1)
+
+
+def with_autoregression(encoding: Encoding, data: Dataset, lags: int) -> Encoding:
+    """The encoding with the least-squares autoregression of the complete frames, and its noise."""
+    size, noise = encoding.num_features, innovation_variances(encoding, data)
+    stride = 1 + data.num_frames * size * lags // _MOST_LAGGED_VALUES
+    windows = [np.zeros((0, size * (lags + 1)))]
+    for frames in (frames for frames in data if len(frames) > lags):
+        view = np.lib.stride_tricks.sliding_window_view(frames, lags + 1, axis=0)[::stride]
+        latest_first = encoding.apply(view.swapaxes(1, 2)[:, ::-1])
+        windows.append(latest_first.reshape(len(view), -1))
+    rows = np.concatenate(windows)
+    outputs, inputs = np.split(rows[~np.isnan(rows).any(1)], [size], 1)
+    if len(inputs) < 3 * inputs.shape[1]:
+        # Too few frames for that: each feature follows its own last value.
+        persistence = np.sqrt(np.maximum(1 - noise, 0))[:, None]
+        return encoding._replace(
+            noise=noise, autoregression=persistence * np.eye(size, size * lags)
+        )
+    ridge = 1e-3 * noise.min() * np.eye(inputs.shape[1])
+    weights = np.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ outputs).T
+    residual = ((outputs - inputs @ weights.T) ** 2).sum(0) / (len(inputs) - inputs.shape[1])
+    # A constant feature has no residual, and one that is a pure tone almost none.
+    residual = np.where(residual > 0, np.maximum(residual, 1e-4 * noise), 1)
+    return encoding._replace(noise=residual, autoregression=weights)
 
 
 def _report_clocks(data: Dataset) -> None:

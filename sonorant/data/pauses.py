@@ -34,6 +34,10 @@ def is_digital_silence(log_energy: Float[np.ndarray, " frames"]) -> Bool[np.ndar
     return log_energy < level_of(log_energy) + _DIGITAL_SILENCE
 
 
+def is_prominent(log_energy: Float[np.ndarray, " frames"]) -> Bool[np.ndarray, " frames"]:
+    return log_energy > level_of(log_energy) + _PROMINENT
+
+
 def _sliding(values: np.ndarray, reach: int) -> np.ndarray:
     """Each value with the `reach` values on either side, where the ends repeat."""
     padded = values[np.arange(-reach, len(values) + reach).clip(0, len(values) - 1)]
@@ -61,7 +65,7 @@ def find_activity(
     sounds |= energy > max(_LOUD, energy.min() + _ABOVE_BACKGROUND)
     sounding, prominent = np.zeros((2, len(silent)), bool)
     sounding[live] = sounds | ~sounds.any()
-    prominent[live] = sounding[live] & (energy > _PROMINENT)
+    prominent[live] = sounding[live] & is_prominent(energy)
     heard = widened(sounding, round(_MARGIN_SECONDS / hop))
     heard[: live[0]] = heard[live[-1] + 1 :] = False
     return Activity(heard, prominent if prominent.any() else sounding)

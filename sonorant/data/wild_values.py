@@ -13,7 +13,7 @@ _USUAL_MARK = re.compile(r"-?9{2,}(\.(9+|25))?|-?(8{3,}|7{3,}|32767|32768)|65535
 _LEAST_OTHERS = 10
 _SAMPLE_FRAMES = 2000
 # Distances from the nearest other value, in units of the range of all the others.
-_FAR_FOR_A_MARK, _FAR, _FAR_FOR_A_REPEAT, _WILD = 0.5, 3, 10, 50
+_FAR_FOR_A_MARK, _FAR, _FAR_FOR_A_REPEAT, _WILD = 0.5, 4, 10, 50
 
 
 def with_missing(values: np.ndarray, marks: Sequence[str]) -> np.ndarray:

@@ -1,25 +1,28 @@
 """Emissions that regress each frame on the ones before it."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from sonorant.data.batch import Batch
+from sonorant.distributions.dynamics import informative
 from sonorant.distributions.emissions import (
     AbstractStateEmission,
     Scores,
     States,
     Values,
     fill_gaps,
-    has_partial_frames,
+    noise_of,
     pick,
     regression_scores,
 )
 from sonorant.distributions.process import Assignment
-from sonorant.distributions.quadratic import conditional_shift, with_ones
+from sonorant.distributions.quadratic import with_ones
 from sonorant.distributions.regression import regression_moments
-from sonorant.kernels.numerics import LOG_2PI, cholesky, matmul
+from sonorant.kernels.numerics import LOG_2PI, cholesky, einsum, invert_lower, matmul
 from sonorant.kernels.ragged import frame_mask, preceding
 
 
@@ -68,25 +71,124 @@ class Autoregression(AbstractStateEmission):
         """The regressors stay those of the observed data, whatever was filled in."""
         return pick(self.scores(batch, assignment.filled), assignment.states)
 
-    def complete(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
-        """Run forwards through each gap, so a draw depends on later frames only by its states."""
-        values = jnp.asarray(batch.values)
-        size = values.shape[-1]
-        weights, covariance = regression_moments(self.features, size)
-        maps = jnp.concatenate([weights, cholesky(covariance)], -1).astype(values.dtype)
+    def complete(self, key: PRNGKeyArray | None, batch: Batch, states: States) -> Values:
+        """Given the states, gaps are Gaussian. Messages carry what follows each one back into it,
+        and it is then drawn forwards.
+        """
+        values, mask = (
+            jnp.asarray(batch.values),
+            frame_mask(states.shape, batch.lengths, batch.starts),
+        )
+        gapped = near_gap = jnp.isnan(values).any(-1)
+        for _ in range(self.lags):
+            near_gap = gapped | (preceding(near_gap, 1) & mask.linked)
+        # Past a sequence's last observation there is nothing to condition on.
+        conditioned, plain = near_gap & informative(batch).valid, self._maps(values.dtype)
 
-        def step(history: Array, frame: tuple[Array, ...]) -> tuple[Array, Array]:
-            value, state, linked, noise = frame
-            missing = jnp.isnan(value)
-            draw = matmul(maps[state], with_ones(history.ravel(), noise))
-            if has_partial_frames(batch):
-                columns = jnp.where(missing, jnp.arange(size), -1)
-                precision = -2 * self.features[state, -size:, -size:]
-                draw += conditional_shift(precision, jnp.where(missing, 0, value - draw), columns)
-            value = jnp.where(missing, jnp.where(linked, draw, noise), value)
-            return jnp.where(linked, jnp.vstack([value, history[:-1]]), value[None]), value
+        def row(frames: tuple[Array, ...]) -> Array:
+            values, states, linked, conditioned, noise = frames
+            maps = self._conditioned_maps(values, states, linked, conditioned, plain)
+            return self._run(values, linked, noise, lambda frame: maps[frame])
 
-        linked = frame_mask(values.shape[:2], batch.lengths, batch.starts).linked
-        frames = values, states, linked, jax.random.normal(key, values.shape, values.dtype)
-        start = jnp.zeros((self.lags, size), values.dtype)
+        noise = noise_of(key, values.shape, values.dtype)
+        return jax.lax.map(row, (values, states, mask.linked, conditioned, noise))
+
+    def simulate(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
+        values, plain = jnp.asarray(batch.values), self._maps(batch.values.dtype)
+        linked = frame_mask(states.shape, batch.lengths, batch.starts).linked
+
+        def row(values: Array, states: Array, linked: Array, noise: Array) -> Array:
+            return self._run(
+                values, linked, noise, lambda t: plain[jnp.where(linked[t], states[t], -1)]
+            )
+
+        return jax.vmap(row)(values, states, linked, noise_of(key, values.shape, values.dtype))
+
+    def expected(self, batch: Batch, marginals: Scores, transition: Array | None) -> Values | None:
+        """With several states, only the frames after the last observation have a closed form."""
+        if len(self.features) == 1:
+            return self.complete(None, batch, jnp.zeros(batch.starts.shape, jnp.int32))
+        if transition is None:
+            return None
+        values, size = jnp.asarray(batch.values), self._size
+        weights = regression_moments(self.features, size)[0]
+
+        def step(carry: tuple[Array, Array], frame: tuple[Array, ...]) -> tuple[tuple, Array]:
+            # Row k of `moments` is the mean of (1, history) times the indicator of state k.
+            (history, moments), (value, chances, linked, ahead) = carry, frame
+            history = self._pushed(history, value, linked)
+            arriving = matmul(transition.T, moments)
+            means = einsum("kij,kj->ki", weights, arriving)
+            moved = jnp.hstack([arriving[:, :1], means, arriving[:, 1:-size]])
+            known = chances[:, None] * jnp.append(1, history)[None]
+            return (history, jnp.where(ahead, moved, known)), jnp.where(ahead, means.sum(0), value)
+
+        linked = frame_mask(batch.starts.shape, batch.lengths, batch.starts).linked
+        frames = values, marginals, linked, linked & ~informative(batch).valid
+        start = jnp.zeros(size * self.lags, values.dtype), jnp.zeros_like(weights[:, 0])
         return jax.vmap(lambda row: jax.lax.scan(step, start, row)[1])(frames)
+
+    @property
+    def _size(self) -> int:
+        return (self.features.shape[-1] - 1) // (self.lags + 1)
+
+    def _pushed(self, history: Array, value: Array, linked: Array) -> Array:
+        """The history after a frame, latest first. A first frame stands for those before it."""
+        shifted = jnp.concatenate([value, history[: -self._size]])
+        return jnp.where(linked, shifted, jnp.concatenate([value] * self.lags))
+
+    def _maps(self, dtype: jnp.dtype) -> Float[Array, "states+1 features size"]:
+        """From (1, history, noise) to a frame: in each state, and lastly at a sequence's start."""
+        weights, covariance = regression_moments(self.features, self._size)
+        maps = jnp.concatenate([weights, cholesky(covariance)], -1)
+        opening = jnp.eye(*maps.shape[1:], weights.shape[-1])
+        return jnp.concatenate([maps, opening[None]]).astype(dtype)
+
+    def _run(
+        self, values: Array, linked: Array, noise: Array, map_at: Callable[[Array], Array]
+    ) -> Array:
+        """One row, with each missing value drawn by its frame's map."""
+
+        def step(history: Array, frame: Array) -> tuple[Array, Array]:
+            earlier = jnp.where(linked[frame], history, 0)
+            draw = matmul(
+                map_at(frame), jnp.concatenate([jnp.ones(1, noise.dtype), earlier, noise[frame]])
+            )
+            value = jnp.where(jnp.isnan(values[frame]), draw, values[frame])
+            return self._pushed(history, value, linked[frame]), value
+
+        start = jnp.zeros(self._size * self.lags, values.dtype)
+        return jax.lax.scan(step, start, jnp.arange(len(values)))[1]
+
+    def _conditioned_maps(
+        self, values: Array, states: Array, linked: Array, conditioned: Array, plain: Array
+    ) -> Float[Array, "frames features size"]:
+        """One row's maps given its later frames, whose log density is the `message`: a quadratic
+        form in (1, history).
+        """
+        size, inputs = self._size, 1 + self._size * self.lags
+        unit = jnp.eye(inputs + size)
+        opening = -unit.at[:inputs].set(0) / 2
+
+        def condition(message: Array, value: Array, state: Array, linked: Array) -> tuple:
+            missing = jnp.isnan(value)
+            # z = (1, history, frame) in terms of (1, history, the missing values).
+            frame = jnp.where(missing[:, None], unit[inputs:], value[:, None] * unit[:1])
+            basis = jnp.vstack([unit[:inputs], frame])
+            onward = jnp.vstack([unit[:1], self._pushed(unit[1:inputs], frame, linked)])
+            own = jnp.where(linked, self.features[state], opening)
+            form = matmul(basis.T, matmul(own, basis)) + matmul(onward.T, matmul(message, onward))
+            precision = jnp.diag(~missing) - 2 * form[inputs:, inputs:]
+            root = invert_lower(cholesky(precision))
+            pull = matmul(root, 2 * form[inputs:, :inputs])
+            earlier = (form[:inputs, :inputs] + matmul(pull.T, pull) / 2).at[0, 0].set(0)
+            return earlier, jnp.hstack([matmul(root.T, pull), root.T]).astype(plain.dtype)
+
+        def skip(message: Array, value: Array, state: Array, linked: Array) -> tuple:
+            return jnp.zeros_like(message), plain[jnp.where(linked, state, -1)]
+
+        def step(message: Array, frame: tuple[Array, ...]) -> tuple[Array, Array]:
+            return jax.lax.cond(frame[0], condition, skip, message, *frame[1:])
+
+        frames = conditioned, values, states, linked
+        return jax.lax.scan(step, jnp.zeros((inputs, inputs)), frames, reverse=True)[1]

@@ -1,6 +1,9 @@
 """What each state of a chain emits, given the features of its parameters."""
 
 import abc
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,7 +14,7 @@ from sonorant.data.batch import Batch
 from sonorant.distributions import quadratic
 from sonorant.distributions.process import Assignment
 from sonorant.distributions.regression import regression_moments
-from sonorant.kernels.numerics import cholesky, logsumexp, matmul, weighted
+from sonorant.kernels.numerics import cholesky, logsumexp, matmul, softmax, weighted
 
 type States = Int[Array, "rows frames"]
 type Values = Float[Array, "rows frames features"]
@@ -27,6 +30,14 @@ class AbstractStateEmission(eqx.Module):
     def complete(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
         """The batch's values, with the missing ones drawn given the states."""
 
+    def simulate(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
+        """New values for a batch in which every one is missing."""
+        return self.complete(key, batch, states)
+
+    def expected(self, batch: Batch, marginals: Scores, transition: Array | None) -> Values | None:
+        """As for a process. `transition` is given if the states are a Markov chain."""
+        return None
+
     def augment(self, key: PRNGKeyArray, batch: Batch, states: States) -> Assignment:
         """Draw whatever else makes the score affine in the features: gaps and components."""
         return Assignment(states)
@@ -40,19 +51,45 @@ def pick(scores: Scores, states: States) -> Float[Array, "rows frames"]:
     return weighted(jax.nn.one_hot(states, scores.shape[-1], dtype=scores.dtype), scores).sum(-1)
 
 
+def noise_of(key: PRNGKeyArray | None, shape: tuple[int, ...], dtype: Any = float) -> Array:
+    """Standard normal noise, or with no key its mean, so that a Gaussian draw becomes its mean."""
+    return jnp.zeros(shape, dtype) if key is None else jax.random.normal(key, shape, dtype)
+
+
+def averaged_over_states(
+    batch: Batch, marginals: Scores, given: Callable[[States], Values]
+) -> Values:
+    """The mean of what is `given` each frame's state."""
+
+    def add(total: Values, state: Array) -> tuple[Values, None]:
+        own = given(jnp.full(marginals.shape[:2], state))
+        return total + marginals[..., state, None] * own, None
+
+    states = jnp.arange(marginals.shape[-1], dtype=jnp.int32)
+    return jax.lax.scan(add, jnp.zeros_like(batch.values), states)[0]
+
+
 def draw_regression(
-    key: PRNGKeyArray, features: Array, num_outputs: int, states: Array, inputs: Array
+    key: PRNGKeyArray | None, features: Array, num_outputs: int, states: Array, inputs: Array
 ) -> Array:
     """Outputs drawn from each item's own regression; all leading axes are flattened to one."""
     weights, covariance = regression_moments(features, num_outputs)
     maps = jnp.concatenate([weights, cholesky(covariance)], -1).astype(inputs.dtype)
-    noise = jax.random.normal(key, (*states.shape, num_outputs), inputs.dtype)
+    noise = noise_of(key, (*states.shape, num_outputs), inputs.dtype)
     joined = jnp.concatenate([inputs, noise], -1).reshape(states.size, -1)
     apply = jax.vmap(lambda state, vector: matmul(maps[state], vector))
     return quadratic.map_blocks(apply, 1024, states.ravel(), joined).reshape(noise.shape)
 
 
-class DiagonalGaussian(AbstractStateEmission):
+class AbstractGaussian(AbstractStateEmission):
+    @abc.abstractmethod
+    def complete(self, key: PRNGKeyArray | None, batch: Batch, states: States) -> Values: ...
+
+    def expected(self, batch: Batch, marginals: Scores, transition: Array | None) -> Values:
+        return averaged_over_states(batch, marginals, partial(self.complete, None, batch))
+
+
+class DiagonalGaussian(AbstractGaussian):
     features: Float[Array, "states features 2 2"]
 
     def scores(self, batch: Batch) -> Scores:
@@ -72,11 +109,11 @@ class DiagonalGaussian(AbstractStateEmission):
             basis, jnp.asarray(batch.values), jnp.hstack([constant, linear, square])
         )
 
-    def complete(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
+    def complete(self, key: PRNGKeyArray | None, batch: Batch, states: States) -> Values:
         means, variances = (
             part[..., 0, 0][states] for part in regression_moments(self.features, 1)
         )
-        draws = means + jnp.sqrt(variances) * jax.random.normal(key, means.shape)
+        draws = means + jnp.sqrt(variances) * noise_of(key, means.shape)
         return jnp.where(jnp.isnan(batch.values), draws.astype(batch.values.dtype), batch.values)
 
 
@@ -97,7 +134,7 @@ def regression_scores(features: Array, vectors: Array, batch: Batch) -> Scores:
 
 
 def complete_regression(
-    key: PRNGKeyArray, features: Array, inputs: Array, batch: Batch, states: States
+    key: PRNGKeyArray | None, features: Array, inputs: Array, batch: Batch, states: States
 ) -> Values:
     outputs = batch.values.shape[-1]
     draws = draw_regression(key, features, outputs, states, inputs)
@@ -123,7 +160,7 @@ def has_partial_frames(batch: Batch) -> bool:
     return batch.gaps is not None and batch.gaps.frames.size > 0
 
 
-class FullGaussian(AbstractStateEmission):
+class FullGaussian(AbstractGaussian):
     features: Float[Array, "states size size"]
 
     def scores(self, batch: Batch) -> Scores:
@@ -131,7 +168,7 @@ class FullGaussian(AbstractStateEmission):
             self.features, quadratic.with_ones(jnp.asarray(batch.values)), batch
         )
 
-    def complete(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
+    def complete(self, key: PRNGKeyArray | None, batch: Batch, states: States) -> Values:
         ones = jnp.ones_like(batch.values[..., :1])
         return complete_regression(key, self.features, ones, batch, states)
 
@@ -141,15 +178,17 @@ class FullGaussian(AbstractStateEmission):
 
 
 class Categorical(AbstractStateEmission):
-    log_probabilities: Float[Array, "states symbols"]
+    log_probabilities: Float[Array, "states features symbols"]
 
     def scores(self, batch: Batch) -> Scores:
         seen = ~jnp.isnan(batch.values)
-        symbols = jnp.where(seen, batch.values, 0)[..., 0].astype(int)
-        return jnp.where(seen, self.log_probabilities.T[symbols], 0).astype(batch.values.dtype)
+        symbols = jnp.where(seen, batch.values, 0).astype(int)
+        by_symbol = jnp.moveaxis(self.log_probabilities, 0, -1)
+        each = by_symbol[jnp.arange(len(by_symbol))[None, None], symbols]
+        return jnp.where(seen[..., None], each, 0).sum(2).astype(batch.values.dtype)
 
     def complete(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
-        draws = jax.random.categorical(key, self.log_probabilities[states])[..., None]
+        draws = jax.random.categorical(key, self.log_probabilities[states])
         return jnp.where(jnp.isnan(batch.values), draws.astype(batch.values.dtype), batch.values)
 
 
@@ -179,6 +218,10 @@ class Mixture(AbstractStateEmission):
     def complete(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
         first, second = jax.random.split(key)
         return self.cells.complete(second, batch, self._components(first, batch, states)[1])
+
+    def expected(self, batch: Batch, marginals: Scores, transition: Array | None) -> Values | None:
+        shares = softmax(self._joint(batch), -2) * marginals[:, :, None]
+        return self.cells.expected(batch, shares.reshape(*shares.shape[:2], -1), None)
 
     def augment(self, key: PRNGKeyArray, batch: Batch, states: States) -> Assignment:
         first, second = jax.random.split(key)

@@ -12,7 +12,13 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from sonorant.data.batch import Batch
 from sonorant.distributions import quadratic
 from sonorant.distributions.dynamics import Belief
-from sonorant.distributions.emissions import Scores, States, has_partial_frames, pick
+from sonorant.distributions.emissions import (
+    Scores,
+    States,
+    averaged_over_states,
+    has_partial_frames,
+    pick,
+)
 from sonorant.distributions.process import AbstractProcess, Assignment, Decoding
 from sonorant.distributions.readout import DiagonalReadout
 from sonorant.kernels import small
@@ -146,3 +152,9 @@ class FactorMixture(AbstractProcess):
         first, second = jax.random.split(key)
         drawn, _ = self.draw(first, batch, None)
         return self.readout.complete(second, batch, drawn.states, drawn.belief["latent"])
+
+    def expected(self, batch: Batch) -> Array:
+        def given(states: States) -> Array:
+            return self.readout.complete(None, batch, states, self._factors(batch, states)[0])
+
+        return averaged_over_states(batch, self.decode(batch).marginals, given)

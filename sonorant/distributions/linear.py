@@ -66,3 +66,7 @@ class LinearProcess(AbstractProcess):
         return self.dynamics.readout.complete(
             value_key, batch, drawn.states, drawn.belief["latent"]
         )
+
+    def expected(self, batch: Batch) -> Array:
+        states = jnp.zeros(batch.starts.shape, jnp.int32)
+        return self.dynamics.readout.complete(None, batch, states, self.latent(batch)["latent"])

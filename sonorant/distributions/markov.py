@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from sonorant import kernels
 from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import AbstractStateEmission, Scores, States
-from sonorant.distributions.process import AbstractProcess, Assignment, Decoding
+from sonorant.distributions.process import AbstractProcess, Assignment, Decoding, blank
 from sonorant.kernels.hmm import evidence_and_sample
 from sonorant.kernels.ragged import frame_mask, preceding
 
@@ -86,3 +86,14 @@ class HiddenChain(AbstractProcess):
         path_key, value_key = jax.random.split(key)
         states, _ = self.chain.draw(path_key, batch, self.emission.scores(batch))
         return self.emission.complete(value_key, batch, states)
+
+    def simulate(self, key: PRNGKeyArray, batch: Batch) -> Array:
+        (path_key, value_key), empty = jax.random.split(key), blank(batch)
+        states, _ = self.chain.draw(path_key, empty, self.emission.scores(empty))
+        return self.emission.simulate(value_key, empty, states)
+
+    def expected(self, batch: Batch) -> Array | None:
+        marginals = kernels.hmm_posterior(**self.potentials(batch)).marginals
+        steady = self.chain.log_transition.ndim == 2
+        transition = jnp.exp(self.chain.log_transition) if steady else None
+        return self.emission.expected(batch, marginals, transition)

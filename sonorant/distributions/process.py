@@ -82,6 +82,10 @@ class AbstractProcess(eqx.Module):
             lambda key: keep(self.complete(key, batch)), jax.random.split(key, count)
         )
 
+    def expected(self, batch: Batch) -> Float[Array, "rows frames features"] | None:
+        """The mean of `complete`, with NaN wherever it has no closed form."""
+        return None
+
     def simulate(self, key: PRNGKeyArray, batch: Batch) -> Float[Array, "rows frames features"]:
         """New values in the shape of the batch."""
         return self.complete(key, blank(batch))

@@ -15,6 +15,7 @@ from sonorant.distributions.emissions import (
     complete_regression,
     fill_gaps,
     has_partial_frames,
+    noise_of,
 )
 from sonorant.distributions.regression import regression_moments
 from sonorant.kernels.numerics import einsum
@@ -34,7 +35,7 @@ class AbstractReadout(eqx.Module):
 
     @abc.abstractmethod
     def complete(
-        self, key: PRNGKeyArray, batch: Batch, states: States, latent: Latent
+        self, key: PRNGKeyArray | None, batch: Batch, states: States, latent: Latent
     ) -> Values: ...
 
     def fill_gaps(
@@ -66,13 +67,13 @@ class DiagonalReadout(AbstractReadout):
             inputs[..., 1:, 1:],
         )
 
-    def complete(self, key: PRNGKeyArray, batch: Batch, states: States, latent: Latent) -> Values:
+    def complete(
+        self, key: PRNGKeyArray | None, batch: Batch, states: States, latent: Latent
+    ) -> Values:
         weights, variances = regression_moments(self.features, 1)
         own = jax.nn.one_hot(self._own(states), len(weights))
         means = einsum("rtk,rti,kpi->rtp", own, quadratic.with_ones(latent), weights[:, :, 0])
-        noise = jnp.sqrt(variances[..., 0, 0])[self._own(states)] * jax.random.normal(
-            key, means.shape
-        )
+        noise = jnp.sqrt(variances[..., 0, 0])[self._own(states)] * noise_of(key, means.shape)
         return jnp.where(jnp.isnan(batch.values), means + noise, batch.values).astype(latent.dtype)
 
 
@@ -112,7 +113,9 @@ class FullReadout(AbstractReadout):
             *(quadratic.add_at_gaps(p, batch.gaps, c) for p, c in zip(result, changes, strict=True))
         )
 
-    def complete(self, key: PRNGKeyArray, batch: Batch, states: States, latent: Latent) -> Values:
+    def complete(
+        self, key: PRNGKeyArray | None, batch: Batch, states: States, latent: Latent
+    ) -> Values:
         return complete_regression(
             key, self.features, quadratic.with_ones(latent), batch, self._own(states)
         )

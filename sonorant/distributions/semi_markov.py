@@ -147,3 +147,6 @@ class HiddenSegments(AbstractProcess):
     def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:
         path_key, value_key = jax.random.split(key)
         return self.emission.complete(value_key, batch, self._draw_states(path_key, batch)[0])
+
+    def expected(self, batch: Batch) -> Array | None:
+        return self.emission.expected(batch, self.decode(batch).marginals, None)

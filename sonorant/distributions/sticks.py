@@ -24,7 +24,7 @@ def _tails(counts: Float[Array, "*batch size"]) -> Float[Array, "*batch size-1"]
     return jax.lax.cumsum(counts[..., 1:], counts.ndim - 1, reverse=True)
 
 
-def _pseudo_counts(concentration: Array) -> Array:
+def pseudo_counts(concentration: Array) -> Array:
     return jnp.where(concentration > 0, jnp.maximum(concentration - 1, _LEAST_PSEUDO_COUNT), 0)
 
 
@@ -79,7 +79,7 @@ class AbstractSticks(AbstractConjugate):
         return jnp.log(a / b)
 
     def mode(self, statistics: Array) -> tuple[Array, Array]:
-        pseudo = jax.tree.map(_pseudo_counts, self)
+        pseudo = jax.tree.map(pseudo_counts, self)
         point = pseudo.update(statistics).mean()
         return point, pseudo.log_prob(point) + pseudo.log_normalizer().sum()
 

@@ -179,15 +179,18 @@ def climb(
     return iterate(step, Climb(position, [], False, {}), finished)
 
 
+def rounding_error(problem: Problem | Stream, result: Climb) -> float:
+    """The objective is a sum of features times statistics, whose size before cancelling sets it."""
+    features, statistics = jax.device_get((result.features, result.position.statistics))
+    size = sum(
+        abs(np.nan_to_num(features[name], neginf=0) * statistics[name]).sum() for name in features
+    )
+    return float(size * np.finfo(problem.dtype).eps)
+
+
 def check_rounding(problem: Problem | Stream, result: Climb) -> None:
-    """The objective is a sum of features times statistics, whose size before cancelling sets its
-    rounding error.
-    """
-    if problem.dtype == np.float32:
-        features, statistics = jax.device_get((result.features, result.position.statistics))
-        size = sum(
-            abs(np.nan_to_num(features[name], neginf=0) * statistics[name]).sum()
-            for name in features
-        )
-        if size * np.finfo(np.float32).eps > _MOST_ROUNDING * problem.num_frames:
-            raise PrecisionError("the states are too narrow for float32")
+    if (
+        problem.dtype == np.float32
+        and rounding_error(problem, result) > _MOST_ROUNDING * problem.num_frames
+    ):
+        raise PrecisionError("the states are too narrow for float32")

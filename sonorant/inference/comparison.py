@@ -1,6 +1,5 @@
 """Ranking fits by how well they predict data that they have not seen."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from sonorant.inference.jobs import Job, sharing_programs
 from sonorant.inference.parts import check_count
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
-from sonorant.inference.validation import LEAST_UNITS, Terms, Validation, summed
+from sonorant.inference.validation import LEAST_UNITS, Terms, Validation, standard_error, summed
 
 METHODS = ("auto", "held-out", "loo", "k-fold", "forward")
 _LOO_DRAWS = 1000
@@ -67,7 +66,7 @@ class Comparison(Sequence[Ranking]):
 
 
 def compare(
-    fits: Mapping[str, Fit] | Sequence[Fit],
+    fits: Mapping[Any, Fit] | Sequence[Fit],
     held_out: Any = None,
     *,
     method: str = "auto",
@@ -85,7 +84,7 @@ def compare(
     - "forward": fit again to the start of each sequence and predict what follows, `folds` times.
       This is the default when there are fewer sequences than folds.
     """
-    named = dict(fits) if isinstance(fits, Mapping) else _by_model(fits)
+    named = {str(k): v for k, v in fits.items()} if isinstance(fits, Mapping) else _by_model(fits)
     if method not in METHODS:
         raise ValueError(f"method must be one of {listing(METHODS)}, not {method!r}")
     check_count("folds", folds, least=2)
@@ -97,11 +96,15 @@ def compare(
         unseen = next(iter(named.values())).load(held_out)
         check_unseen(data, unseen)
         terms = {name: summed(unseen, fit.log_predictive(unseen)) for name, fit in named.items()}
-        return rank(terms, unseen.num_frames, "held-out", "Held-out data was given.")
+        return rank(
+            terms, int(unseen.observed_lengths.sum()), "held-out", "Held-out data was given."
+        )
     if method in ("auto", "loo"):
         terms, doubt = _leave_one_out(named)
         if not doubt:
-            return rank(terms, data.num_frames, "loo", "Every Pareto k is low enough.")
+            return rank(
+                terms, int(data.observed_lengths.sum()), "loo", "Every Pareto k is low enough."
+            )
         reason = f"Importance sampling cannot be trusted: {doubt}."
         if method == "loo":
             notify(f"{reason} The models are fitted again instead.")
@@ -151,8 +154,7 @@ def check_unseen(train: Dataset, test: Dataset) -> None:
 
 def rank(terms: dict[str, Terms], frames: int, method: str, reason: str) -> Comparison:
     def total(values: Terms) -> tuple[float, float]:
-        spread = values.std(ddof=1) if len(values) > 1 else math.inf
-        return float(values.sum()), float(spread * len(values) ** 0.5)
+        return float(values.sum()), standard_error(values)
 
     order = sorted(terms, key=lambda name: -terms[name].sum())
     best = terms[order[0]]
@@ -195,7 +197,7 @@ def _leave_one_out(fits: dict[str, Fit]) -> tuple[dict[str, Terms], str | None]:
         worst = float(result.pareto_k.max(skipna=False))
         if not worst <= result.good_k:
             return {}, f"Pareto k reaches {worst:.2f} for {name}"
-        terms[name] = result.elpd_i.to_numpy()
+        terms[name] = result.elpd_i.to_numpy()[:, None]
     return terms, None
 
 

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     import xarray
 
 # Groups with a value per frame keep only as many draws as fit in this many numbers.
-_MOST_VALUES = 10_000_000
-_MOST_SIMULATIONS = 100
+_MOST_VALUES = 30_000_000
+_MOST_PRIOR_SIMULATIONS = 100
 
 
-def to_arviz(fit: Fit, count: int, seed: int) -> "xarray.DataTree":
+def to_arviz(fit: Fit, count: int, seed: int, by_value: bool) -> "xarray.DataTree":
     import arviz_base
     import xarray
 
@@ -29,19 +29,18 @@ def to_arviz(fit: Fit, count: int, seed: int) -> "xarray.DataTree":
     def affordable(most: int) -> np.ndarray:
         return np.arange(0, draws, math.ceil(draws / np.clip(most // chains, 1, draws)))
 
-    stepwise = affordable(_MOST_VALUES // data.num_frames)
-    totals, steps = [], []
+    # Leave-one-out checks pair each draw's likelihood with its simulation.
+    simulations = max(1, _MOST_VALUES // (data.num_frames * data.num_features))
+    simulated = affordable(simulations)
+    stepwise = simulated if by_value else affordable(_MOST_VALUES // data.num_frames)
+    totals, steps, kept_steps = [], [], set(stepwise.tolist())
     for index, scores in enumerate(fit.log_likelihoods(None, spread(features, chains * draws))):
         totals.append(np.bincount(data.group_index, [frames.sum() for frames in scores]))
-        if index % draws in stepwise:
+        if index % draws in kept_steps:
             steps.append(np.concatenate(scores))
 
-    simulations = min(
-        _MOST_SIMULATIONS, max(1, _MOST_VALUES // (data.num_frames * data.num_features))
-    )
-    simulated = affordable(simulations)
     picked = {name: values[:, simulated] for name, values in features.items()}
-    prior = fit.feature_draws(simulations, seed + 1, prior=True)
+    prior = fit.feature_draws(min(simulations, _MOST_PRIOR_SIMULATIONS), seed + 1, prior=True)
     posterior, sample_stats = fit.describe(features), dict(fit.outcome.per_draw)
     log_likelihood = np.reshape(totals, (chains, draws, -1))
     posterior["log_likelihood_total"] = log_likelihood.sum(-1)
@@ -54,8 +53,11 @@ def to_arviz(fit: Fit, count: int, seed: int) -> "xarray.DataTree":
     dims: dict[str, Any] = {"occupancy": ["state"], "sorted_occupancy": ["rank"]}
     for block in outline(fit.model, fit.encoding).values():
         dims |= {name: list(axes) for name, axes in block.dims.items()}
-    by_frame, names = ["frame", "feature"], list(data.feature_names)
+    framewise, names = ["frame", "feature"], list(data.feature_names)
     coords = {unit: list(data.group_names), "feature": names, "other_feature": names}
+
+    if fit.encoding.symbols is not None and len(fit.encoding.symbols) == 1:
+        coords["symbol"] = fit.encoding.symbols[0].astype(int).tolist()
 
     def group(
         values: dict[str, Any], axes: list[str] | None = None, **options: Any
@@ -84,15 +86,19 @@ def to_arviz(fit: Fit, count: int, seed: int) -> "xarray.DataTree":
             draw=stepwise,
         ),
         "observed_data": group(
-            {"observations": np.concatenate(data.sequences)}, by_frame, sample_dims=[]
+            {"observations": np.concatenate(data.sequences)}, framewise, sample_dims=[]
         ),
         "posterior_predictive": group(
-            {"observations": prediction.replicate(fit, picked, rng)}, by_frame, draw=simulated
+            {"observations": prediction.replicate(fit, picked, rng)}, framewise, draw=simulated
         ),
         "prior_predictive": group(
-            {"observations": prediction.replicate(fit, prior, rng)}, by_frame
+            {"observations": prediction.replicate(fit, prior, rng)}, framewise
         ),
     }
+    if by_value:
+        seen = groups["observed_data"].notnull()
+        shares = seen / seen.sum("feature").clip(min=1)
+        groups["log_likelihood"] = groups["one_step_log_likelihood"] * shares
     if sample_stats:
         groups["sample_stats"] = group(sample_stats)
     tree = xarray.DataTree.from_dict(groups)

@@ -13,6 +13,7 @@ from sonorant.data.dataset import Dataset
 from sonorant.data.loading import as_dataset
 from sonorant.data.notices import listing, notify
 from sonorant.data.progress import progress_bar
+from sonorant.inference.convergence import shortfall
 from sonorant.inference.driver import AbstractDriver
 from sonorant.inference.guide import Guide
 from sonorant.inference.jobs import Job, run, sharing_programs
@@ -25,6 +26,7 @@ from sonorant.inference.parts import check_count
 from sonorant.inference.problem import Problem, encode_parameters
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
+from sonorant.inference.spikes import check_not_discrete
 from sonorant.inference.stochastic import SVI
 
 DRIVERS: dict[str, Any] = {driver.name: driver for driver in (EM, VI, SVI, Gibbs, NUTS, Guide)}
@@ -165,6 +167,8 @@ def make_job(
     if precision not in ("auto", "float32", "float64"):
         raise ValueError(f"precision must be 'auto', 'float32' or 'float64', not {precision!r}")
     data = as_dataset(data)
+    if model.may_spike and not frozen:
+        check_not_discrete(data)
     model, encoding = model.adapt(data)
     model.check(data, encoding)
     with jax.enable_x64(True):
@@ -227,16 +231,25 @@ def _check_label_range(problem: Problem, labels: list[np.ndarray] | None) -> Non
 
 
 def notices(result: Fit) -> Iterator[str]:
-    details = result.diagnostics
-    if not result.converged and "r_hat" in details:
-        yield (
-            f"{result.method} did not converge: R-hat is {details['r_hat']:.2f}, with "
-            f"{details.get('divergences', 0)} divergences. Use more warmup and draws."
-        )
-    elif not result.converged:
-        yield f"{result.method} did not converge in {details['iterations']} iterations."
+    if not result.converged:
+        yield f"{result.method} did not converge {_why_not_converged(result.diagnostics)}."
+    if capped := result.diagnostics.get("reached_max_treedepth"):
+        yield f"{capped} draws reached max_tree_depth, which slows the chains; try raising it."
     if result.model.truncated and result.states_used == len(result.occupancy):
         yield (
             f"All {result.states_used} states are in use, so the data may support more. "
             "Raise max_states (--states) to find out."
         )
+
+
+def _why_not_converged(details: dict[str, Any]) -> str:
+    if "r_hat" in details:
+        return f"in {details['draws']} draws a chain: {shortfall(details)}"
+    if "objective_fell" in details:
+        return (
+            f"since the objective fell, by {details['objective_fell']:.3g} in one step, as it can "
+            "only if the likelihood is not affine in the model's features"
+        )
+    if not details.get("search_finished", True):
+        return "since the search for better states ran out of sweeps; allow more (--move-sweeps)"
+    return f"in {details['iterations']} iterations; allow more (--max-iterations)"

@@ -36,6 +36,7 @@ from sonorant.inference.problem import (
 from sonorant.inference.resources import Resources, bytes_per_frame, device_bytes
 from sonorant.inference.result import Fit
 from sonorant.inference.sharding import to_host
+from sonorant.inference.spikes import check_no_spike
 from sonorant.inference.stream import SAMPLES_IN_MEMORY, Stream, in_parts
 
 _MOST_VALUES_IN_FLOAT64 = 100_000
@@ -134,9 +135,12 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
     )
     record = dataclasses.asdict(job.driver) | {"seed": job.seed, "precision": dtype}
     frozen, name = jax.device_get(job.frozen), job.driver.name
-    return Fit(
+    fit = Fit(
         job.model, name, record, job.encoding, job.data, frozen, outcome, job.labels, job.digest
     )
+    if job.model.may_spike and not frozen:
+        check_no_spike(fit)
+    return fit
 
 
 def _check_size(job: Job, streamed: bool, devices: int) -> float:

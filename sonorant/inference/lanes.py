@@ -159,7 +159,14 @@ def repeated[T](
     task: Callable[[np.random.Generator], T], count: int, rng: np.random.Generator
 ) -> list[T]:
     """`count` runs of `task`, each with its own generator."""
-    if count == 1:
-        return [branch(task, rng)()]
-    generators = map(np.random.default_rng, rng.integers(2**63, size=count))
-    return side_by_side([branch(task, generator) for generator in generators])
+    return independently([task] * count, rng)
+
+
+def independently[T](
+    tasks: Sequence[Callable[[np.random.Generator], T]], rng: np.random.Generator
+) -> list[T]:
+    """The results of the tasks, each run with its own generator."""
+    if len(tasks) == 1:
+        return [branch(tasks[0], rng)()]
+    generators = map(np.random.default_rng, rng.integers(2**63, size=len(tasks)))
+    return side_by_side([branch(*pair) for pair in zip(tasks, generators, strict=True)])

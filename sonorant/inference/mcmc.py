@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,35 +17,53 @@ from sonorant.data.progress import begin_stage
 from sonorant.data.scratch import Spool
 from sonorant.distributions.process import Memory
 from sonorant.inference.ascent import Position
-from sonorant.inference.draws import Point, align, check_finite, in_use, observe, starting_point
+from sonorant.inference.convergence import diagnose, has_converged, has_mixed, watched
+from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
 from sonorant.inference.driver import AbstractDriver, keys_like, new_key
-from sonorant.inference.journal import iterate
-from sonorant.inference.lanes import heavy_step, repeated
+from sonorant.inference.journal import iterate, once
+from sonorant.inference.lanes import heavy_step, independently
 from sonorant.inference.model import Statistics, reorder_states
-from sonorant.inference.optimizers import VI
 from sonorant.inference.parts import check_count
 from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.sharding import to_host
+from sonorant.inference.starts import starts_of_chains
 from sonorant.inference.stream import Stream
 
 _STEPS_PER_CALL = 25
 _VALUES_PER_DRAW = 4000
-_MOST_R_HAT = 1.1
-_MOST_DIVERGENT_SHARE = 0.01
+_FIRST_DRAWS, _LEAST_BUDGET = 250, 1000
+# Draws times values of data: past this, the default budget shrinks towards its least.
+_BUDGET_VALUES = 40_000_000
+_MOST_KEPT_BYTES = 2**30
+
+
+class _Chain(NamedTuple):
+    """`kept` holds the records of the steps after warm-up, in blocks."""
+
+    state: Any
+    steps: int
+    kept: list[dict[str, Any]]
 
 
 class AbstractSampler(AbstractDriver):
-    """Chains start at the posterior mean of the best of `restarts` runs of `vi`."""
+    """Each chain starts at its own run of `vi`, among `restarts` of them.
 
+    Unless `draws` is set, chains double in length until they converge or reach `max_draws`.
+    """
+
+    most_draws: ClassVar[int]
     chains: eqx.AbstractVar[int]
     warmup: eqx.AbstractVar[int]
-    draws: eqx.AbstractVar[int]
+    draws: eqx.AbstractVar[int | None]
+    max_draws: eqx.AbstractVar[int | None]
     restarts: eqx.AbstractVar[int | None]
 
     def __check_init__(self) -> None:
         check_count("chains", self.chains)
         check_count("warmup", self.warmup, least=0)
-        check_count("draws", self.draws, least=4)
+        for name, value in (("draws", self.draws), ("max_draws", self.max_draws)):
+            check_count(name, 4 if value is None else value, least=4)
+        check_count("restarts", 1 if self.restarts is None else self.restarts)
 
     @abc.abstractmethod
     def init(self, problem: Problem, point: Point, key: PRNGKeyArray) -> Any: ...
@@ -56,32 +74,62 @@ class AbstractSampler(AbstractDriver):
     ) -> tuple[Any, dict[str, Any]]: ...
 
     def run(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Outcome:
-        warm = VI(tolerance=1e-4, restarts=self.restarts).solve(problem, rng, bar)[0].position
-        begin, advance = self.stepper(problem, warm)
-        begin_stage(bar, self.name, self.chains * (self.warmup + self.draws))
-        chains = repeated(partial(self._chain, begin, advance, bar), self.chains, rng)
-        records = jax.tree.map(lambda *chain: np.stack(chain), *chains)
-        features, per_draw = align(problem, records)
-        trace = per_draw.pop("log_likelihood")
-        diagnostics = _diagnose(trace, per_draw)
-        converged = (
-            diagnostics["r_hat"] < _MOST_R_HAT
-            and diagnostics.get("divergences", 0) <= _MOST_DIVERGENT_SHARE * trace.size
+        starts, report = once(
+            lambda: starts_of_chains(problem, self.chains, self.restarts, rng, bar)
         )
-        return Outcome(features, None, float(trace.mean()), converged, trace, per_draw, diagnostics)
+        beginnings, advance = self.stepper(problem, starts)
+        budget = np.clip(_BUDGET_VALUES // problem.num_values, _LEAST_BUDGET, self.most_draws)
+        most = self.draws or self.max_draws or int(budget)
 
-    def stepper(self, problem: Any, warm: Position) -> tuple[Callable, Callable]:
-        """A chain's first state from a key, and from a state and a key the next with its draws."""
-        point, reference = starting_point(problem, *warm[:2])
-        return partial(_init, self, problem, point), partial(_advance, self, problem, reference)
+        def lengthen(so_far: tuple[list[_Chain], dict]) -> tuple[list[_Chain], dict]:
+            chains, diagnostics = so_far
+            draws = min(
+                most, 2 * diagnostics["draws"] if diagnostics else self.draws or _FIRST_DRAWS
+            )
+            total = self.warmup + draws
+            begin_stage(bar, self.name, self.chains * (total - chains[0].steps))
+            chains = independently(
+                [partial(self._extend, c, total, advance, bar) for c in chains], rng
+            )
+            return chains, _diagnostics(problem, chains)
 
-    def _chain(
-        self, begin: Callable, advance: Callable, bar: tqdm, rng: np.random.Generator
-    ) -> dict[str, Any]:
-        total = self.warmup + self.draws
+        def finished(so_far: tuple[list[_Chain], dict]) -> bool:
+            chains, diagnostics = so_far
+            if not diagnostics:
+                return False
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves([chain.kept for chain in chains]))
+            return (
+                has_mixed(diagnostics)
+                or diagnostics["draws"] >= most
+                or 2 * size > _MOST_KEPT_BYTES
+            )
 
-        def step(so_far: tuple[Any, int, list]) -> tuple[Any, int, list]:
-            state, done, kept = so_far
+        first = [_Chain(begin(new_key(rng)), 0, []) for begin in beginnings]
+        chains, diagnostics = iterate(lengthen, (first, {}), finished)
+        features, trace, per_draw = _aligned(problem, chains)
+        converged = has_converged(diagnostics, self.chains)
+        return Outcome(
+            features, None, float(trace.mean()), converged, trace, per_draw, diagnostics | report
+        )
+
+    def stepper(self, problem: Any, starts: list[Position]) -> tuple[list[Callable], Callable]:
+        """Each chain's first state from a key; and from a state and a key, the next with its draws.
+
+        The first start's path is the reference for the labels of all.
+        """
+        points, references = zip(
+            *(starting_point(problem, *start[:2]) for start in starts), strict=True
+        )
+        # How long the chains run is no part of the compiled step.
+        sampler = replace(self, draws=None, max_draws=None)
+        beginnings: list[Callable] = [partial(_init, sampler, problem, point) for point in points]
+        return beginnings, partial(_advance, sampler, problem, references[0])
+
+    def _extend(
+        self, chain: _Chain, total: int, advance: Callable, bar: tqdm, rng: np.random.Generator
+    ) -> _Chain:
+        def step(chain: _Chain) -> _Chain:
+            state, done, kept = chain
             state, records = advance(state, new_key(rng))
             records = to_host(records)
             check_finite(records, "a chain", done)
@@ -90,11 +138,24 @@ class AbstractSampler(AbstractDriver):
             if done + count > self.warmup:
                 window = slice(max(self.warmup - done, 0), count)
                 kept = [*kept, jax.tree.map(lambda values: values[window].copy(), records)]
-            return state, done + count, kept
+            return _Chain(state, done + count, kept)
 
-        start: tuple[Any, int, list] = begin(new_key(rng)), 0, []
-        kept = iterate(step, start, lambda so_far: so_far[1] >= total)[2]
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *kept)
+        return iterate(step, chain, lambda chain: chain.steps >= total)
+
+
+def _aligned(
+    problem: Problem | Stream, chains: list[_Chain]
+) -> tuple[dict[str, np.ndarray], np.ndarray, dict[str, np.ndarray]]:
+    """The features, the log-likelihoods and the other records, as (chains, draws, ...)."""
+    joined = [jax.tree.map(lambda *parts: np.concatenate(parts), *chain.kept) for chain in chains]
+    features, per_draw = align(problem, jax.tree.map(lambda *own: np.stack(own), *joined))
+    return features, per_draw.pop("log_likelihood"), per_draw
+
+
+def _diagnostics(problem: Problem | Stream, chains: list[_Chain]) -> dict[str, Any]:
+    features, trace, per_draw = _aligned(problem, chains)
+    model, encoding = problem.outline.model, problem.outline.encoding
+    return diagnose(watched(model, encoding, features, trace, per_draw.get("occupancy")), per_draw)
 
 
 @eqx.filter_jit
@@ -112,24 +173,6 @@ def _advance(
     )
 
 
-def _diagnose(trace: np.ndarray, per_draw: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Split R-hat and effective size of the likelihood and of the used states' shares."""
-    from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
-
-    watched = trace[..., None]
-    if "occupancy" in per_draw:
-        used = in_use(per_draw["occupancy"].mean((0, 1)))
-        watched = np.concatenate([watched, per_draw["occupancy"][..., used]], -1)
-    watched = watched[..., np.ptp(watched, (0, 1)) > 0]
-    diagnostics: dict[str, Any] = {"r_hat": 1.0, "effective_draws": float(trace.size)}
-    if watched.size:
-        diagnostics["r_hat"] = float(min(split_gelman_rubin(watched).max(), 1e6))
-        diagnostics["effective_draws"] = float(abs(effective_sample_size(watched)).min())
-    if "diverging" in per_draw:
-        diagnostics["divergences"] = int(per_draw["diverging"].sum())
-    return diagnostics
-
-
 class Gibbs(AbstractSampler):
     """Blocked Gibbs: whole paths given the parameters, then the parameters given the paths.
 
@@ -139,26 +182,26 @@ class Gibbs(AbstractSampler):
 
     name: ClassVar[str] = "gibbs"
     streams: ClassVar[bool] = True
+    most_draws: ClassVar[int] = 4000
     chains: int = 4
     warmup: int = 200
-    draws: int = 250
+    draws: int | None = None
     restarts: int | None = None
     thin: int | None = None
+    max_draws: int | None = None
 
     def __check_init__(self) -> None:
         check_count("thin", 1 if self.thin is None else self.thin)
 
-    def stepper(self, problem: Problem | Stream, warm: Position) -> tuple[Callable, Callable]:
+    def stepper(
+        self, problem: Problem | Stream, starts: list[Position]
+    ) -> tuple[list[Callable], Callable]:
         thin = self.thin or int(np.clip(_VALUES_PER_DRAW // problem.num_values, 1, 10))
         if not isinstance(problem, Stream):
-            return AbstractSampler.stepper(replace(self, thin=thin), problem, warm)
-        memories, references = Spool(), Spool()
-        for part, memory in problem.parts(warm.memory):
-            point, reference = to_host(starting_point(part, warm.statistics, memory))
-            memories.append(point.memory)
-            references.append(reference)
-        first = Point(point.blocks, memories)
-        return lambda _: first, partial(_stream_sweeps, problem, references, thin)
+            return AbstractSampler.stepper(replace(self, thin=thin), problem, starts)
+        points, references = zip(*(_stream_start(problem, start) for start in starts), strict=True)
+        beginnings: list[Callable] = [lambda _, point=point: point for point in points]
+        return beginnings, partial(_stream_sweeps, problem, references[0], thin)
 
     def init(self, problem: Problem, point: Point, key: PRNGKeyArray) -> Point:
         return point
@@ -210,6 +253,15 @@ def _draw_blocks(
     }
 
 
+def _stream_start(stream: Stream, start: Position) -> tuple[Point, Spool]:
+    memories, references = Spool(), Spool()
+    for part, memory in stream.parts(start.memory):
+        point, reference = to_host(starting_point(part, start.statistics, memory))
+        memories.append(point.memory)
+        references.append(reference)
+    return Point(point.blocks, memories), references
+
+
 def _stream_sweeps(
     stream: Stream, references: Spool, thin: int, point: Point, key: PRNGKeyArray
 ) -> tuple[Point, dict[str, Any]]:
@@ -234,12 +286,14 @@ class NUTS(AbstractSampler):
     """NumPyro's No-U-Turn sampler on the model's program."""
 
     name: ClassVar[str] = "nuts"
+    most_draws: ClassVar[int] = 2000
     chains: int = 4
     warmup: int = 300
-    draws: int = 250
+    draws: int | None = None
     restarts: int | None = None
     target_accept_prob: float = 0.85
     max_tree_depth: int = 8
+    max_draws: int | None = None
 
     def _start(self, problem: Problem, point: Point, key: PRNGKeyArray) -> tuple[Any, Any]:
         import numpyro.infer
@@ -270,6 +324,8 @@ class NUTS(AbstractSampler):
             "energy": chain.energy,
             "lp": -chain.potential_energy,
             "n_steps": chain.num_steps,
+            "tree_depth": jnp.ceil(jnp.log2(chain.num_steps + 0.5)).astype(int),
+            "reached_max_treedepth": chain.num_steps >= 2**self.max_tree_depth - 1,
             "acceptance_rate": chain.accept_prob,
             "step_size": jnp.asarray(chain.adapt_state.step_size),
         }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
@@ -22,9 +23,12 @@ if TYPE_CHECKING:
 
 type Features = dict[str, Array]
 type Statistics = dict[str, Any]
+# Parameters by name, each as (chains, draws, ...) in the data's units.
+type Draws = dict[str, np.ndarray]
 type Move = Callable[[Incumbent], Iterator[Statistics]]
 
 STATE_AXES = ("state", "next_state")
+_DRAWS_PER_BLOCK = 100
 
 
 class AbstractBlock(eqx.Module):
@@ -113,6 +117,15 @@ class AbstractModel(Part):
         """Whether scores are probabilities of symbols, and not densities."""
         return False
 
+    @property
+    def may_spike(self) -> bool:
+        """Whether a Gaussian could shrink onto tied values while others explain the rest."""
+        return False
+
+    def identified_quantities(self, draws: Draws) -> Draws:
+        """The parameters, and any functions of them, whose draws can be averaged and diagnosed."""
+        return draws if self.identified else {}
+
     def moves(self) -> Sequence[Move]:
         """Ways out of a local optimum, which `vi` keeps if they raise the bound."""
         return ()
@@ -149,16 +162,16 @@ class AbstractModel(Part):
         model.check(data, encoding)
         packing = model.pack(data) if model.grouped else one_per_row(data.lengths)
         batch = packing.batch([encoding.apply(frames) for frames in data], np.float64)
-        batch = batch._replace(values=jnp.asarray(batch.values))
+        symbols, batch = batch.values, batch._replace(values=jnp.asarray(batch.values))
         blocks = model.blocks(encoding)
         features = {name: block.prior.site(name) for name, block in blocks.items()}
         for name, parameter in describe(blocks, features).items():
             numpyro.deterministic(name, parameter)
         process = model.process(features).sample_sites(batch)
-        if encoding.codebook is None:
-            values = packing.scatter(data.sequences, np.float64, np.nan)
+        if model.discrete:
+            values, encoding = symbols, identity(symbols.shape[-1])
         else:
-            values, encoding = np.asarray(batch.values), identity(1)
+            values = packing.scatter(data.sequences, np.float64, np.nan)
         with numpyro.plate("sequences", packing.shape[0]):
             observations = Observations(process, batch, encoding)
             numpyro.sample("observations", observations, obs=values if observe else None)
@@ -175,6 +188,36 @@ def describe(blocks: dict[str, AbstractBlock], features: Features) -> dict[str, 
     """Every parameter by name, in the data's units."""
     described = (block.describe(features[name]) for name, block in blocks.items())
     return {name: values for parameters in described for name, values in parameters.items()}
+
+
+def describe_draws(
+    model: AbstractModel, encoding: Encoding, features: dict[str, np.ndarray]
+) -> Draws:
+    """`describe`, for (chains, draws) of features."""
+    chains, draws = next(iter(features.values())).shape[:2]
+    flat = {
+        name: values.reshape(chains * draws, *values.shape[2:]) for name, values in features.items()
+    }
+    # Blocks of one size share a compiled program, however long the chains grow.
+    size, parts = min(chains * draws, _DRAWS_PER_BLOCK), []
+    with jax.enable_x64(True):
+        for first in range(0, chains * draws, size):
+            picks = np.arange(first, first + size).clip(max=chains * draws - 1)
+            block = {name: values[picks] for name, values in flat.items()}
+            parts.append(jax.device_get(_describe_block(model, encoding, block)))
+    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {
+        name: values[: chains * draws].reshape(chains, draws, *values.shape[1:])
+        for name, values in joined.items()
+    }
+
+
+@eqx.filter_jit
+def _describe_block(
+    model: AbstractModel, encoding: Encoding, features: Features
+) -> dict[str, Array]:
+    blocks = model.blocks(encoding)
+    return jax.lax.map(lambda one: describe(blocks, one), features)
 
 
 def outline(model: AbstractModel, encoding: Encoding) -> dict[str, AbstractBlock]:

@@ -20,6 +20,7 @@ from sonorant.inference.ascent import (
     climb,
     first_position,
     mean_field,
+    rounding_error,
 )
 from sonorant.inference.driver import AbstractDriver
 from sonorant.inference.journal import once
@@ -30,8 +31,10 @@ from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.search import Search
 from sonorant.inference.stream import Stream
 
-_SMALL_DATA_VALUES = 200_000
+SMALL_DATA_VALUES = 200_000
 _TIE = 1e-9
+# In nats per frame. Priors that are optimised by a fixed number of steps may lose less.
+_LEAST_FALL = 1e-7
 type Attempt = tuple[Climb, dict[str, Any]]
 
 
@@ -59,7 +62,7 @@ class AbstractAscent(AbstractDriver):
 
     def tolerance_for(self, problem: Problem | Stream) -> float:
         if self.tolerance is None:
-            return 1e-5 if problem.num_values <= _SMALL_DATA_VALUES else 1e-4
+            return 1e-5 if problem.num_values <= SMALL_DATA_VALUES else 1e-4
         return self.tolerance
 
     def solve(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
@@ -67,7 +70,7 @@ class AbstractAscent(AbstractDriver):
         return once(lambda: solve(problem, rng, bar))  # type: ignore[arg-type]
 
     def _best_of(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
-        small = problem.num_values <= _SMALL_DATA_VALUES
+        small = problem.num_values <= SMALL_DATA_VALUES
         restarts = self.restarts or (4 if small and not problem.start else 1)
         begin_stage(bar, self.name + f", {restarts} starts" * (restarts > 1))
         attempts = repeated(partial(self.attempt, problem, bar), restarts, rng)
@@ -76,7 +79,7 @@ class AbstractAscent(AbstractDriver):
         # Starts that reach one optimum differ by rounding, which must not choose among them.
         enough = max(result.trace[-1] for result, _ in attempts) - _TIE * problem.num_frames
         best, report = next(attempt for attempt in attempts if attempt[0].trace[-1] >= enough)
-        return best, report | {"iterations": len(best.trace), "restarts": restarts}
+        return best, report | _account(problem, best) | {"restarts": restarts}
 
     def _solve_stream(self, stream: Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
         """Restarts and moves work on a sample, and the best result then climbs on everything."""
@@ -86,7 +89,14 @@ class AbstractAscent(AbstractDriver):
         tolerance = self.tolerance_for(stream)
         best = climb(stream, type(self).estimator, start, bar, self.max_iterations, tolerance)
         check_rounding(stream, best)
-        return best, report | {"iterations": len(best.trace)}
+        return best, report | _account(stream, best)
+
+
+def _account(problem: Problem | Stream, best: Climb) -> dict[str, Any]:
+    """Every step of an ascent should gain, so a loss beyond rounding is a fault in the model."""
+    fall = -float(np.diff(best.trace).min(initial=0))
+    fell = fall > _LEAST_FALL * problem.num_frames + 10 * rounding_error(problem, best)
+    return {"iterations": len(best.trace)} | ({"objective_fell": fall} if fell else {})
 
 
 def start_from_sample(
@@ -116,7 +126,7 @@ def single_estimate(
         {name: np.asarray(values)[None, None] for name, values in estimate.items()},
         None if features else statistics,
         best.trace[-1],
-        best.converged,
+        best.converged and report.get("search_finished", True) and "objective_fell" not in report,
         np.array([best.trace]),
         {} if occupancy is None else {"occupancy": occupancy[None, None]},
         report,

@@ -1,4 +1,4 @@
-"""Filled-in values and forecasts, by drawing from the posterior predictive distribution."""
+"""Filled-in values and forecasts from the posterior predictive distribution."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -98,6 +98,24 @@ def _complete(
     return model.process(features).completions(key, batch, count, lambda values: values[places])
 
 
+@eqx.filter_jit
+def _expected(
+    model: AbstractModel, features: Features, batch: Batch, places: tuple
+) -> Array | None:
+    values = model.process(features).expected(batch)
+    return None if values is None else values[places]
+
+
+def _mean(fit: "Fit", batch: Batch, places: tuple, drawn: np.ndarray) -> np.ndarray:
+    """Exact where there is a closed form, and elsewhere that of the `drawn` values."""
+    parameters, total = fit.thinned(), np.zeros(())
+    for features in parameters:
+        if (values := _expected(fit.model, features, batch, places)) is None:
+            return drawn.mean(0)
+        total = total + np.asarray(values)
+    return np.where(np.isnan(total), drawn.mean(0), fit.encoding.invert(total / len(parameters)))
+
+
 def _predict(
     fit: "Fit", data: Dataset, wanted: list[np.ndarray], level: float, draws: int, seed: int
 ) -> list[Prediction]:
@@ -118,7 +136,8 @@ def _predict(
                 _complete(fit.model, one, batch, places, new_key(rng), each) for one in parameters
             ]
             values = fit.encoding.invert(np.concatenate(drawn))
-        estimates = [values.mean(0), *np.quantile(values, [(1 - level) / 2, (1 + level) / 2], 0)]
+            mean = _mean(fit, batch, places, values)
+        estimates = [mean, *np.quantile(values, [(1 - level) / 2, (1 + level) / 2], 0)]
         given = known[places]
         summaries[:, *places] = np.where(np.isnan(given), estimates, given)
     return [Prediction(*parts) for parts in zip(*map(packing.gather, summaries), strict=True)]

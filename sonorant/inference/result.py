@@ -18,7 +18,7 @@ from sonorant.data.encoding import Encoding
 from sonorant.data.loading import conforming
 from sonorant.inference import prediction
 from sonorant.inference.draws import draw_features, in_use, spread
-from sonorant.inference.model import AbstractModel, Features, describe
+from sonorant.inference.model import AbstractModel, Draws, Features, describe_draws
 from sonorant.inference.problem import Outcome, Problem, decode, log_predictive
 from sonorant.inference.stream import in_parts
 
@@ -94,11 +94,27 @@ class Fit:
     def parameters(self) -> dict[str, np.ndarray]:
         """The posterior mean (the mode, for em) of each parameter, in the data's units.
 
-        Draws of a continuous state's coordinates cannot be averaged, so there it is one draw.
+        A continuous state's coordinates drift from draw to draw, so what depends on them cannot be
+        averaged. It comes from the draw that is most typical in everything else.
         """
-        kept = np.s_[:, :] if self.model.identified else np.s_[-1:, -1:]
-        described = self.describe({name: v[kept] for name, v in self.outcome.features.items()})
-        return {name: values.mean((0, 1)) for name, values in described.items()}
+        draws = self.describe(self.outcome.features)
+        identified = self.model.identified_quantities(draws)
+        averaged = draws.keys() & identified.keys()
+        typical = (0, 0) if averaged == draws.keys() else self._most_typical(identified)
+        return {
+            name: values.mean((0, 1)) if name in averaged else values[typical]
+            for name, values in draws.items()
+        }
+
+    def _most_typical(self, quantities: Draws) -> tuple[int, int]:
+        shape = next(iter(self.outcome.features.values())).shape[:2]
+        distances = np.zeros(shape)
+        for values in quantities.values():
+            flat = values.reshape(*shape, -1)
+            deviations = flat - flat.mean((0, 1))
+            distances += (deviations**2 / (deviations.var((0, 1)) + 1e-300)).sum(-1)
+        chain, draw = np.unravel_index(distances.argmin(), shape)
+        return int(chain), int(draw)
 
     def draws(self, count: int = 1000, seed: int = 0) -> dict[str, np.ndarray]:
         """Each parameter as (chains, draws, ...). Only vi and svi draw anew, `count` times."""
@@ -122,8 +138,11 @@ class Fit:
         return self._in_parts(data, of_part)
 
     def trajectories(self, data: Any = None) -> list[prediction.Trajectory]:
-        """The continuous state's posterior, in the coordinates of the estimate or last draw."""
-        return self._in_parts(data, partial(prediction.trajectories, self, self._thinned()[-1]))
+        """The continuous state's posterior, in the coordinates of `parameters`."""
+        draws = self.describe(self.outcome.features)
+        typical = self._most_typical(self.model.identified_quantities(draws))
+        features = {name: values[typical] for name, values in self.outcome.features.items()}
+        return self._in_parts(data, partial(prediction.trajectories, self, features))
 
     def score(self, data: Any = None) -> Float[np.ndarray, " sequences"]:
         """The log predictive density of each sequence, in the data's units."""
@@ -134,7 +153,7 @@ class Fit:
         return self._in_parts(data, self._log_predictive)
 
     def _log_predictive(self, data: Dataset, packing: Packing) -> list[np.ndarray]:
-        draws = list(self.log_likelihoods(data, self._thinned(), packing))
+        draws = list(self.log_likelihoods(data, self.thinned(), packing))
         if len(draws) == 1:
             return draws[0]
         totals = (np.logaddexp.reduce(np.cumsum(frames, 1)) for frames in zip(*draws, strict=True))
@@ -180,11 +199,17 @@ class Fit:
             **self.diagnostics,
         }
 
-    def to_arviz(self, draws: int = 1000, seed: int = 0) -> "xarray.DataTree":
-        """Draws, predictive draws, data and log-likelihoods, with named dimensions."""
+    def to_arviz(
+        self, draws: int = 1000, seed: int = 0, *, by_value: bool = False
+    ) -> "xarray.DataTree":
+        """Draws, predictive draws, data and log-likelihoods, with named dimensions.
+
+        `log_likelihood` has a term for each sequence, or `by_value` for each observed value, as
+        `arviz.loo_pit` needs: its equal share of the frame's density given the earlier frames.
+        """
         from sonorant.inference.export import to_arviz
 
-        return to_arviz(self, draws, seed)
+        return to_arviz(self, draws, seed, by_value)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write the fit to a new folder, or over an earlier fit if `overwrite` is set."""
@@ -244,17 +269,17 @@ class Fit:
                 scores = np.asarray(log_predictive(self.model, features, batch))
             yield packing.gather(scores + units)
 
-    def _thinned(self) -> list[Features]:
+    def thinned(self) -> list[Features]:
+        """The estimate, or the draws over which scores and predictions are averaged."""
         return spread(self.outcome.features, _DRAWS_FOR_AVERAGES)
 
     def describe(self, features: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The parameters, by name and in the data's units, of (chains, draws) of features."""
-        with jax.enable_x64(True):
-            return jax.device_get(_describe_draws(self.model, self.encoding, features))
+        return describe_draws(self.model, self.encoding, features)
 
     def _decode(self, data: Dataset, packing: Packing) -> tuple[list[np.ndarray], list[np.ndarray]]:
         _, batch = self.pack(data, packing)
-        draws, total = self._thinned(), 0
+        draws, total = self.thinned(), 0
         with jax.enable_x64(True):
             for features in draws:
                 path, marginals, _ = jax.device_get(decode(self.model, features, batch))
@@ -279,11 +304,3 @@ def _likeliest_states(
     model: AbstractModel, features: Features, marginals: Any, batch: Batch
 ) -> Array:
     return model.likeliest_states(features, marginals, batch)
-
-
-@eqx.filter_jit
-def _describe_draws(model: AbstractModel, encoding: Encoding, features: dict) -> dict[str, Array]:
-    blocks = model.blocks(encoding)
-    return jax.lax.map(
-        lambda chain: jax.lax.map(lambda one: describe(blocks, one), chain), features
-    )

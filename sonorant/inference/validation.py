@@ -15,15 +15,24 @@ from sonorant.inference.result import Fit
 LEAST_UNITS = 10
 _STRETCHES = 20
 
-type Terms = Float[np.ndarray, " terms"]
+# Scores summed over long stretches of each sequence or group.
+type Terms = Float[np.ndarray, "units stretches"]
 
 
 def summed(data: Dataset, steps: Sequence[np.ndarray]) -> Terms:
-    """Frames' scores as terms that are nearly independent: one per group, or per long stretch."""
-    if len(data.group_names) >= LEAST_UNITS:
-        return np.bincount(data.group_index, [frames.sum() for frames in steps])
-    flat = np.concatenate(steps)
-    return np.array([part.sum() for part in np.array_split(flat, min(_STRETCHES, len(flat)))])
+    units = len(data.group_names)
+    if units >= LEAST_UNITS:
+        return np.bincount(data.group_index, [frames.sum() for frames in steps])[:, None]
+    members = (np.flatnonzero(data.group_index == unit) for unit in range(units))
+    scores = [np.concatenate([steps[index] for index in own]) for own in members]
+    count = min(-(-_STRETCHES // units), max(map(len, scores)))
+    return np.array([[part.sum() for part in np.array_split(own, count)] for own in scores])
+
+
+def standard_error(terms: Terms) -> float:
+    """Of the total. A few whole units can agree by chance, so stretches set a lower limit."""
+    samples = [values for values in (terms.sum(1), terms.ravel()) if len(values) > 1]
+    return max((float(own.std(ddof=1) * len(own) ** 0.5) for own in samples), default=np.inf)
 
 
 class Validation(NamedTuple):
@@ -59,7 +68,8 @@ class Validation(NamedTuple):
 
     @property
     def frames(self) -> int:
-        return int((self.cuts[-1] - self.cuts[0]).sum())
+        scored = (frames[first:] for frames, first in zip(self.data, self.cuts[0], strict=True))
+        return sum(int((~np.isnan(frames).all(1)).sum()) for frames in scored)
 
     def training(self, job: Job, fold: int) -> Job:
         if self.method == "k-fold":

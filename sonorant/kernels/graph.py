@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from sonorant.kernels.numerics import finite_or_zero, logsumexp, softmax, weighted
+from sonorant.kernels.precision import in_precision_of
 from sonorant.kernels.ragged import check_lengths, following
 
 type AnyArray = Array | np.ndarray
@@ -77,6 +78,7 @@ def stack_graphs(graphs: Sequence[Graph]) -> Graph:
     return jax.tree.map(stack, *graphs)
 
 
+@in_precision_of("log_emission")
 def graph_posterior(
     graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None
 ) -> GraphPosterior:
@@ -84,6 +86,7 @@ def graph_posterior(
     return _call(_posterior, graph, log_emission, lengths)
 
 
+@in_precision_of("log_emission")
 def graph_log_likelihood(
     graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None
 ) -> Float[Array, " *sequences"]:
@@ -91,6 +94,7 @@ def graph_log_likelihood(
     return _call(_log_likelihood, graph, log_emission, lengths)
 
 
+@in_precision_of("log_emission")
 def graph_viterbi(
     graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None
 ) -> GraphPath:

@@ -28,6 +28,7 @@ from sonorant.kernels import hmm_log, hmm_paths, hmm_scaled
 from sonorant.kernels.forms import hmm_form
 from sonorant.kernels.hmm_log import Chains, map_rows
 from sonorant.kernels.numerics import weighted, with_derivative_of
+from sonorant.kernels.precision import in_precision_of
 from sonorant.kernels.ragged import check_lengths, frame_mask
 from sonorant.kernels.rescue import redo_unless, rescued_on_demand
 
@@ -48,6 +49,7 @@ class HMMFiltered(NamedTuple):
     log_predictive: Float[Array, "*sequences frames"]
 
 
+@in_precision_of("log_emission")
 def hmm_posterior(
     log_initial: ArrayLike,
     log_transition: ArrayLike,
@@ -64,6 +66,7 @@ def hmm_posterior(
     return _call(_posterior, log_initial, log_transition, log_emission, lengths, starts, parallel)
 
 
+@in_precision_of("log_emission")
 def hmm_log_likelihood(
     log_initial: ArrayLike,
     log_transition: ArrayLike,
@@ -82,6 +85,7 @@ def hmm_log_likelihood(
     return _call(kernel, log_initial, log_transition, log_emission, lengths, starts, parallel)
 
 
+@in_precision_of("log_emission")
 def hmm_filter(
     log_initial: ArrayLike,
     log_transition: ArrayLike,
@@ -95,6 +99,7 @@ def hmm_filter(
     return _call(_filter, log_initial, log_transition, log_emission, lengths, starts, parallel)
 
 
+@in_precision_of("log_emission")
 def hmm_viterbi(
     log_initial: ArrayLike,
     log_transition: ArrayLike,
@@ -108,6 +113,7 @@ def hmm_viterbi(
     return _call(_viterbi, log_initial, log_transition, log_emission, lengths, starts, parallel)
 
 
+@in_precision_of("log_emission")
 def hmm_sample(
     key: PRNGKeyArray,
     log_initial: ArrayLike,

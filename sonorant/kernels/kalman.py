@@ -31,6 +31,7 @@ from sonorant.kernels.linear_gaussian import (
     map_rows,
 )
 from sonorant.kernels.numerics import with_derivative_of
+from sonorant.kernels.precision import in_precision_of
 from sonorant.kernels.ragged import check_lengths, frame_mask
 from sonorant.kernels.rescue import redo_unless, rescued_on_demand
 
@@ -43,6 +44,7 @@ class Known(NamedTuple):
     complete: bool = False
 
 
+@in_precision_of("observations")
 def kalman_smoother(
     system: LinearGaussian,
     observations: ArrayLike,
@@ -54,6 +56,7 @@ def kalman_smoother(
     return _call(_smoother, system, observations, lengths, parallel)
 
 
+@in_precision_of("observations")
 def kalman_log_likelihood(
     system: LinearGaussian,
     observations: ArrayLike,
@@ -65,6 +68,7 @@ def kalman_log_likelihood(
     return _call(_log_likelihood, system, observations, lengths, parallel)
 
 
+@in_precision_of("observations")
 def kalman_filter(
     system: LinearGaussian, observations: ArrayLike, lengths: ArrayLike | None = None
 ) -> KalmanFiltered:
@@ -72,6 +76,7 @@ def kalman_filter(
     return _call(_filter, system, observations, lengths, False)
 
 
+@in_precision_of("observations")
 def kalman_sample(
     key: PRNGKeyArray,
     system: LinearGaussian,

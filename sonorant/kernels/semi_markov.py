@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sonorant.kernels.graph import Arcs, Graph
 from sonorant.kernels.numerics import finite_or_zero, logsumexp
+from sonorant.kernels.precision import in_precision_of
 from sonorant.kernels.ragged import check_lengths
 
 
@@ -45,6 +46,7 @@ class SegmentPath(NamedTuple):
     entered: Bool[Array, "*sequences frames"]
 
 
+@in_precision_of("log_emission")
 def segment_sums(
     log_emission: Float[ArrayLike, "*sequences frames columns"], longest: int
 ) -> Float[Array, "*sequences frames durations columns"]:
@@ -55,6 +57,7 @@ def segment_sums(
     return jnp.cumsum(scores[..., np.maximum(earlier, 0), :], -2)
 
 
+@in_precision_of("log_segment")
 def semi_markov_log_likelihood(
     graph: Graph,
     log_segment: ArrayLike,
@@ -65,6 +68,7 @@ def semi_markov_log_likelihood(
     return _call(_log_likelihood, graph, log_segment, lengths, columns)
 
 
+@in_precision_of("log_segment")
 def semi_markov_posterior(
     graph: Graph,
     log_segment: ArrayLike,
@@ -75,6 +79,7 @@ def semi_markov_posterior(
     return _call(_posterior, graph, log_segment, lengths, columns)
 
 
+@in_precision_of("log_segment")
 def semi_markov_forward(
     graph: Graph,
     log_segment: ArrayLike,
@@ -85,6 +90,7 @@ def semi_markov_forward(
     return _call(_log_onsets, graph, log_segment, lengths, columns)
 
 
+@in_precision_of("log_segment")
 def semi_markov_viterbi(
     graph: Graph,
     log_segment: ArrayLike,
@@ -95,6 +101,7 @@ def semi_markov_viterbi(
     return _call(_path, graph, log_segment, lengths, columns)
 
 
+@in_precision_of("log_segment")
 def semi_markov_sample(
     key: PRNGKeyArray,
     graph: Graph,

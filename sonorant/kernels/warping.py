@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from sonorant.kernels.precision import in_precision_of
+
 
 class Warps(NamedTuple):
     """For each frame of the stream, the cheapest match that ends there."""
@@ -15,6 +17,7 @@ class Warps(NamedTuple):
     starts: Int[Array, " frames"]
 
 
+@in_precision_of("stream")
 @jax.jit
 def warp_template(
     template: Float[ArrayLike, "steps features"],

@@ -72,6 +72,10 @@ class AbstractChainModel(AbstractModel):
     def truncated(self) -> bool:
         return self.transitions.nonparametric
 
+    @property
+    def may_spike(self) -> bool:
+        return self.num_states > 1 and not self.discrete
+
     def moves(self) -> Sequence[Move]:
         if not self.truncated:
             return ()

@@ -1,6 +1,7 @@
 """What an HMM's states emit, and the priors on it. Any of these combines with any transitions."""
 
 import abc
+import math
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -10,8 +11,15 @@ import numpy as np
 from sonorant.data.batch import Batch
 from sonorant.data.clustering import cluster
 from sonorant.data.dataset import Dataset
-from sonorant.data.encoding import Encoding, identity, quantize, standardize
-from sonorant.data.notices import notify
+from sonorant.data.encoding import (
+    Encoding,
+    innovation_variances,
+    quantize,
+    standardize,
+    symbolic,
+    with_autoregression,
+)
+from sonorant.data.notices import listing, notify
 from sonorant.distributions import Dirichlet, Sticks
 from sonorant.distributions import emissions as densities
 from sonorant.distributions.autoregressive import Autoregression
@@ -22,6 +30,8 @@ from sonorant.models.guesses import local_mean, motion_landmarks, steady_landmar
 
 MAX_SYMBOLS = 100_000
 _DEFAULT_CODEBOOK = 64
+_MOST_COEFFICIENT_STRENGTH = 20
+_LEANING_STRENGTH = 6
 
 
 class AbstractEmission(Part):
@@ -131,10 +141,11 @@ class GaussianMixture(AbstractEmission):
 
 
 class Categorical(AbstractEmission):
-    """Symbols with Dirichlet probabilities.
+    """Symbols with Dirichlet probabilities, independent from column to column.
 
-    One column of whole numbers from 0 is taken as the symbols. Any other data is quantised by a
-    k-means codebook of `num_symbols` (by default 64) vectors, which is kept with the fit.
+    A column's symbols are the whole numbers that occur in it, or given `num_symbols`, those from 0.
+    Other data is quantised by a k-means codebook of `num_symbols` (by default 64) vectors, which
+    is kept with the fit.
     """
 
     discrete: ClassVar[bool] = True
@@ -148,80 +159,116 @@ class Categorical(AbstractEmission):
         check_positive("concentration", self.concentration)
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
-        values = np.nan_to_num(np.concatenate(data.sequences))
-        if data.num_features == 1 and (values % 1 == 0).all():
-            count = self.num_symbols or max(1, int(values.max()) + 1)
-            return replace(self, num_symbols=count), identity(1)
+        if symbols := self._symbols(data):
+            encoding = symbolic(symbols)
+            return replace(self, num_symbols=max(map(len, symbols))), encoding
         encoding = quantize(data, self.num_symbols or _DEFAULT_CODEBOOK)
         assert encoding.codebook is not None
         notify(f"Frames are quantised to {len(encoding.codebook)} symbols, and scored as symbols.")
         return replace(self, num_symbols=len(encoding.codebook)), encoding
 
+    def _symbols(self, data: Dataset) -> list[np.ndarray] | None:
+        """Each column's symbols, unless the data is measurements."""
+        if any((np.nan_to_num(frames) % 1).any() for frames in data):
+            return None
+        found = [np.unique(own[~np.isnan(own)]) for own in np.concatenate(data.sequences).T]
+        most, several = max(map(len, found)), data.num_features > 1
+        if self.num_symbols is None:
+            return found if most and (not several or most <= _DEFAULT_CODEBOOK) else None
+        listed = np.arange(self.num_symbols)
+        if several and not np.isin(np.concatenate(found), listed).all():
+            return None
+        return [listed] * data.num_features
+
     def check(self, data: Dataset, encoding: Encoding) -> None:
         if encoding.codebook is not None:
             return
+        # A fit of the first release has no list, and its symbols count from 0.
+        symbols = (
+            [np.arange(self.num_symbols or 0)] if encoding.symbols is None else encoding.symbols
+        )
         for name, frames in zip(data.names, data, strict=True):
-            symbols = np.nan_to_num(frames[:, 0])
-            bad = (symbols % 1 != 0) | (symbols < 0) | (symbols >= (self.num_symbols or 0))
-            if bad.any():
-                raise ValueError(
-                    f"{name}: frame {bad.argmax()} is {symbols[bad.argmax()]:g}, but symbols are "
-                    f"whole numbers from 0 and below num_symbols, which is {self.num_symbols}"
-                )
+            for feature, values, known in zip(data.feature_names, frames.T, symbols, strict=True):
+                if (bad := ~np.isin(values, known) & ~np.isnan(values)).any():
+                    shown = listing([f"{symbol:g}" for symbol in known[~np.isnan(known)]])
+                    raise ValueError(
+                        f"{name}: frame {bad.argmax()} is {values[bad.argmax()]:g} in {feature}, "
+                        f"but its symbols are {shown}; Categorical(num_symbols) allows all from 0"
+                    )
 
     def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
-        prior = Dirichlet(jnp.full((*shape.values(), self.num_symbols), self.concentration, float))
-        return {"emission": ProbabilityBlock(prior, (*shape, "symbol"), "probabilities")}
+        if encoding.symbols is None or len(encoding.symbols) == 1:
+            axes, possible = ("symbol",), jnp.ones(self.num_symbols)
+        else:
+            axes, possible = ("feature", "symbol"), ~jnp.isnan(encoding.symbols)
+        counts = jnp.broadcast_to(self.concentration * possible, (*shape.values(), *possible.shape))
+        return {"emission": ProbabilityBlock(Dirichlet(counts), (*shape, *axes), "probabilities")}
 
     def given(self, features: Features) -> densities.AbstractStateEmission:
-        return densities.Categorical(features["emission"])
+        logs = features["emission"]
+        return densities.Categorical(logs.reshape(len(logs), -1, logs.shape[-1]))
 
     def landmarks(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
         """A random vector for each symbol, averaged over a window of random width."""
-        vectors = rng.normal(size=(self.num_symbols or 1, 24))
-        return local_mean(
-            vectors[np.nan_to_num(batch.values[..., 0]).astype(int)], int(rng.choice([1, 3, 7]))
-        )
+        codes = np.nan_to_num(batch.values).astype(int)
+        vectors = rng.normal(size=(codes.shape[-1], self.num_symbols or 1, 24))
+        frames = sum(own[codes[..., column]] for column, own in enumerate(vectors))
+        return local_mean(frames, int(rng.choice([1, 3, 7])))
 
 
 class Autoregressive(AbstractEmission):
     """y_t ~ N(bias + coefficients · (y_{t-1}, ..., y_{t-lags}), covariance), per state.
 
-    The prior expects each channel to keep a share `persistence` of its last value, with noise of
-    `spread` times its mean squared step. A large spread overlooks small differences in dynamics.
+    The prior is centred on one autoregression of all the data, with `spread` times its noise. Or,
+    given `persistence`, it expects each channel to keep that share of its last value. Coefficients
+    vary about that with variance 1 / `coefficient_strength`, by default their number in a row.
     """
 
     lags: int = 1
     spread: float = 1.0
-    coefficient_strength: float = 20.0
-    persistence: float = 0.9
+    coefficient_strength: float | None = None
+    persistence: float | None = None
 
     def __check_init__(self) -> None:
         check_count("lags", self.lags, most=1000)
         check_positive("spread", self.spread)
-        check_positive("coefficient_strength", self.coefficient_strength)
-        check_positive("persistence", self.persistence, or_zero=True)
+        if self.coefficient_strength is not None:
+            check_positive("coefficient_strength", self.coefficient_strength)
+        if self.persistence is not None:
+            check_positive("persistence", self.persistence, or_zero=True)
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         encoding = standardize(data)
-        steps = np.concatenate([np.diff(encoding.apply(frames), axis=0) for frames in data])
-        counts = np.maximum((~np.isnan(steps)).sum(0), 1)
-        mean_square = np.nansum(steps**2, 0) / counts
-        return self, encoding._replace(noise=np.where(mean_square > 0, mean_square, 1))
+        if self.persistence is None:
+            return self, with_autoregression(encoding, data, self.lags)
+        return self, encoding._replace(noise=innovation_variances(encoding, data))
 
     def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
-        size = encoding.num_features
+        size, noise = encoding.num_features, self.spread * encoding.noise
+        strength = self.coefficient_strength
+        if strength is None:
+            strength = min(size * self.lags, _MOST_COEFFICIENT_STRENGTH)
+        center = encoding.autoregression
+        if center is None:
+            center = (0 if self.persistence is None else self.persistence) * np.eye(
+                size, size * self.lags
+            )
+        elif center.size == math.prod(shape.values()) == 1 and self.coefficient_strength is None:
+            # Least squares finds too little persistence, by (1 + 3r) / frames (Kendall, 1954), and
+            # near 1 intervals then miss. With one state r is known, so the prior leans back.
+            strength = _LEANING_STRENGTH
+            center = center + jnp.clip((1 + 3 * center) / (strength * noise[0]), -1, 1)
         block = RegressionBlock.of(
             Names("biases", "covariances", "coefficients"),
             shape,
             Space.observed(encoding),
-            self.spread * encoding.noise,
+            noise,
             Space(
                 "regressor", *(jnp.tile(v, self.lags) for v in (encoding.center, encoding.scale))
             ),
-            self.persistence * np.eye(size, size * self.lags),
-            bias_strength=self.coefficient_strength,
-            weight_strength=self.coefficient_strength,
+            center,
+            bias_strength=strength,
+            weight_strength=strength,
         )
         return {"emission": block}
 

@@ -21,7 +21,7 @@ from sonorant.distributions.factor_mixture import FactorMixture
 from sonorant.distributions.isotropic_regression import IsotropicRegression
 from sonorant.distributions.process import Assignment
 from sonorant.distributions.readout import DiagonalReadout
-from sonorant.inference.model import AbstractBlock, AbstractModel, Features, Statistics
+from sonorant.inference.model import AbstractBlock, AbstractModel, Draws, Features, Statistics
 from sonorant.inference.parts import check_count
 from sonorant.models import lds
 from sonorant.models.blocks import ProbabilityBlock
@@ -48,6 +48,9 @@ class ProbabilisticPCA(AbstractModel):
 
     def process(self, features: Features) -> FactorMixture:
         return FactorMixture(jnp.zeros(1), DiagonalReadout(features["emission"][None]))
+
+    def identified_quantities(self, draws: Draws) -> Draws:
+        return lds.apart_from_coordinates(draws)
 
     def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         return _local_components(rng, batch, 1, self.state_dim)
@@ -88,8 +91,15 @@ class MixtureOfFactorAnalyzers(AbstractModel):
     def process(self, features: Features) -> FactorMixture:
         return FactorMixture(features["weights"], DiagonalReadout(features["emission"]))
 
+    def identified_quantities(self, draws: Draws) -> Draws:
+        return lds.apart_from_coordinates(draws)
+
     def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         return _local_components(rng, batch, self.num_states, self.state_dim)
+
+    @property
+    def may_spike(self) -> bool:
+        return self.num_states > 1
 
     def occupancy(self, statistics: Statistics) -> np.ndarray:
         return statistics["weights"]

@@ -23,7 +23,7 @@ from sonorant.data.encoding import Encoding
 from sonorant.distributions.markov import HiddenChain
 from sonorant.distributions.process import AbstractProcess, Assignment, Memory
 from sonorant.distributions.semi_markov import HiddenSegments
-from sonorant.inference.model import AbstractBlock, Features, Move, Statistics
+from sonorant.inference.model import AbstractBlock, Draws, Features, Move, Statistics
 from sonorant.inference.parts import check_count
 from sonorant.models import moves
 from sonorant.models.blocks import ProbabilityBlock
@@ -73,6 +73,11 @@ class AbstractHMM(AbstractChainModel):
     @property
     def discrete(self) -> bool:
         return self.emission.discrete
+
+    def identified_quantities(self, draws: Draws) -> Draws:
+        if "weights" not in draws:
+            return draws
+        return draws | {"state_means": (draws["weights"][..., None] * draws["means"]).sum(-2)}
 
     def moves(self) -> Sequence[Move]:
         by_component = moves.merge_components, moves.split_components
@@ -183,14 +188,17 @@ def _as_segmenting_emission(value: Any) -> AbstractEmission:
 
 
 class StickyHDPHMM(AbstractNonparametricHMM):
-    """Fox, Sudderth, Jordan & Willsky's (2008) sticky HDP-HMM, in its weak limit."""
+    """Fox, Sudderth, Jordan & Willsky's (2008) sticky HDP-HMM, in its weak limit.
+
+    The concentrations and the stickiness are learnt, unless they are given.
+    """
 
     name: ClassVar[str] = "sticky-hdp-hmm"
     max_states: int | None = None
     emission: AbstractEmission = eqx.field(default="full", converter=_as_segmenting_emission)
-    top_concentration: float = 5.0
-    concentration: float = 2.0
-    stickiness: float = 50.0
+    top_concentration: float | None = None
+    concentration: float | None = None
+    stickiness: float | None = None
 
     @property
     def transitions(self) -> AbstractTransitions:

@@ -137,6 +137,8 @@ class LatticeHMM(AbstractChainModel):
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         emission, encoding = self.emission.adapt(data)
+        if encoding.symbols is not None and len(encoding.symbols) > 1:
+            raise ValueError("a lattice of symbols takes one column; pick it with columns")
         return replace(self, emission=emission), encoding
 
     def check(self, data: Dataset, encoding: Encoding) -> None:

@@ -19,7 +19,7 @@ from sonorant.distributions.linear import LinearProcess
 from sonorant.distributions.process import Assignment
 from sonorant.distributions.readout import DiagonalReadout, FullReadout
 from sonorant.distributions.regression import regression_features
-from sonorant.inference.model import AbstractBlock, AbstractModel, Features
+from sonorant.inference.model import AbstractBlock, AbstractModel, Draws, Features
 from sonorant.inference.parts import check_count
 from sonorant.models.blocks import Names, RegressionBlock, Space
 from sonorant.models.guesses import guess_latent
@@ -83,6 +83,24 @@ def linear_dynamics(features: Features, emission: str) -> LinearDynamics:
     return LinearDynamics(features["opening"], steps.reshape(-1, *steps.shape[-2:]), kind(readout))
 
 
+def apart_from_coordinates(draws: Draws) -> Draws:
+    """What no change of the state's coordinates can alter."""
+    plain = ("initial", "transition", "weights", "emission_variances", "emission_covariance")
+    kept = {name: draws[name] for name in plain if name in draws}
+    if "dynamics" not in draws:
+        # With no memory the state is standard normal, and only its rotation is free.
+        shared = (draws["emission"] ** 2).sum(-1)
+        return kept | {"emission_bias": draws["emission_bias"], "shared_variances": shared}
+    dynamics, readout = draws["dynamics"], draws["emission"]
+    if dynamics.shape[-1] == 1:
+        kept["dynamics"] = dynamics
+    else:
+        kept["dynamics_trace"] = np.trace(dynamics, axis1=-2, axis2=-1)
+        kept["dynamics_determinant"] = np.linalg.det(dynamics)
+    readout = readout if readout.ndim == dynamics.ndim else readout[:, :, None]
+    return kept | {"step_variances": (readout @ draws["dynamics_covariance"] * readout).sum(-1)}
+
+
 class LDS(AbstractModel):
     """`emission` says whether the observation noise is "diagonal" or "full"."""
 
@@ -101,6 +119,9 @@ class LDS(AbstractModel):
 
     def process(self, features: Features) -> LinearProcess:
         return LinearProcess(linear_dynamics(features, self.emission))
+
+    def identified_quantities(self, draws: Draws) -> Draws:
+        return apart_from_coordinates(draws)
 
     def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         states = np.zeros(batch.starts.shape, np.int32)
@@ -128,6 +149,9 @@ class FactorAnalyzer(AbstractModel):
         )
         standard = {"opening": opening, "dynamics": steps}
         return LinearProcess(linear_dynamics(standard | features, "diagonal"), static=True)
+
+    def identified_quantities(self, draws: Draws) -> Draws:
+        return apart_from_coordinates(draws)
 
     def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         states = np.zeros(batch.starts.shape, np.int32)

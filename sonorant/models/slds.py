@@ -19,7 +19,7 @@ from sonorant.data.batch import Batch
 from sonorant.data.encoding import Encoding, identity
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.distributions.switching import SwitchingProcess
-from sonorant.inference.model import AbstractBlock, Features
+from sonorant.inference.model import AbstractBlock, Draws, Features
 from sonorant.inference.optimizers import VI
 from sonorant.inference.parts import check_count
 from sonorant.inference.problem import Problem, decode
@@ -29,6 +29,8 @@ from sonorant.models.emissions import Autoregressive
 from sonorant.models.guesses import guess_latent, motion_landmarks
 from sonorant.models.hmm import GaussianHMM
 from sonorant.models.transitions import AbstractTransitions, as_transitions
+
+_SMOOTH_MOTION = Autoregressive(coefficient_strength=20.0, persistence=0.9)
 
 
 class SwitchingLDS(AbstractChainModel):
@@ -64,13 +66,16 @@ class SwitchingLDS(AbstractChainModel):
     def process(self, features: Features) -> SwitchingProcess:
         return SwitchingProcess(self.chain(features), lds.linear_dynamics(features, self.emission))
 
+    def identified_quantities(self, draws: Draws) -> Draws:
+        return lds.apart_from_coordinates(draws)
+
     def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         """Principal components as the state, segmented by an autoregressive HMM."""
         belief = guess_latent(rng, batch, self.state_dim)
         scores = batch._replace(values=belief["latent"], gaps=None)
         steps = np.diff(belief["latent"][batch.valid], axis=0, prepend=0)
         encoding = identity(self.state_dim)._replace(noise=np.median(steps**2, 0) + 1e-10)
-        helper = GaussianHMM(self.num_states, Autoregressive(), self.transitions)
+        helper = GaussianHMM(self.num_states, _SMOOTH_MOTION, self.transitions)
         problem = Problem(helper, encoding, jax.device_put(scores), {}, {})
         found, _ = VI(max_iterations=100, tolerance=1e-4, restarts=None).solve(
             problem, rng, tqdm(disable=True)

@@ -20,7 +20,7 @@ from sonorant.distributions.diagonal_regression import Terms
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.distributions.supervector import SupervectorProcess
 from sonorant.distributions.supervector_mixture import SupervectorMixture, principal_belief
-from sonorant.inference.model import AbstractBlock, Features
+from sonorant.inference.model import AbstractBlock, Draws, Features
 from sonorant.inference.parts import check_count, check_positive
 from sonorant.models.blocks import Names, RegressionBlock, Space
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
@@ -71,6 +71,10 @@ class SupervectorHMM(AbstractChainModel):
     def process(self, features: Features) -> SupervectorProcess:
         mixture = SupervectorMixture(features["weights"], Terms.of_separate(features["emission"]))
         return SupervectorProcess(self.chain(features), mixture)
+
+    def identified_quantities(self, draws: Draws) -> Draws:
+        kept = {name: values for name, values in draws.items() if name != "loadings"}
+        return kept | {"group_variances": (draws["loadings"] ** 2).sum(-1)}
 
     def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         """Clusters as the states, and the principal components of their offsets as the vectors."""

@@ -9,7 +9,10 @@ import numpy as np
 
 from sonorant.distributions import Dirichlet, HDPRows, Sticks
 from sonorant.distributions.prior import AbstractPrior
+from sonorant.distributions.sticky import StickyRows
 from sonorant.inference.parts import Part, check_count, check_positive
+
+_INITIAL_CONCENTRATION = 5.0
 
 
 class AbstractTransitions(Part):
@@ -35,7 +38,7 @@ def _frozen_mask(mask: Any) -> Any:
 
 
 class DirichletTransitions(AbstractTransitions):
-    """Each row is Dirichlet, with `stickiness` extra pseudo-counts for staying.
+    """Each row is Dirichlet, with `stickiness` extra pseudo-counts for staying; None learns it.
 
     `topology` is "left-to-right", or a matrix that is zero where a move is forbidden. `may_start`
     likewise marks the states in which a sequence can begin.
@@ -43,13 +46,15 @@ class DirichletTransitions(AbstractTransitions):
 
     nonparametric: ClassVar[bool] = False
     concentration: float = 1.0
-    stickiness: float = 0.0
+    stickiness: float | None = 0.0
     topology: Any = eqx.field(default=None, converter=_frozen_mask, static=True)
     may_start: Any = eqx.field(default=None, converter=_frozen_mask, static=True)
 
     def __check_init__(self) -> None:
         check_positive("concentration", self.concentration)
-        check_positive("stickiness", self.stickiness, or_zero=True)
+        check_positive(
+            "stickiness", 0 if self.stickiness is None else self.stickiness, or_zero=True
+        )
         if isinstance(self.topology, str) and self.topology != "left-to-right":
             raise ValueError(f"topology must be 'left-to-right' or a matrix, not {self.topology!r}")
 
@@ -73,10 +78,11 @@ class DirichletTransitions(AbstractTransitions):
 
     def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
         first, moves = self.allowed(num_states)
+        initial = Dirichlet(jnp.asarray(first * self.concentration, float))
+        if self.stickiness is None:
+            return initial, StickyRows(jnp.asarray(moves * self.concentration, float))
         rows = moves * (self.concentration + self.stickiness * np.eye(num_states))
-        return Dirichlet(jnp.asarray(first * self.concentration, float)), Dirichlet(
-            jnp.asarray(rows)
-        )
+        return initial, Dirichlet(jnp.asarray(rows))
 
 
 class ExplicitDurations(AbstractTransitions):
@@ -135,20 +141,24 @@ class StickBreakingTransitions(AbstractTransitions):
 
 
 class HDPTransitions(AbstractTransitions):
-    """The sticky HDP: rows are drawn around shared weights, which decide the states in use."""
+    """The sticky HDP: rows are drawn around shared weights, which decide the states in use.
+
+    A setting that is None is learnt.
+    """
 
     has_mode: ClassVar[bool] = False
-    top_concentration: float = 5.0
-    concentration: float = 2.0
-    stickiness: float = 50.0
+    top_concentration: float | None = None
+    concentration: float | None = None
+    stickiness: float | None = None
 
     def __check_init__(self) -> None:
-        check_positive("top_concentration", self.top_concentration)
-        check_positive("concentration", self.concentration)
-        check_positive("stickiness", self.stickiness, or_zero=True)
+        for name, value in vars(self).items():
+            if value is not None:
+                check_positive(name, value, or_zero=name == "stickiness")
 
     def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
-        initial = Dirichlet(jnp.full(num_states, self.top_concentration / num_states))
+        top = _INITIAL_CONCENTRATION if self.top_concentration is None else self.top_concentration
+        initial = Dirichlet(jnp.full(num_states, top / num_states))
         return initial, HDPRows(
             num_states, self.top_concentration, self.concentration, self.stickiness
         )
@@ -156,7 +166,7 @@ class HDPTransitions(AbstractTransitions):
 
 TRANSITIONS: dict[str, AbstractTransitions] = {
     "dirichlet": DirichletTransitions(),
-    "sticky": DirichletTransitions(stickiness=50.0),
+    "sticky": DirichletTransitions(stickiness=None),
     "left-to-right": DirichletTransitions(topology="left-to-right"),
     "explicit-durations": ExplicitDurations(),
     "stick-breaking": StickBreakingTransitions(),

@@ -57,7 +57,9 @@ class Plan:
 
     @property
     def frames(self) -> int:
-        return self.test.frames if isinstance(self.test, Validation) else self.test.num_frames
+        if isinstance(self.test, Validation):
+            return self.test.frames
+        return int(self.test.observed_lengths.sum())
 
     @cached_property
     def tasks(self) -> list[Task]:

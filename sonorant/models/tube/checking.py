@@ -19,6 +19,7 @@ from numpyro import handlers
 from numpyro.infer import autoguide, util
 
 from sonorant.data.notices import notify
+from sonorant.inference import convergence
 from sonorant.inference.parts import Part, check_count
 from sonorant.models.tube import background, comb, program, spectrum
 from sonorant.models.tube.program import Frames
@@ -195,9 +196,9 @@ class Check:
 
     @property
     def r_hat(self) -> float:
-        """The largest split R-hat."""
-        split = numpyro.diagnostics.split_gelman_rubin
-        return max(float(split(draws).max()) for draws in self.draws.values())
+        """The largest rank-normalised R-hat, which one chain does not have."""
+        quantities = np.concatenate([d.reshape(*d.shape[:2], -1) for d in self.draws.values()], -1)
+        return convergence.r_hat(quantities) or np.nan
 
 
 def frames_of(analysis: Analysis, frames: np.ndarray) -> Frames:
@@ -259,7 +260,7 @@ def check(analysis: Analysis, method: Any, most: int, limits: np.ndarray, seed: 
             results.append(jax.device_get(_run(method, key, target)))
     records = jax.tree.map(lambda *each: np.stack(each, 2), *results)
     result = Check(analysis, frames, records | {"observed": np.asarray(observed.samples)})
-    if method.name == "nuts" and (result.r_hat > 1.1 or result.divergences):
+    if method.name == "nuts" and (not result.r_hat <= convergence.MOST_R_HAT or result.divergences):
         notify(
             f"nuts did not converge on {analysis.recording}: R-hat is {result.r_hat:.2f}, with "
             f"{result.divergences} divergences. Use more warmup and draws."

@@ -79,7 +79,10 @@ def _relative_levels(levels: Float[np.ndarray, "frames bands"]) -> np.ndarray:
     steady = uniform_filter1d(levels, 7, 0)
     peak = maximum_filter1d(steady[:, :6].sum(1), _LEVEL_SPAN)[:, None] + comb.FLOOR
     least = 1e-5 * peak
-    floor, levels = np.maximum(minimum_filter1d(steady, _LEVEL_SPAN, 0), 0) + least, levels + least
+    # Digital silence is not the background, and would make the background look like sound.
+    live = minimum_filter1d(levels.sum(1), 11) > 3 * comb.FLOOR
+    quietest = minimum_filter1d(np.where(live[:, None], steady, np.inf), _LEVEL_SPAN, 0)
+    floor, levels = np.nan_to_num(quietest.clip(0), posinf=0) + least, levels + least
     above = np.log(levels / floor)
     return np.concatenate([np.log(levels / peak) / 4 + 1, above / (2 + abs(above))], 1)
 

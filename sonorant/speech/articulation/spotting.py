@@ -11,6 +11,7 @@ from sonorant.data.audio import AUDIO_SUFFIXES
 from sonorant.data.dataset import Dataset
 from sonorant.data.features import AudioFeatures
 from sonorant.data.loading import load
+from sonorant.data.pauses import is_prominent
 from sonorant.data.writing import as_text, write_csv
 from sonorant.inference.parts import check_positive
 from sonorant.kernels import warp_template
@@ -56,7 +57,11 @@ def spot(template: Any, streams: Any, threshold: float = 0.4, penalty: float = 0
     steps = [np.median(np.diff(t)) for t in clocks if t is not None and t.size > 1]
     if steps and max(steps) > 1.25 * min(steps):
         raise ValueError(f"{name}: the template and the streams must share one frame rate")
-    everything = np.ma.masked_invalid(np.concatenate([word, *data]).astype(float))
+    # How much of a recording is silence must not change the units.
+    sounding = (
+        [frames[is_prominent(frames[:, 0])] for frames in data] if data.settings.audio else data
+    )
+    everything = np.ma.masked_invalid(np.concatenate([word, *sounding]).astype(float))
     center, scale = everything.mean(0).filled(0), everything.std(0).filled(0)
     scale = np.where(scale > 0, scale, 1)
     # In these units, the template's mean squared distance from a random frame is 1.

@@ -1,0 +1,91 @@
+"""Refusing Gaussian states that would shrink onto tied values.
+
+Such a state's density grows without bound, so the fit and any comparison reward it, though it
+says nothing about the series.
+"""
+
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from sonorant.data.dataset import Dataset
+from sonorant.data.notices import listing
+from sonorant.inference.result import Fit
+
+_SAMPLE_FRAMES = 20_000
+_FEW_VALUES = 10
+_LEAST_TIES = 20
+
+
+class Tally(NamedTuple):
+    """A column's distinct values in order, and how often each occurs."""
+
+    column: int
+    values: np.ndarray
+    counts: np.ndarray
+
+
+def _tied_columns(data: Dataset) -> Iterator[Tally]:
+    """Those that vary, but in which some value is repeated often. Audio features have none."""
+    if data.settings.audio:
+        return
+    stride = 1 + data.num_frames // _SAMPLE_FRAMES
+    sample = np.concatenate([frames[::stride] for frames in data])
+    for column, own in enumerate(sample.T):
+        values, counts = np.unique(own[~np.isnan(own)], return_counts=True)
+        if len(values) > 1 and counts.max() >= _LEAST_TIES:
+            yield Tally(column, values, counts)
+
+
+def check_not_discrete(data: Dataset) -> None:
+    for tally in _tied_columns(data):
+        if len(tally.values) <= _FEW_VALUES:
+            shown = listing([f"{value:g}" for value in tally.values], 4)
+            raise _refusal(
+                data,
+                tally.column,
+                f"takes only the values {shown}, so each would get a Gaussian state of its own",
+            )
+
+
+def check_no_spike(fit: Fit) -> None:
+    """Raise if nearly all of the data within reach of some Gaussian has one value."""
+    data = fit.data
+    for column, values, counts in _tied_columns(data):
+        for mean, variance in _gaussians(fit, column):
+            within = counts * (abs(values - mean) <= 2.5 * variance**0.5)
+            if within.max() >= max(_LEAST_TIES, 0.9 * within.sum()):
+                value = values[within.argmax()]
+                raise _refusal(
+                    data,
+                    column,
+                    f"is exactly {value:g} so often that a Gaussian state shrank onto that value",
+                    f"say that it marks a missing value (--missing {value:g})",
+                    "use fewer states",
+                )
+
+
+def _gaussians(fit: Fit, column: int) -> Iterator[tuple[float, float]]:
+    """The mean and variance in one column of every state or component that has them."""
+    parameters = fit.parameters
+    if "means" not in parameters:
+        return iter(())
+    if "variances" in parameters:
+        variances = parameters["variances"][..., column]
+    else:
+        variances = parameters["covariances"][..., column, column]
+    frames = fit.occupancy[:, None] * parameters.get("weights", 1)
+    # One that holds no frames has its prior's moments, wherever the data's ties may be.
+    used = frames.reshape(variances.shape) >= _LEAST_TIES / 2
+    return zip(parameters["means"][..., column][used], variances[used], strict=True)
+
+
+def _refusal(data: Dataset, column: int, cause: str, *more: str) -> ValueError:
+    options = ["model symbols with an HMM (--emission categorical)", *more]
+    names = data.columns or data.settings.columns or tuple(map(str, range(data.num_features)))
+    if others := [name for index, name in enumerate(names) if index != column]:
+        shown = shlex.quote(",".join(others)) if len(others) <= 12 else "A,B"
+        options.insert(0, f"leave it out (--columns {shown})")
+    return ValueError(f"{data.feature_names[column]} {cause}; {', or '.join(options)}")

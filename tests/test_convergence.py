@@ -1,0 +1,109 @@
+"""A fit says that it has converged only if ArviZ would agree."""
+
+import json
+
+import arviz
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracles import base_data
+
+import sonorant
+from sonorant import SonorantWarning
+from sonorant.models import LDS, DirichletTransitions, Gaussian, GaussianHMM, StickBreakingHMM
+from sonorant.models.hmm import AbstractHMM
+
+FRAMES = base_data()[0]
+PARAMETERS = ["initial", "transition", "means", "covariances"]
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+def overlapping(seed=0):
+    """States so close that Gibbs needs more than its first draws."""
+    return np.random.default_rng(seed).normal(1.3 * (np.arange(300) // 10 % 2))
+
+
+def test_chains_run_until_arviz_agrees():
+    fit = sonorant.fit(GaussianHMM(2), overlapping(), "gibbs", thin=2)
+    posterior = arviz.from_dict({"posterior": fit.draws()})
+    assert fit.converged and fit.diagnostics["draws"] == fit.trace.shape[1] > 250
+    for name in PARAMETERS:
+        assert arviz.rhat(posterior)[name].max() <= fit.diagnostics["r_hat"] <= 1.01
+        assert arviz.ess(posterior)[name].min() >= fit.diagnostics["effective_draws"] >= 400
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"draws": 30}, "in 30 draws"),
+        ({"max_draws": 50}, "in 50 draws"),
+        ({"chains": 1}, "one chain"),
+    ],
+)
+def test_too_little_sampling_is_not_convergence(settings, cause):
+    with pytest.warns(SonorantWarning, match=f"gibbs did not converge.*{cause}"):
+        fit = sonorant.fit(GaussianHMM(2), overlapping(), "gibbs", thin=2, **settings)
+    assert not fit.converged
+    json.dumps(fit.summary(), allow_nan=False)
+
+
+def test_modes_of_equal_mass_are_found_and_reported():
+    # Two states for three levels may join the middle one to either side, as the data is symmetric.
+    half = np.random.default_rng(0).normal(8.0 * (np.arange(150) // 25 % 3 - 1))
+    with pytest.warns(SonorantWarning, match="2 modes of comparable mass"):
+        fit = sonorant.fit(GaussianHMM(2), [half, -half], "gibbs", max_draws=250)
+    assert not fit.converged and fit.diagnostics["r_hat"] > 1.5
+
+
+def test_a_start_at_a_worse_optimum_is_passed_over():
+    # k-means often splits a common level here, and joins two rare ones.
+    levels = np.repeat([0, 6, 12, 18, 24, 30, 36, 42], [100, 100, 100, 12, 12, 12, 12, 12])
+    fit = sonorant.fit(GaussianHMM(8), np.random.default_rng(0).normal(levels), "gibbs", thin=1)
+    assert fit.diagnostics["starts_passed_over"] > 0
+    assert fit.converged and fit.states_used == 8
+
+
+def test_nuts_records_its_depth_limit():
+    with pytest.warns(SonorantWarning) as notices:
+        fit = sonorant.fit(
+            GaussianHMM(2), overlapping(), "nuts", chains=1, warmup=20, draws=5, max_tree_depth=2
+        )
+    stats = fit.to_arviz().sample_stats
+    assert not fit.converged and stats.tree_depth.max() == 2 and stats.reached_max_treedepth.any()
+    assert any("reached max_tree_depth" in str(notice.message) for notice in notices)
+
+
+def test_an_unfinished_search_is_not_convergence():
+    with pytest.warns(SonorantWarning, match="the search for better states ran out"):
+        assert not sonorant.fit(StickBreakingHMM(8), FRAMES, move_sweeps=1, restarts=1).converged
+
+
+class NotAffine(AbstractHMM):
+    num_states: int = 3
+    emission: Gaussian = Gaussian("full")
+    transitions: DirichletTransitions = DirichletTransitions()
+
+    def process(self, features):
+        # The values are right, but the gradient counts the squares twice.
+        terms = features["emission"]
+        excess = (terms - jax.lax.stop_gradient(terms)) * np.diag([0, 1])
+        return super().process(features | {"emission": terms + excess})
+
+
+def test_an_objective_that_falls_is_reported():
+    with pytest.warns(SonorantWarning, match="the objective fell"):
+        fit = sonorant.fit(NotAffine(), overlapping(), "em", restarts=1)
+    assert not fit.converged
+    assert_allclose(fit.diagnostics["objective_fell"], -np.diff(fit.trace[0]).min())
+
+
+@pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+def test_what_a_linear_system_identifies_is_averaged():
+    rng = np.random.default_rng(0)
+    level = rng.normal(size=100).cumsum() + rng.normal(0, 2, 100)
+    fit = sonorant.fit(LDS(1), level, "gibbs", draws=50, restarts=1)
+    draws = fit.draws()
+    for name in ("emission_variances", "dynamics"):
+        assert_allclose(fit.parameters[name], draws[name].mean((0, 1)))
+    assert fit.parameters["emission"] in draws["emission"]
