@@ -68,10 +68,12 @@ def test_only_paths_are_required_and_a_misnamed_column_is_noticed(folder):
         assert rows(read_manifest(folder / "b.csv")) == [("a.wav", True, None, None)]
 
 
-def test_speakers_spelt_nearly_alike_are_noticed(folder):
-    write(folder, {"a.csv": "path,speaker\na,Zo\u00eb\nb,Zoe\u0308\nc,ZO\u00cb\n"})
-    with pytest.warns(SonorantWarning, match="different speakers"):
-        assert read_manifest(folder / "a.csv").groups("speaker") == [[0, 1], [2]]
+def test_speakers_spelt_nearly_alike_are_one_or_refused(folder):
+    write(folder, {"a.csv": "path,speaker\na,Zo\u00eb\nb,Zoe\u0308\nc,Ann\n"})
+    assert read_manifest(folder / "a.csv").groups("speaker") == [[0, 1], [2]]
+    write(folder, {"a.csv": "path,speaker\na,Zo\u00eb\nc,ZO\u00cb\n"})
+    with pytest.raises(ValueError, match="may be one speaker"):
+        read_manifest(folder / "a.csv")
 
 
 def test_kaldi_segments_cut_their_recording(folder):

@@ -125,6 +125,13 @@ def test_labels_are_not_modelled_and_split_nothing(load):
         ("date", pd.date_range("2024-01-05", periods=60).strftime("%m/%d/%y"), 86400),
         ("date", pd.date_range("2020", periods=60, freq="MS").strftime("%m/%d/%Y"), 2.63e6),
         ("date", pd.bdate_range("2024-01-05", periods=60).strftime("%d %b %Y"), 86400),
+        ("date", pd.date_range("2024-01-05", periods=60).strftime("%Y%m%d").astype(int), 86400),
+        (
+            "Monat",
+            pd.date_range("2020", periods=60, freq="MS").strftime("%Y%m").astype(int),
+            2.63e6,
+        ),
+        ("date", 45296 + ROWS, 86400),
         ("period", pd.period_range("2000Q1", periods=60, freq="Q"), 7.89e6),
         ("time", pd.date_range("2024-01-05 10:00", periods=60, freq="2s").strftime("%X"), 2),
     ],

@@ -45,6 +45,11 @@ def column_key(name: str) -> str:
     return "_".join(plain.replace("-", " ").replace("_", " ").split())
 
 
+def spelling_key(name: str) -> str:
+    """The same for two ways of typing one subject's name."""
+    return unicodedata.normalize("NFKC", name).casefold().strip(".")
+
+
 def _words(name: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     return re.findall(r"[^\W_]+", column_key(spaced).replace("time_stamp", "timestamp"))

@@ -8,6 +8,7 @@ import pandas as pd
 
 from sonorant.data.clocks import DAY, Times
 
+_SPREADSHEET_1970 = 25569
 _MONTH_NAME = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _YEAR_FIRST = re.compile(r"\d{4}([-/]\d\d?([-/]\d\d?|$)|\.\d\d?\.\d\d?|-?Q[1-4]$)")
 _YEAR_LAST = re.compile(r"\d\d?([-/.])\d\d?\1(\d{4}|\d\d)\b(?!\.\d)")
@@ -47,6 +48,20 @@ def parse_dates(cells: pd.Series) -> Times:
             f"{first!r} may have its day or its month first; write dates as 2024-01-31"
         )
     return readings[0] if day_first < month_first else readings[1]
+
+
+def of_numbers(values: np.ndarray, called_date: bool) -> Times | None:
+    """Dates written as 20240131 or 202401, or as a spreadsheet's count of days, if these are."""
+    low, high = values.min(), values.max()
+    if called_date and low > _SPREADSHEET_1970 / 2 and high < 3 * _SPREADSHEET_1970:
+        return (values - _SPREADSHEET_1970) * DAY
+    for form, scale in (("%Y%m%d", 10_000), ("%Y%m", 100)):
+        if low / scale >= 1800 and high / scale < 2200 and not (values % 1).any():
+            moments = pd.to_datetime(
+                pd.Series(values.astype(int).astype(str)), format=form, errors="coerce"
+            )
+            return seconds_of(moments) if moments.notna().all() else None
+    return None
 
 
 def _parsed(cells: pd.Series, day_first: bool) -> Times:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sonorant.data.columns import spelling_key
 from sonorant.data.kaldi import kaldi_entries, kaldi_file
 from sonorant.data.listings import read_listing
 from sonorant.data.notices import listing, notify
@@ -34,17 +35,19 @@ def read_manifest(source: str | Path | Manifest, part: str = "train") -> Manifes
         utterances = _read_csv(path)
     if not utterances:
         raise ValueError(f"{path}: lists no recordings")
-    _report_similar_speakers(path, utterances)
+    _check_speakers(path, utterances)
     return Manifest(tuple(utterances))
 
 
-def _report_similar_speakers(path: Path, utterances: list[Utterance]) -> None:
+def _check_speakers(path: Path, utterances: list[Utterance]) -> None:
     spellings: dict[str, list[str]] = {}
     for name in dict.fromkeys(u.speaker for u in utterances if u.speaker):
-        key = unicodedata.normalize("NFKC", name).casefold().strip(".")
-        spellings.setdefault(key, []).append(name)
+        spellings.setdefault(spelling_key(name), []).append(name)
     if similar := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        notify(f"{path}: these count as different speakers: {listing(similar)}.")
+        raise ValueError(
+            f"{path}: {listing(similar)} may be one speaker; spell each one way, or if they "
+            "differ, give them clearly different names"
+        )
 
 
 def _read_csv(path: Path) -> list[Utterance]:

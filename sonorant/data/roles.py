@@ -222,7 +222,7 @@ def _clocks(
             rest = _clocks(split, [other for other in timers if other is not column])
             return [chosen, *(clock._replace(kind=Kind.ROWS) for clock in rest)]
         if (kind := _kind_of_clock(column, split)) is not None:
-            times = column.table.seconds(column.name) if kind == Kind.TIME else column.numbers
+            times = column.table.seconds(column.name) if kind < Kind.FRAMES else column.numbers
             clocks.append(Clock(kind, column.name, times, column.is_date))
     if together := _calendar_clock(timers):
         clocks.append(together)
@@ -354,14 +354,12 @@ def _check_keys(split: Split, given: list[str], clocks: list[Clock], advice: _Ad
         spellings: dict[str, str] = {}
         for row in np.unique(key.codes, return_index=True)[1] if key.is_text else ():
             spelling = cells.iloc[row]
-            earlier = spellings.setdefault(
-                unicodedata.normalize("NFC", spelling).casefold(), spelling
-            )
+            earlier = spellings.setdefault(names.spelling_key(spelling), spelling)
             if earlier != spelling:
                 raise advice.error(
                     f"{key.name} is {spelling!r} at line {cells.index[row]}, but {earlier!r} above",
                     "spell it one way",
-                    "if they differ, give them names that differ in more than case",
+                    "if they differ, give them clearly different names",
                 )
     found = [key.name for key in split.keys if key.name not in given]
     if not found or split.is_contiguous:

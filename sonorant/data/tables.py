@@ -70,6 +70,11 @@ class Table:
             return seconds
         values = self.numbers([column])[:, 0]
         unit = seconds_per_unit(f"{column} {self.units.get(column, '')}")
+        if (
+            not unit
+            and (coded := dates.of_numbers(values, column_key(column) == "date")) is not None
+        ):
+            return coded
         for power in () if unit else (3, 6, 9):
             if _RECENT_SECONDS[0] < np.fmin.reduce(values) / 10**power < _RECENT_SECONDS[1]:
                 unit = 10.0**-power
