@@ -38,6 +38,8 @@ def write_dataset(
         write_member(archive, "lengths", data.lengths)
         write_member(archive, "times", *times)
         write_member(archive, "labels", *(x.astype(np.int32) for x in labels or [np.zeros(0)]))
+        if data.inputs:
+            write_member(archive, "inputs", *data.inputs)
     return {
         "loading": dataclasses.asdict(data.settings),
         "columns": data.columns,
@@ -55,18 +57,20 @@ def read_dataset(
         large = member.compress_size == member.file_size > scratch.MOST_BYTES_IN_MEMORY
         frames = _map_member(path, member) if large else archive["frames"]
         edges, times, labels = archive["lengths"].cumsum()[:-1], archive["times"], archive["labels"]
-    loading = {
+        inputs = tuple(np.split(archive["inputs"], edges)) if "inputs" in archive else None
+    loading: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in description["loading"].items()
     }
-    audio = loading["audio"] and AudioFeatures.saved(description["loading"]["audio"])
+    loading["audio"] = loading["audio"] and AudioFeatures.saved(description["loading"]["audio"])
     data = Dataset(
         tuple(np.split(frames, edges)),
         tuple(description["sequences"]),
         description["columns"] and tuple(description["columns"]),
         tuple(None if np.isnan(part).all() else part for part in np.split(times, edges)),
-        LoadSettings(**loading | {"audio": audio}),
+        LoadSettings(**loading),
         description["groups"] and tuple(description["groups"]),
+        inputs,
     )
     return data, np.split(labels, edges) if len(labels) else None
 

@@ -15,14 +15,21 @@ _MOST_FEATURES_UNASKED = 32
 _LONGEST_LIKELY_FRAME = 8
 
 
-def from_arrays(data: Any, settings: LoadSettings) -> Dataset:
-    """A Dataset from a list of sequences, a 3-D array of them, or one sequence."""
+def _listed(data: Any) -> list[Any]:
     single = data.ndim < 3 if hasattr(data, "ndim") else len(data) > 0 and np.isscalar(data[0])
-    arrays = [data] if single else list(data)
+    return [data] if single else list(data)
+
+
+def as_sequences(data: Any) -> tuple[np.ndarray, ...]:
+    """From a list of sequences, a 3-D array of them, or one sequence."""
+    return tuple(as_frames(own, f"sequence {index}") for index, own in enumerate(_listed(data)))
+
+
+def from_arrays(data: Any, settings: LoadSettings) -> Dataset:
+    arrays, sequences = _listed(data), as_sequences(data)
     names = tuple(f"sequence {index}" for index in range(len(arrays)))
-    sequences = tuple(map(as_frames, arrays, names))
-    if not single and all(np.ndim(array) == 1 for array in arrays):
-        _check_not_frames(sequences, typed=not hasattr(arrays[0], "ndim") if arrays else False)
+    if arrays and all(np.ndim(array) == 1 for array in arrays):
+        _check_not_frames(sequences, typed=not hasattr(arrays[0], "ndim"))
     if settings.keys and not settings.inherited:
         raise ValueError("sequence_column needs a table or a DataFrame")
     data = pick(Dataset(sequences, names), settings, "sequence 0")

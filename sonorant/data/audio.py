@@ -111,7 +111,7 @@ def read_audio(
     path = Path(path)
     with open_audio(path) as file:
         containers.check_header(path, file)
-        blocks, own_rate = [], file.samplerate
+        blocks, own_rate = list[np.ndarray](), file.samplerate
         if file.format in containers.COUNTED_FORMATS:
             if file.frames < containers.UNKNOWN_LENGTH:
                 _check_size(path, file.frames * file.channels)

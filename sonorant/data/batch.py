@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     """Rows of frames. A row may hold several sequences end to end, which `starts` marks.
 
     `gaps` is None when no value at all is missing. `labels` holds known states, and -1 elsewhere.
+    `inputs` and `groups` are for models that read them, whose rows hold one sequence each.
     """
 
     values: Float[AnyArray, "rows frames features"]
@@ -35,6 +36,8 @@ class Batch(NamedTuple):
     starts: Bool[AnyArray, "rows frames"]
     gaps: Gaps | None = None
     labels: Int[AnyArray, "rows frames"] | None = None
+    inputs: Float[AnyArray, "rows frames inputs"] | None = None
+    groups: Int[AnyArray, " rows"] | None = None
 
     @property
     def valid(self) -> Bool[AnyArray, "rows frames"]:
@@ -132,7 +135,10 @@ def padded(batch: Batch, shape: tuple[int, int]) -> Batch:
         gaps = Gaps(*(grown(places, slots, -1) for places in gaps))
     labels = None if batch.labels is None else grown(batch.labels, shape, -1)
     values, lengths, starts = (grown(array, shape) for array in batch[:3])
-    return Batch(values, lengths, starts, gaps, labels)
+    inputs, groups = (
+        None if own is None else grown(own, shape) for own in (batch.inputs, batch.groups)
+    )
+    return Batch(values, lengths, starts, gaps, labels, inputs, groups)
 
 
 def _balance(lengths: np.ndarray, num_rows: int) -> tuple[np.ndarray, np.ndarray]:

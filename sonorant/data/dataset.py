@@ -29,6 +29,7 @@ class LoadSettings:
     clock: str | None = None
     missing: tuple[str, ...] = ()
     inherited: bool = False
+    inputs: tuple[str, ...] = ()
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -42,6 +43,7 @@ class Dataset:
 
     `columns` names the features, if they have names. `times` holds each frame's time, if known.
     `groups` names each sequence's speaker, subject or device; otherwise each is its own group.
+    `inputs` holds each frame's covariates, which are given and not modelled.
     """
 
     sequences: tuple[Float[np.ndarray, "_frames features"], ...]
@@ -50,12 +52,14 @@ class Dataset:
     times: tuple[Float[np.ndarray, " _frames"] | None, ...] | None = None
     settings: LoadSettings = LoadSettings()
     groups: tuple[str, ...] | None = None
+    inputs: tuple[Float[np.ndarray, "_frames inputs"], ...] | None = None
 
     def __post_init__(self) -> None:
         if not self.sequences:
             raise ValueError("there are no sequences")
         if self.groups is not None and len(self.groups) != len(self):
             raise ValueError(f"there are {len(self.groups)} groups for {len(self)} sequences")
+        self._check_inputs()
         for name, frames in zip(self.names, self.sequences, strict=True):
             if not frames.size:
                 raise ValueError(f"{name}: is empty (its shape is {frames.shape})")
@@ -72,6 +76,26 @@ class Dataset:
                     f"{name}: frame {frame} of {self.feature_names[column]} is infinite; "
                     "write NaN for a missing value"
                 )
+
+    def _check_inputs(self) -> None:
+        if self.inputs is None:
+            return
+        if len(self.inputs) != len(self):
+            raise ValueError(f"there are inputs for {len(self.inputs)} of {len(self)} sequences")
+        for name, frames, inputs in zip(self.names, self.sequences, self.inputs, strict=True):
+            if inputs.shape != (len(frames), self.num_inputs):
+                raise ValueError(
+                    f"{name}: needs {len(frames)} frames of {self.num_inputs} inputs, "
+                    f"not {inputs.shape}"
+                )
+            if not (known := np.isfinite(inputs).all(1)).all():
+                raise ValueError(
+                    f"{name}: frame {known.argmin()} lacks an input, which no model can fill in"
+                )
+
+    @property
+    def num_inputs(self) -> int:
+        return self.inputs[0].shape[1] if self.inputs else 0
 
     @property
     def num_features(self) -> int:
@@ -92,7 +116,8 @@ class Dataset:
         """Of the frames, and of everything that is known about them."""
         about = self.names, self.columns, self.groups, self.settings, self.lengths.tolist()
         digest = hashlib.sha256(repr(about).encode())
-        for array in (*self.sequences, *(times for times in self.times or () if times is not None)):
+        clocks = (times for times in self.times or () if times is not None)
+        for array in (*self.sequences, *clocks, *(self.inputs or ())):
             digest.update(np.ascontiguousarray(array))
         return digest.hexdigest()
 
@@ -153,6 +178,7 @@ class Dataset:
             names=tuple(self.names[i] for i in chosen),
             times=self.times and tuple(self.times[i] for i in chosen),
             groups=self.groups and tuple(self.groups[i] for i in chosen),
+            inputs=self.inputs and tuple(self.inputs[i] for i in chosen),
         )
 
     def __repr__(self) -> str:
@@ -214,4 +240,5 @@ def concatenate(parts: Sequence[Dataset], settings: LoadSettings) -> Dataset:
         tuple(times for part in parts for times in part.times or [None] * len(part)),
         settings,
         folders if settings.group_by_folder else None,
+        tuple(inputs for part in parts for inputs in part.inputs or ()) or None,
     )

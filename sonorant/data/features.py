@@ -42,7 +42,7 @@ class AudioFeatures:
     @classmethod
     def saved(cls, fields: dict[str, Any]) -> "AudioFeatures":
         """From a saved description. The first release had only raw features."""
-        return cls(**{"raw": True} | fields)
+        return cls(**dict[str, Any](raw=True) | fields)
 
     def __post_init__(self) -> None:
         if self.kind not in ("mfcc", "plp", "log-mel"):

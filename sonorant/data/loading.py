@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sonorant.data.arrays import checked, from_arrays, pick
+from sonorant.data.arrays import as_sequences, checked, from_arrays, pick
 from sonorant.data.audio import (
     AUDIO_SUFFIXES,
     analysis_rate,
@@ -46,6 +46,7 @@ def load(
     sequence_column: str | Sequence[str] | None = None,
     clock: str | None = None,
     missing: Any = None,
+    inputs: Any = None,
     groups: Sequence[Any] | Literal["folder"] | None = None,
     cache: str | os.PathLike | None = None,
 ) -> Dataset:
@@ -61,6 +62,7 @@ def load(
         clock: The column of times, or "none" to take the rows as they stand.
         missing: A number or word that marks a missing value, or several; or "none" to say that
             even the wildest values are real.
+        inputs: Covariates for a program: the names of a table's columns, or arrays like the data.
         groups: Each sequence's speaker or subject; "folder" takes the folder that holds it.
         cache: A folder that keeps the frames for reuse.
     """
@@ -70,11 +72,19 @@ def load(
     if by_folder and groups != "folder":
         raise ValueError(f"groups must be 'folder' or one name per sequence, not {groups!r}")
     choices = table_choices(columns, sequence_column, clock, missing)
-    settings = LoadSettings(features, group_by_folder=by_folder, **choices)
+    names = [inputs] if isinstance(inputs, str) else inputs
+    by_name = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    settings = LoadSettings(
+        features, group_by_folder=by_folder, inputs=tuple(names) if by_name else (), **choices
+    )
     if isinstance(source, Dataset):
         data = _chosen_from(source, settings)
     else:
         data = as_dataset(source, settings, cache)
+    if settings.inputs and data.inputs is None:
+        raise ValueError("inputs by name need a table or a DataFrame; give arrays their own array")
+    if inputs is not None and not by_name:
+        data = replace(data, inputs=as_sequences(inputs))
     if by_folder and not data.settings.group_by_folder:
         raise ValueError("groups='folder' needs files or folders; give arrays one name each")
     return data if groups is None or by_folder else replace(data, groups=tuple(map(str, groups)))
@@ -161,6 +171,11 @@ def conforming(data: Any, original: Dataset, **choices: Any) -> Dataset:
         raise ValueError(
             f"{data.names[0]}: has {data.num_features} features, "
             f"but the fit has {original.num_features}"
+        )
+    if data.num_inputs != original.num_inputs:
+        raise ValueError(
+            f"{data.names[0]}: has {data.num_inputs} inputs, but the fit has "
+            f"{original.num_inputs}; give them to sonorant.load"
         )
     data.check_rate(original.period, "the fit")
     return data

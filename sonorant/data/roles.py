@@ -113,7 +113,8 @@ def assign_roles(table: Table, settings: LoadSettings) -> Roles:
     chosen = [table.find(name) for name in settings.columns or ()]
     given = _given_keys(table, settings)
     columns = {name: Column(table, name) for name in table.cells}
-    free = [column for name, column in columns.items() if name not in (*chosen, *(given or ()))]
+    inputs = [table.find(name) for name in settings.inputs]
+    free = [c for name, c in columns.items() if name not in (*chosen, *inputs, *(given or ()))]
     lone = [column for column in free if column.is_numeric]
     if not chosen and len(lone) == 1 and not names.is_surely_time(lone[0].name):
         chosen, free = [lone[0].name], [column for column in free if column is not lone[0]]
@@ -140,7 +141,7 @@ def assign_roles(table: Table, settings: LoadSettings) -> Roles:
         raise ValueError(
             f"{table.path}: has only clocks, keys and labels; name the features (--columns)"
         )
-    used = {*features, *(given or ())}
+    used = {*features, *inputs, *(given or ())}
     unused = [name for name in columns if name not in used]
     return Roles(features, split, clock, unused)
 
@@ -267,7 +268,8 @@ def _with_named_keys(
     """Subjects are never spliced. Trials split a subject, unless they only number its rows."""
 
     def coarsest(column: Column) -> tuple[bool, int]:
-        return not names.may_name_subjects(column.name), np.count_nonzero(np.diff(column.codes))
+        changes = int(np.count_nonzero(np.diff(column.codes)))
+        return not names.may_name_subjects(column.name), changes
 
     for column in sorted(filter(_is_named_as_key, free), key=coarsest):
         finer = split.by(column)

@@ -74,8 +74,16 @@ def _mapped(*sources: Iterable[Dataset]) -> list[Dataset]:
                 places.append((frames.shape, frames.dtype, file.tell()))
                 file.write(np.ascontiguousarray(frames).data)
                 file.write(bytes(-file.tell() % 8))
-            outlines.append(replace(part, sequences=tuple(frames[:1].copy() for frames in part)))
+            outlines.append(
+                (
+                    replace(part, sequences=tuple(f[:1].copy() for f in part), inputs=None),
+                    part.inputs,
+                )
+            )
         file.flush()
         contents = np.memmap(file, np.uint8, "r")
     views = (np.ndarray(shape, dtype, contents, offset) for shape, dtype, offset in places)
-    return [replace(part, sequences=tuple(next(views) for _ in part)) for part in outlines]
+    return [
+        replace(part, sequences=tuple(next(views) for _ in part), inputs=own)
+        for part, own in outlines
+    ]

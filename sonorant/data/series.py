@@ -50,17 +50,20 @@ def table_sequences(
         filled, rows = table, [np.arange(len(blank))]
     else:
         rows = roles.split.rows
-    values = with_missing(filled.numbers(roles.features), settings.missing)
+    columns = [*roles.features, *map(table.find, settings.inputs)]
+    values = with_missing(filled.numbers(columns), settings.missing)
     lines = filled.cells.index
     if layout:
         _check_no_total(filled, values)
-    check_values(
-        [values], roles.features, settings, lambda _, row: f"{table.path}: line {lines[row]}"
-    )
+    check_values([values], columns, settings, lambda _, row: f"{table.path}: line {lines[row]}")
     if not settings.columns:
         _report(roles)
     names, sequences, times = zip(*_sequences(filled, name, roles, rows, values), strict=True)
-    return Dataset(sequences, names, tuple(roles.features) if table.has_header else None, times)
+    features, inputs = zip(
+        *(np.hsplit(own, [len(roles.features)]) for own in sequences), strict=True
+    )
+    header = tuple(roles.features) if table.has_header else None
+    return Dataset(features, names, header, times, inputs=inputs if settings.inputs else None)
 
 
 def _report(roles: Roles) -> None:

@@ -57,7 +57,7 @@ class Utterance:
         assert self.frames is not None and features.rate
         positions = np.arange(len(self.frames)) if self.positions is None else self.positions
         start = self.span[0] if self.span else 0
-        return start + features.times(positions[-1] + 1, features.rate)[positions]
+        return start + features.times(int(positions[-1]) + 1, features.rate)[positions]
 
     def saying(self, text: str | None) -> "Utterance":
         if text is None:

@@ -141,7 +141,7 @@ class Autoregression(AbstractStateEmission):
         """From (1, history, noise) to a frame: in each state, and lastly at a sequence's start."""
         weights, covariance = regression_moments(self.features, self._size)
         maps = jnp.concatenate([weights, cholesky(covariance)], -1)
-        opening = jnp.eye(*maps.shape[1:], weights.shape[-1])
+        opening = jnp.eye(maps.shape[1], maps.shape[2], weights.shape[-1])
         return jnp.concatenate([maps, opening[None]]).astype(dtype)
 
     def _run(

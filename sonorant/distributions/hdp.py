@@ -146,7 +146,7 @@ class HDPRows(AbstractPrior):
             logs = self._logs(Settings(**better))
             return (logs, tables), logs
 
-        def cycle(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def cycle(_index: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
             # The steps creep along a ridge, so leap to where they lead (Varadhan & Roland, 2008).
             (_, tables), path = jax.lax.scan(step, state, length=_STEPS_PER_LEAP)
             first, bend = path[-2] - path[-3], path[-1] - 2 * path[-2] + path[-3]

@@ -59,6 +59,10 @@ class AbstractPrior(eqx.Module):
     def log_evidence(self, statistics: Array) -> Float[Array, " *independent"]:
         """log ∫ prior · exp⟨t, S⟩, for each of the block's independent parts."""
 
+    def no_statistics(self) -> Array:
+        """Those of no data."""
+        return jnp.zeros_like(self.features(jnp.zeros(self.point_shape)))
+
     def mode(self, statistics: Array) -> tuple[Array, Float[Array, ""]]:
         """The point that maximises ⟨t, S⟩ plus a log prior, and that log prior."""
         raise NotImplementedError(f"{type(self).__name__} has no mode")

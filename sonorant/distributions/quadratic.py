@@ -145,3 +145,14 @@ def conditional_shift(precision: Array, surprise: Array, missing: Array) -> Arra
     )
     shift = einsum("ki,kj,j->i", inverse_root, inverse_root, 2 * matmul(rows, surprise))
     return jnp.zeros_like(surprise).at[missing].add(shift)
+
+
+def agreeing_with(draws: Array, covariances: Array, values: Array) -> Array:
+    """Gaussian `draws`, or their means, conditioned on those of the `values` that are not NaN."""
+    seen = jnp.broadcast_to(~jnp.isnan(values), draws.shape)
+    covariances = jnp.broadcast_to(covariances, (*draws.shape, draws.shape[-1]))
+    among_seen = jnp.where(
+        seen[..., None] & seen[..., None, :], covariances, jnp.eye(seen.shape[-1])
+    )
+    surprise = jnp.where(seen, values - draws, 0)[..., None]
+    return draws + matmul(covariances, jnp.linalg.solve(among_seen, surprise))[..., 0]

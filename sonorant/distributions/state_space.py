@@ -9,7 +9,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from sonorant import kernels
+from sonorant.distributions.emissions import noise_of
 from sonorant.distributions.prior import map_leading
+from sonorant.distributions.quadratic import agreeing_with
 from sonorant.kernels.kalman_square_root import covariance_root
 from sonorant.kernels.linear_gaussian import KalmanSmoothed, LinearGaussian, check_system
 from sonorant.kernels.ragged import check_lengths
@@ -55,10 +57,17 @@ class LinearStateSpace(Distribution):
         """A value and the path that made it."""
         path_key, noise_key = jax.random.split(key)
         states = self.sample_states(path_key, np.full(self.shape(), np.nan, np.float32))
-        noise, system = jax.random.normal(noise_key, self.shape(), states.dtype), self.system
+        return self.emit(noise_key, states), states
+
+    def emit(self, key: PRNGKeyArray | None, states: Array, known: Array | None = None) -> Array:
+        """Observations of the `states`, or with no key their means, given any that are `known`."""
+        noise, system = noise_of(key, self.shape(), states.dtype), self.system
         values = jnp.matvec(system.emission, states)
         values += jnp.matvec(covariance_root(jnp.asarray(system.emission_cov)), noise)
-        return values + (0 if system.emission_bias is None else system.emission_bias), states
+        values += 0 if system.emission_bias is None else system.emission_bias
+        if known is None or known.shape[-1] == 1:
+            return values
+        return agreeing_with(values, jnp.asarray(system.emission_cov), known)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         keys = jax.random.split(key, sample_shape)

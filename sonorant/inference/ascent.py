@@ -7,11 +7,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
+from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
 from sonorant.distributions.prior import AbstractPrior
-from sonorant.distributions.process import Memory
+from sonorant.distributions.process import Assignment, Memory
+from sonorant.inference.gradients import gradient_sites, newton_step
 from sonorant.inference.journal import iterate
 from sonorant.inference.lanes import heavy_step
 from sonorant.inference.model import Features, Statistics
@@ -23,6 +26,7 @@ from sonorant.kernels.rescue import WITHOUT_RESCUE
 type Estimator = Callable[[AbstractPrior, Array], tuple[Array, Array]]
 
 _MOST_STEPS_PER_CALL = 50
+_DRAWS_FOR_A_START, _STEPS_FOR_A_START = 5, 20
 _FRAMES_PER_CALL = 500_000
 # The rounding error, in nats per frame, past which float32 gives way to float64.
 _MOST_ROUNDING = 2e-3
@@ -59,6 +63,27 @@ def estimate(
     return {name: part[0] for name, part in parts.items()}, penalty
 
 
+def stepped(
+    problem: Any, estimator: Estimator, statistics: Statistics, weight: ArrayLike = 1.0
+) -> Statistics:
+    """The statistics of any gradient sites after one step, with the likelihood times `weight`."""
+    if GRADIENT_BLOCK not in statistics or not (
+        sites := gradient_sites(priors := problem.priors())
+    ):
+        return {}
+    others = {name: prior for name, prior in priors.items() if name != GRADIENT_BLOCK}
+    log_likelihood = problem.log_likelihood_of_sites(estimate(estimator, others, statistics)[0])
+    variational = estimator is mean_field
+    step = newton_step(
+        sites,
+        statistics[GRADIENT_BLOCK],
+        lambda own: weight * log_likelihood(own),
+        variational,
+        variational,
+    )
+    return {GRADIENT_BLOCK: step}
+
+
 class Position(NamedTuple):
     """`objective` is that of the last sweep, which gave `statistics` and rose by `gain`."""
 
@@ -71,9 +96,33 @@ class Position(NamedTuple):
 def first_position(problem: Problem, rng: np.random.Generator) -> Position:
     guess = problem.extended(problem.model.initialize(rng, problem.trimmed(problem.batch)))
     statistics = problem.model.loosen(jax.device_get(statistics_of(problem, guess)))
+    first = {}
+    if GRADIENT_BLOCK in statistics and GRADIENT_BLOCK not in problem.frozen:
+        first = {GRADIENT_BLOCK: _first_belief(problem, guess, rng.random(_DRAWS_FOR_A_START))}
     if problem.start or problem.frozen:
-        return Position(*_sweep_from_given(problem, statistics))
-    return Position(statistics, guess.memory)
+        statistics, memory = _sweep_from_given(problem, statistics | first)
+        return Position(statistics | first, memory)
+    return Position(statistics | first, guess.memory)
+
+
+@eqx.filter_jit
+def _first_belief(problem: Problem, guess: Assignment, picks: Float[np.ndarray, " picks"]) -> Array:
+    """The gradient sites near the median of a few prior draws, and then fitted to the guess."""
+    sites, features = gradient_sites(problem.priors()), problem.prior_mean()
+    assert sites
+    if GRADIENT_BLOCK in problem.start:
+        return sites.near(sites.coordinates_of(problem.start[GRADIENT_BLOCK]))
+    belief = sites.near(jnp.median(sites.typical[(picks * len(sites.typical)).astype(int)], 0))
+    if problem.model.occupancy(features) is None:
+        return belief
+
+    def score(own: Array) -> Array:
+        return problem.model.process(features | {GRADIENT_BLOCK: own}).score(problem.batch, guess)
+
+    def step(_: int, belief: Array) -> Array:
+        return newton_step(sites, belief, score, variational=False, jacobian=True)
+
+    return jax.lax.fori_loop(0, _STEPS_FOR_A_START, step, belief)
 
 
 @eqx.filter_jit
@@ -105,11 +154,17 @@ def _sweeps(
 
     def sweep(state: tuple) -> tuple:
         position, trace, count, _ = state
-        features, penalty = estimate(estimator, priors, position.statistics)
+        step = stepped(problem, estimator, position.statistics)
+        features, penalty = estimate(estimator, priors, position.statistics | step)
         position = _swept(problem, position, features, penalty)
+        position = position._replace(statistics=position.statistics | step)
         return position, trace.at[count].set(position.objective), count + 1, features
 
-    start = position, jnp.zeros(_MOST_STEPS_PER_CALL), jnp.int32(0), position.statistics
+    # The loop needs features of the right shapes, and conjugate statistics have those.
+    features = dict(position.statistics)
+    if sites := gradient_sites(priors):
+        features[GRADIENT_BLOCK] = estimator(sites, features[GRADIENT_BLOCK])[0]
+    start = position, jnp.zeros(_MOST_STEPS_PER_CALL), jnp.int32(0), features
     with WITHOUT_RESCUE(hasty):
         return jax.lax.while_loop(unfinished, sweep, start)
 
@@ -182,10 +237,11 @@ def climb(
 def rounding_error(problem: Problem | Stream, result: Climb) -> float:
     """The objective is a sum of features times statistics, whose size before cancelling sets it."""
     features, statistics = jax.device_get((result.features, result.position.statistics))
+    features.pop(GRADIENT_BLOCK, None)
     size = sum(
         abs(np.nan_to_num(features[name], neginf=0) * statistics[name]).sum() for name in features
     )
-    return float(size * np.finfo(problem.dtype).eps)
+    return float(size) * float(jnp.finfo(problem.dtype).eps)
 
 
 def check_rounding(problem: Problem | Stream, result: Climb) -> None:

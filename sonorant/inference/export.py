@@ -88,13 +88,14 @@ def to_arviz(fit: Fit, count: int, seed: int, by_value: bool) -> "xarray.DataTre
         "observed_data": group(
             {"observations": np.concatenate(data.sequences)}, framewise, sample_dims=[]
         ),
-        "posterior_predictive": group(
-            {"observations": prediction.replicate(fit, picked, rng)}, framewise, draw=simulated
-        ),
-        "prior_predictive": group(
-            {"observations": prediction.replicate(fit, prior, rng)}, framewise
-        ),
     }
+    if fit.model.generative:
+        groups["posterior_predictive"] = group(
+            {"observations": prediction.replicate(fit, picked, rng)}, framewise, draw=simulated
+        )
+        groups["prior_predictive"] = group(
+            {"observations": prediction.replicate(fit, prior, rng)}, framewise
+        )
     if by_value:
         seen = groups["observed_data"].notnull()
         shares = seen / seen.sum("feature").clip(min=1)

@@ -22,7 +22,7 @@ from sonorant.inference.lanes import CAPACITY, side_by_side
 from sonorant.inference.mcmc import NUTS, Gibbs
 from sonorant.inference.model import AbstractModel, AbstractStagedModel
 from sonorant.inference.optimizers import EM, VI
-from sonorant.inference.parts import check_count
+from sonorant.inference.parts import Part, check_count
 from sonorant.inference.problem import Problem, encode_parameters
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
@@ -33,7 +33,7 @@ DRIVERS: dict[str, Any] = {driver.name: driver for driver in (EM, VI, SVI, Gibbs
 
 
 def fit(
-    model: AbstractModel | AbstractStagedModel,
+    model: AbstractModel | AbstractStagedModel | Callable,
     data: Any,
     method: str | None = None,
     seed: int = 0,
@@ -48,6 +48,8 @@ def fit(
     """Fit `model` to `data`, which is anything that `sonorant.load` takes or returns.
 
     Args:
+        model: One of `sonorant.models`, or a NumPyro function of the data that observes it
+            through a `HiddenMarkov` or a `LinearStateSpace`.
         method: "em", "vi", "svi", "gibbs", "nuts" or "guide"; by default the model's own.
         frozen: Parameters to hold fixed, by the names and in the units of `Fit.parameters`.
         start: Parameters to start from, likewise.
@@ -79,7 +81,7 @@ def complete(job: Job, resources: Resources, progress: bool | None = None) -> Fi
 
 
 def fit_many(
-    models: AbstractModel | Sequence[AbstractModel],
+    models: AbstractModel | Callable | Sequence[AbstractModel | Callable],
     datasets: Sequence[Any] | Mapping[str, Any],
     method: str | None = None,
     seeds: int | Sequence[int] = 0,
@@ -148,7 +150,7 @@ def run_all[T](
 
 
 def make_job(
-    model: AbstractModel,
+    model: AbstractModel | Callable,
     data: Any,
     method: str | None,
     seed: int,
@@ -161,12 +163,22 @@ def make_job(
 ) -> Job:
     """The arguments of `fit`, checked."""
     check_count("seed", seed, least=0)
+    if callable(model) and not isinstance(model, Part | type):
+        # It imports NumPyro, which the other models can start without.
+        from sonorant.inference.program.model import Program
+
+        data = as_dataset(data)
+        model = Program.of(model, data)
     if not isinstance(model, AbstractModel):
-        raise TypeError(f"model must be a model such as GaussianHMM(3), not {model!r}")
+        raise TypeError(
+            f"model must be a model such as GaussianHMM(3), or a function, not {model!r}"
+        )
     driver = choose_driver(model, method, settings)
     if precision not in ("auto", "float32", "float64"):
         raise ValueError(f"precision must be 'auto', 'float32' or 'float64', not {precision!r}")
     data = as_dataset(data)
+    if data.inputs and not model.takes_inputs:
+        raise ValueError(f"{model.title} takes no inputs; write a program that reads data.inputs")
     if model.may_spike and not frozen:
         check_not_discrete(data)
     model, encoding = model.adapt(data)
@@ -195,7 +207,7 @@ def choose_driver(
     method = method or model.default_method
     if method not in model.methods:
         raise ValueError(
-            f"{type(model).__name__} cannot be fitted by {method!r}; use {listing(model.methods)}"
+            f"{model.title} cannot be fitted by {method!r}; use {listing(model.methods)}"
         )
     known = [field.name for field in dataclasses.fields(DRIVERS[method])]
     for name in settings:

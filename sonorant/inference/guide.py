@@ -66,6 +66,7 @@ class Guide(AbstractDriver):
 
     def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
         warm = VI(tolerance=1e-4, restarts=self.restarts).solve(problem, rng, bar)[0].position
+        problem = problem.centered_on(warm.statistics)
         point, reference = starting_point(problem, *warm[:2])
         begin_stage(bar, self.name)
 

@@ -20,6 +20,7 @@ from sonorant.data.batch import Packing, padded
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
 from sonorant.data.limits import check_room
+from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
 from sonorant.inference.checkpoint import Checkpoint
 from sonorant.inference.driver import AbstractDriver
 from sonorant.inference.journal import SCOPE, branch, setting
@@ -86,13 +87,14 @@ class Job:
 
     def subset(self, data: Dataset, labels: list[np.ndarray] | None) -> "Job":
         """The job on a part of its data. The encoding stays, so that scores are comparable."""
+        self.model.check(data, self.encoding)
         return replace(self, data=data, labels=labels, shape=None)
 
 
 def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = None) -> Fit:
     """Run one job, whose restarts and chains take `capacity`, or else all that there is."""
     layout, most_frames = resources.layout, max(1, int(resources.bytes // job.bytes_per_frame))
-    streamed = job.driver.streams and job.bytes > resources.bytes
+    streamed = job.driver.streams and job.model.streams and job.bytes > resources.bytes
     needed = _check_size(job, streamed, layout.size) if job.bytes > resources.bytes else 0
     if layout.spans_processes:
         digests = layout.from_each(np.frombuffer(job.digest.encode(), np.uint8))
@@ -115,8 +117,7 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
         if streamed:
             problem = Stream(outline, job.data, job.labels, dtype, most_frames)
         else:
-            sequences = [job.encoding.apply(frames) for frames in job.data]
-            batch = job.packing.batch(sequences, dtype, job.labels)
+            batch = job.model.batch(job.data, job.encoding, job.packing, dtype, job.labels)
             problem = outline.with_batch(
                 layout.place(padded(batch, job.shape or job.packing.shape))
             )
@@ -146,6 +147,8 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
 def _check_size(job: Job, streamed: bool, devices: int) -> float:
     """The bytes that cannot be divided further. It raises if there are not so many."""
     needed, advice = job.bytes / devices, "use em, vi, svi or gibbs, which work in parts"
+    if not job.model.streams:
+        advice = "fit it to fewer sequences"
     if streamed:
         longest = np.bincount(job.model.owners(job.data), job.data.lengths).max()
         unit, needed = "group" if job.model.grouped else "sequence", longest * job.bytes_per_frame
@@ -184,9 +187,11 @@ def _locate(error: NonFiniteError, job: Job) -> str:
         broken = np.argwhere(np.isnan(values))
         if len(broken):
             return f", in the parameters {name!r} at index {broken[0, 0]}"
+    if features.get(GRADIENT_BLOCK, np.zeros(0)).ndim > 1:
+        features[GRADIENT_BLOCK] = features[GRADIENT_BLOCK][0]
     for indices, packing in in_parts(job.model, job.encoding, job.data):
         labels = job.labels and [job.labels[index] for index in indices]
-        batch = packing.batch([job.encoding.apply(job.data[i]) for i in indices], float, labels)
+        batch = job.model.batch(job.data[indices], job.encoding, packing, float, labels)
         scores = packing.gather(log_predictive(job.model, features, batch))
         for index, frames in zip(indices, scores, strict=True):
             if not np.isfinite(frames).all():
@@ -208,7 +213,8 @@ def sharing_programs(jobs: Sequence[Job]) -> list[Job]:
     for indices in families.values():
         family = [jobs[index] for index in indices]
         for index, shape, traced in zip(indices, _shapes(family), _traced(family), strict=True):
-            shared[index] = replace(jobs[index], shape=shape, traced=traced)
+            padded_shape = shape if jobs[index].model.divisible else None
+            shared[index] = replace(jobs[index], shape=padded_shape, traced=traced)
     return shared
 
 

@@ -15,11 +15,13 @@ from tqdm.auto import tqdm
 
 from sonorant.data.progress import begin_stage
 from sonorant.data.scratch import Spool
+from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
 from sonorant.distributions.process import Memory
 from sonorant.inference.ascent import Position
 from sonorant.inference.convergence import diagnose, has_converged, has_mixed, watched
 from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
 from sonorant.inference.driver import AbstractDriver, keys_like, new_key
+from sonorant.inference.gradients import gradient_sites, hamiltonian_step
 from sonorant.inference.journal import iterate, once
 from sonorant.inference.lanes import heavy_step, independently
 from sonorant.inference.model import Statistics, reorder_states
@@ -43,6 +45,13 @@ class _Chain(NamedTuple):
     state: Any
     steps: int
     kept: list[dict[str, Any]]
+
+
+class _Runner(NamedTuple):
+    """A chain's first state from a key; and from a state and a key, the next with its draws."""
+
+    begin: Callable
+    advance: Callable
 
 
 class AbstractSampler(AbstractDriver):
@@ -77,7 +86,7 @@ class AbstractSampler(AbstractDriver):
         starts, report = once(
             lambda: starts_of_chains(problem, self.chains, self.restarts, rng, bar)
         )
-        beginnings, advance = self.stepper(problem, starts)
+        runners = self.runners(problem, starts)
         budget = np.clip(_BUDGET_VALUES // problem.num_values, _LEAST_BUDGET, self.most_draws)
         most = self.draws or self.max_draws or int(budget)
 
@@ -89,7 +98,11 @@ class AbstractSampler(AbstractDriver):
             total = self.warmup + draws
             begin_stage(bar, self.name, self.chains * (total - chains[0].steps))
             chains = independently(
-                [partial(self._extend, c, total, advance, bar) for c in chains], rng
+                [
+                    partial(self._extend, chain, total, runner.advance, bar)
+                    for chain, runner in zip(chains, runners, strict=True)
+                ],
+                rng,
             )
             return chains, _diagnostics(problem, chains)
 
@@ -104,26 +117,25 @@ class AbstractSampler(AbstractDriver):
                 or 2 * size > _MOST_KEPT_BYTES
             )
 
-        first = [_Chain(begin(new_key(rng)), 0, []) for begin in beginnings]
-        chains, diagnostics = iterate(lengthen, (first, {}), finished)
+        first = [_Chain(runner.begin(new_key(rng)), 0, []) for runner in runners]
+        chains, diagnostics = iterate(lengthen, (first, dict[str, Any]()), finished)
         features, trace, per_draw = _aligned(problem, chains)
         converged = has_converged(diagnostics, self.chains)
         return Outcome(
             features, None, float(trace.mean()), converged, trace, per_draw, diagnostics | report
         )
 
-    def stepper(self, problem: Any, starts: list[Position]) -> tuple[list[Callable], Callable]:
-        """Each chain's first state from a key; and from a state and a key, the next with its draws.
-
-        The first start's path is the reference for the labels of all.
-        """
-        points, references = zip(
-            *(starting_point(problem, *start[:2]) for start in starts), strict=True
-        )
+    def runners(self, problem: Any, starts: list[Position]) -> list[_Runner]:
+        """The first start's path is the reference for the labels of all."""
+        problems = [problem.centered_on(start.statistics) for start in starts]
+        pairs = zip(problems, starts, strict=True)
+        points, paths = zip(*(starting_point(own, *start[:2]) for own, start in pairs), strict=True)
         # How long the chains run is no part of the compiled step.
         sampler = replace(self, draws=None, max_draws=None)
-        beginnings: list[Callable] = [partial(_init, sampler, problem, point) for point in points]
-        return beginnings, partial(_advance, sampler, problem, references[0])
+        return [
+            _Runner(partial(_init, sampler, own, point), partial(_advance, sampler, own, paths[0]))
+            for own, point in zip(problems, points, strict=True)
+        ]
 
     def _extend(
         self, chain: _Chain, total: int, advance: Callable, bar: tqdm, rng: np.random.Generator
@@ -176,6 +188,8 @@ def _advance(
 class Gibbs(AbstractSampler):
     """Blocked Gibbs: whole paths given the parameters, then the parameters given the paths.
 
+    Sites that are not conjugate take a Hamiltonian step first, with the paths summed out.
+
     Each draw takes `thin` sweeps: by default up to ten on small data, where they cost little,
     and otherwise one.
     """
@@ -193,15 +207,15 @@ class Gibbs(AbstractSampler):
     def __check_init__(self) -> None:
         check_count("thin", 1 if self.thin is None else self.thin)
 
-    def stepper(
-        self, problem: Problem | Stream, starts: list[Position]
-    ) -> tuple[list[Callable], Callable]:
-        thin = self.thin or int(np.clip(_VALUES_PER_DRAW // problem.num_values, 1, 10))
+    def runners(self, problem: Problem | Stream, starts: list[Position]) -> list[_Runner]:
+        # A sweep with a Hamiltonian step already costs about ten.
+        most = 2 if GRADIENT_BLOCK in starts[0].statistics else 10
+        thin = self.thin or int(np.clip(_VALUES_PER_DRAW // problem.num_values, 1, most))
         if not isinstance(problem, Stream):
-            return AbstractSampler.stepper(replace(self, thin=thin), problem, starts)
-        points, references = zip(*(_stream_start(problem, start) for start in starts), strict=True)
-        beginnings: list[Callable] = [lambda _, point=point: point for point in points]
-        return beginnings, partial(_stream_sweeps, problem, references[0], thin)
+            return AbstractSampler.runners(replace(self, thin=thin), problem, starts)
+        points, paths = zip(*(_stream_start(problem, start) for start in starts), strict=True)
+        advance = partial(_stream_sweeps, problem, paths[0], thin)
+        return [_Runner(lambda _, point=point: point, advance) for point in points]
 
     def init(self, problem: Problem, point: Point, key: PRNGKeyArray) -> Point:
         return point
@@ -219,6 +233,15 @@ class Gibbs(AbstractSampler):
     def sweep(
         self, problem: Problem, state: Point, reference: Array, key: PRNGKeyArray
     ) -> tuple[Point, dict[str, Any]]:
+        if GRADIENT_BLOCK in state.blocks and (sites := gradient_sites(problem.priors())):
+            key, site_key = jax.random.split(key)
+            log_likelihood = problem.log_likelihood_of_sites(state.features(problem))
+            moved = hamiltonian_step(
+                site_key,
+                lambda own: sites.log_prob(own) + log_likelihood(sites.features(own)),
+                state.blocks[GRADIENT_BLOCK],
+            )
+            state = state._replace(blocks=state.blocks | {GRADIENT_BLOCK: moved})
         path_key, block_key = jax.random.split(key)
         (statistics, totals), memory = _draw_paths(problem, state, reference, path_key)
         blocks = _draw_blocks(problem, problem.pinned, state.blocks, statistics, block_key)

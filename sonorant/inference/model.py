@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
+from numpy.typing import DTypeLike
 
 from sonorant.data.batch import Batch, Packing, one_per_row, one_row_per_group, pack
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, identity, standardize
 from sonorant.data.loading import as_dataset
 from sonorant.distributions.prior import AbstractPrior
+from sonorant.distributions.probabilities import check_probabilities, safe_log
 from sonorant.distributions.process import AbstractProcess, Assignment
 from sonorant.inference.parts import Part
 
@@ -52,6 +54,30 @@ class AbstractBlock(eqx.Module):
     def encode(self, parameters: Mapping[str, np.ndarray]) -> Array:
         """The inverse of `describe`. It raises on invalid values."""
 
+    def reordered[T: (np.ndarray, Array)](self, features: T, order: T) -> T:
+        """Features or statistics in which state i is the former state `order[i]`."""
+        for axis, label in enumerate(self.axes):
+            if label in STATE_AXES:
+                features = features.take(order, axis)
+        return features
+
+
+class ProbabilityBlock(AbstractBlock):
+    prior: AbstractPrior
+    axes: tuple[str, ...]
+    name: str
+
+    @property
+    def dims(self) -> dict[str, tuple[str, ...]]:
+        return {self.name: self.axes}
+
+    def describe(self, features: Array) -> dict[str, Array]:
+        return {self.name: jnp.exp(features)}
+
+    def encode(self, parameters: Mapping[str, np.ndarray]) -> Array:
+        check_probabilities(self.name, parameters[self.name])
+        return safe_log(parameters[self.name])
+
 
 class AbstractModel(Part):
     """A generative story: `blocks` of parameters, then a `process` that emits the sequences.
@@ -68,6 +94,9 @@ class AbstractModel(Part):
     grouped: ClassVar[bool] = False
     # False if draws wander over equivalent coordinates, so that their average means nothing.
     identified: ClassVar[bool] = True
+    # Whether data too large for memory can be fitted in parts.
+    streams: ClassVar[bool] = True
+    takes_inputs: ClassVar[bool] = False
 
     @abc.abstractmethod
     def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]: ...
@@ -88,6 +117,16 @@ class AbstractModel(Part):
         if self.grouped:
             return one_row_per_group(data.lengths, data.group_index)
         return pack(data.lengths, rows)
+
+    def batch(
+        self,
+        data: Dataset,
+        encoding: Encoding,
+        packing: Packing,
+        dtype: DTypeLike,
+        labels: Any = None,
+    ) -> Batch:
+        return packing.batch([encoding.apply(frames) for frames in data], dtype, labels)
 
     def owners(self, data: Dataset) -> np.ndarray:
         """A number for each sequence, shared by those that must stay together."""
@@ -116,6 +155,36 @@ class AbstractModel(Part):
     def discrete(self) -> bool:
         """Whether scores are probabilities of symbols, and not densities."""
         return False
+
+    @property
+    def title(self) -> str:
+        return type(self).__name__
+
+    @property
+    def has_continuous_state(self) -> bool:
+        return hasattr(self, "state_dim")
+
+    @property
+    def divisible(self) -> bool:
+        """Whether the likelihood can be taken of some of the sequences, or of more frames."""
+        return True
+
+    @property
+    def exchangeable(self) -> bool:
+        """Whether the states' numbers mean nothing, so that a draw's may be changed."""
+        return True
+
+    @property
+    def generative(self) -> bool:
+        """Whether it can give values that it has not seen."""
+        return True
+
+    def modelled_columns(self, num_features: int) -> tuple[int, ...]:
+        return tuple(range(num_features))
+
+    def derived(self, features: Features) -> dict[str, Array]:
+        """Further parameters, which are functions of the blocks."""
+        return {}
 
     @property
     def may_spike(self) -> bool:
@@ -161,7 +230,7 @@ class AbstractModel(Part):
         model, encoding = self.adapt(data)
         model.check(data, encoding)
         packing = model.pack(data) if model.grouped else one_per_row(data.lengths)
-        batch = packing.batch([encoding.apply(frames) for frames in data], np.float64)
+        batch = model.batch(data, encoding, packing, np.float64)
         symbols, batch = batch.values, batch._replace(values=jnp.asarray(batch.values))
         blocks = model.blocks(encoding)
         features = {name: block.prior.site(name) for name, block in blocks.items()}
@@ -203,7 +272,7 @@ def describe_draws(
     with jax.enable_x64(True):
         for first in range(0, chains * draws, size):
             picks = np.arange(first, first + size).clip(max=chains * draws - 1)
-            block = {name: values[picks] for name, values in flat.items()}
+            block = {name: jnp.asarray(values[picks]) for name, values in flat.items()}
             parts.append(jax.device_get(_describe_block(model, encoding, block)))
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return {
@@ -217,7 +286,7 @@ def _describe_block(
     model: AbstractModel, encoding: Encoding, features: Features
 ) -> dict[str, Array]:
     blocks = model.blocks(encoding)
-    return jax.lax.map(lambda one: describe(blocks, one), features)
+    return jax.lax.map(lambda one: describe(blocks, one) | model.derived(one), features)
 
 
 def outline(model: AbstractModel, encoding: Encoding) -> dict[str, AbstractBlock]:
@@ -228,10 +297,4 @@ def outline(model: AbstractModel, encoding: Encoding) -> dict[str, AbstractBlock
 def reorder_states[T: (np.ndarray, Array)](
     blocks: dict[str, AbstractBlock], arrays: dict[str, T], order: T
 ) -> dict[str, T]:
-    """Features or statistics in which state i is the former state `order[i]`."""
-    arrays = dict(arrays)
-    for name, block in blocks.items():
-        for axis, label in enumerate(block.axes):
-            if label in STATE_AXES:
-                arrays[name] = arrays[name].take(order, axis)
-    return arrays
+    return arrays | {name: block.reordered(arrays[name], order) for name, block in blocks.items()}

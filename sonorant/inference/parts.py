@@ -23,14 +23,15 @@ class Part(eqx.Module):
         built_in = cls.__module__.startswith("sonorant.")
         return cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}"
 
+    def spec(self) -> dict[str, Any]:
+        fields = {
+            field.name: to_spec(getattr(self, field.name)) for field in dataclasses.fields(self)
+        }
+        return {"type": self._type_name(), **fields}
+
 
 def to_spec(value: Any) -> Any:
-    if not isinstance(value, Part):
-        return value
-    fields = {
-        field.name: to_spec(getattr(value, field.name)) for field in dataclasses.fields(value)
-    }
-    return {"type": value._type_name(), **fields}
+    return value.spec() if isinstance(value, Part) else value
 
 
 def from_spec(spec: Any) -> Any:

@@ -1,13 +1,14 @@
 """Filled-in values and forecasts from the posterior predictive distribution."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from sonorant.data.arrays import as_sequences
 from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
 from sonorant.inference.draws import spread
@@ -74,16 +75,32 @@ def fill(fit: "Fit", data: Dataset, level: float, draws: int, seed: int) -> list
 
 
 def forecast(
-    fit: "Fit", data: Dataset, steps: int, level: float, draws: int, seed: int
+    fit: "Fit", data: Dataset, steps: int, inputs: Any, level: float, draws: int, seed: int
 ) -> list[Prediction]:
     check_count("steps", steps)
     future = np.full((steps, data.num_features), np.nan)
+    sequences = tuple(np.vstack([frames, future]) for frames in data)
     longer = replace(
-        data, sequences=tuple(np.vstack([frames, future]) for frames in data), times=None
+        data, sequences=sequences, times=None, inputs=_with_future(data, inputs, steps)
     )
+    fit.model.check(longer, fit.encoding)
     wanted = [np.arange(length + steps) >= length for length in data.lengths]
     whole = _predict(fit, longer, wanted, level, draws, seed)
     return [Prediction(*(part[-steps:] for part in prediction)) for prediction in whole]
+
+
+def _with_future(data: Dataset, inputs: Any, steps: int) -> tuple[np.ndarray, ...] | None:
+    """Each sequence's inputs and then the future ones, of which one array may serve all."""
+    future = () if inputs is None else as_sequences(inputs)
+    if data.inputs is None and not future:
+        return None
+    if len(future) not in (1, len(data)) or {own.shape for own in future} != {
+        (steps, data.num_inputs)
+    }:
+        raise ValueError(f"the forecast needs inputs of shape {(steps, data.num_inputs)}")
+    return tuple(
+        map(np.vstack, zip(data.inputs or (), future * (len(data) // len(future)), strict=True))
+    )
 
 
 @eqx.filter_jit

@@ -1,6 +1,7 @@
 """A model bound to its data, and the statistics on which every driver runs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,8 +13,10 @@ from jaxtyping import Array, Float
 from sonorant.data.batch import Batch
 from sonorant.data.encoding import Encoding
 from sonorant.data.notices import listing
+from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
 from sonorant.distributions.prior import AbstractPrior, Fixed
 from sonorant.distributions.process import Assignment, Decoding, Memory
+from sonorant.inference.gradients import LogLikelihood, gradient_sites
 from sonorant.inference.lanes import heavy_step
 from sonorant.inference.model import AbstractModel, Features, Statistics, describe
 from sonorant.inference.sharding import Layout, to_host
@@ -49,7 +52,10 @@ class Outcome(NamedTuple):
 
 
 class Problem(eqx.Module):
-    """`frozen` and `start` give features by block; the first stay, and the second only begin."""
+    """`frozen` and `start` give features by block; the first stay, and the second only begin.
+
+    `center` is a belief about the gradient sites, in whose units a sampler then moves them.
+    """
 
     model: AbstractModel
     encoding: Encoding
@@ -57,6 +63,7 @@ class Problem(eqx.Module):
     frozen: Features
     start: Features
     layout: Layout = eqx.field(static=True, default=Layout())
+    center: Array | None = None
 
     @property
     def num_frames(self) -> int:
@@ -89,11 +96,28 @@ class Problem(eqx.Module):
     @property
     def pinned(self) -> bool:
         """Whether the user has given the states an identity."""
-        return bool(self.frozen) or self.batch.labels is not None
+        return bool(self.frozen) or self.batch.labels is not None or not self.model.exchangeable
 
     def priors(self) -> dict[str, AbstractPrior]:
         priors = {name: block.prior for name, block in self.model.blocks(self.encoding).items()}
-        return priors | {name: Fixed(value) for name, value in self.frozen.items()}
+        priors |= {name: Fixed(value) for name, value in self.frozen.items()}
+        if self.center is not None and (sites := gradient_sites(priors)):
+            priors[GRADIENT_BLOCK] = sites.centered_on(self.center)
+        return priors
+
+    def centered_on(self, statistics: Statistics) -> "Problem":
+        return replace(self, center=statistics.get(GRADIENT_BLOCK))
+
+    def log_likelihood_of_sites(self, features: Features) -> LogLikelihood:
+        """As a function of the gradient sites' features, with the others as given."""
+
+        def log_likelihood(own: Array) -> Array:
+            with self.layout.announced():
+                return self.model.process(features | {GRADIENT_BLOCK: own}).bound(self.batch, None)[
+                    0
+                ]
+
+        return log_likelihood
 
     @property
     def outline(self) -> "Problem":
@@ -101,16 +125,18 @@ class Problem(eqx.Module):
         return self.with_batch(None)  # type: ignore[arg-type]
 
     def with_batch(self, batch: Batch) -> "Problem":
-        return Problem(self.model, self.encoding, batch, self.frozen, self.start, self.layout)
+        return replace(self, batch=batch)
 
     def of_rows(self, rows: Any) -> "Problem":
         """A few rows, which are not worth sharing among devices."""
         batch = jax.tree.map(lambda array: array[rows], self.batch)
-        return Problem(self.model, self.encoding, batch, self.frozen, self.start)
+        return replace(self, batch=batch, layout=Layout())
 
     def sample(self, rng: np.random.Generator, frames: int | None) -> "Problem":
         """Random rows that hold about `frames`."""
-        count = frames and -(-frames // self.batch.starts.shape[1])
+        count = (
+            -(-frames // self.batch.starts.shape[1]) if frames and self.model.divisible else None
+        )
         rows = np.sort(rng.permutation(self.num_rows)[:count])
         part = self.with_batch(to_host(self.batch)).of_rows(rows)
         return part.with_batch(jax.device_put(part.batch))
@@ -153,11 +179,7 @@ class Problem(eqx.Module):
         }
 
     def prior_mean(self) -> Features:
-        priors = self.priors()
-        shapes = {
-            name: prior.features(jnp.zeros(prior.point_shape)) for name, prior in priors.items()
-        }
-        return self.posterior_mean(jax.tree.map(jnp.zeros_like, shapes))
+        return self.posterior_mean({n: prior.no_statistics() for n, prior in self.priors().items()})
 
 
 @eqx.filter_jit

@@ -170,12 +170,16 @@ class Fit:
         data: Any = None,
         steps: int = 1,
         *,
+        inputs: Any = None,
         level: float = 0.9,
         draws: int = 400,
         seed: int = 0,
     ) -> list[prediction.Prediction]:
-        """The `steps` frames that follow each sequence, with intervals of probability `level`."""
-        return prediction.forecast(self, self.load(data), steps, level, draws, seed)
+        """The `steps` frames that follow each sequence, with intervals of probability `level`.
+
+        A fit with inputs needs those frames' `inputs`.
+        """
+        return prediction.forecast(self, self.load(data), steps, inputs, level, draws, seed)
 
     def simulate(self, count: int = 1, seed: int = 0) -> Float[np.ndarray, "count frames features"]:
         """Posterior predictive copies of the training data, with its sequences end to end."""
@@ -219,7 +223,7 @@ class Fit:
 
     def __repr__(self) -> str:
         return (
-            f"Fit({type(self.model).__name__} by {self.method}, "
+            f"Fit({self.model.title} by {self.method}, "
             f"{'converged' if self.converged else 'NOT converged'}, "
             f"objective {self.objective:.1f}, {self.states_used} of {len(self.occupancy)} states "
             f"used, {len(self.data)} sequences of {self.data.num_frames} frames in all)"
@@ -246,7 +250,7 @@ class Fit:
 
     def pack(self, data: Dataset, packing: Packing | None = None) -> tuple[Packing, Batch]:
         packing = packing or self.model.pack(data)
-        return packing, packing.batch([self.encoding.apply(frames) for frames in data], np.float64)
+        return packing, self.model.batch(data, self.encoding, packing, np.float64)
 
     def feature_draws(self, count: int, seed: int, prior: bool = False) -> dict[str, np.ndarray]:
         """Draws of each block's features, as (chains, draws, ...)."""

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from sonorant.data.progress import begin_stage
 from sonorant.distributions.process import Memory
-from sonorant.inference.ascent import Climb, Position, estimate, estimate_for, mean_field
+from sonorant.inference.ascent import Climb, Position, estimate, estimate_for, mean_field, stepped
 from sonorant.inference.driver import AbstractDriver
 from sonorant.inference.journal import iterate, once
 from sonorant.inference.lanes import heavy_step
@@ -89,9 +89,10 @@ class SVI(AbstractDriver):
         least = 1 if isinstance(problem, Stream) else _LEAST_STEPS_PER_CHECK
         for part, local in parts:
             rows, frames = part.num_rows, part.batch.starts.shape[1]
-            size = min(rows, -(-self.batch_frames // frames))
+            size = min(rows, -(-self.batch_frames // frames)) if part.model.divisible else rows
             steps = max(least, rows // size)
             picks = np.array([rng.choice(rows, size, replace=False) for _ in range(steps)])
+            picks.sort()
             rates = (done + np.arange(steps) + 2.0) ** -self.forgetting
             scale = np.array(problem.num_frames / part.num_frames * rows / size)
             statistics, local = _steps(part, statistics, local, picks, rates, scale)
@@ -125,10 +126,14 @@ def _steps(
     def step(state: tuple, inputs: tuple) -> tuple[tuple, None]:
         (statistics, memory), (rows, rate) = state, inputs
         features, _ = estimate(mean_field, priors, statistics)
-        _, found, local = problem.of_rows(rows).expected_statistics(
+        part = problem.of_rows(rows)
+        _, found, local = part.expected_statistics(
             features, jax.tree.map(lambda array: array[rows], memory)
         )
-        statistics = jax.tree.map(lambda s, f: s + rate * (scale * f - s), statistics, found)
+        target = jax.tree.map(lambda own: scale * own, found) | stepped(
+            part, mean_field, statistics, scale
+        )
+        statistics = jax.tree.map(lambda s, t: s + rate * (t - s), statistics, target)
         return (statistics, jax.tree.map(lambda m, new: m.at[rows].set(new), memory, local)), None
 
     return jax.lax.scan(step, (statistics, memory), (picks, rates))[0]

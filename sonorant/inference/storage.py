@@ -1,13 +1,16 @@
 """Saved fits. The format is described in docs/formats.md."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from sonorant.data.archives import read_dataset, write_dataset
+from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
 from sonorant.data.saved import SavedFormat, grouped, read_arrays, write_json
-from sonorant.inference.model import outline
+from sonorant.inference.model import AbstractModel, outline
 from sonorant.inference.parts import from_spec, to_spec
 from sonorant.inference.problem import Outcome
 from sonorant.inference.result import Fit
@@ -52,13 +55,32 @@ def save_fit(fit: Fit, path: Path, overwrite: bool) -> None:
         "diagnostics": fit.diagnostics,
         "job": fit.job,
     }
+    if description["model"]["type"] == "Program":
+        description["log_likelihood"] = _first_log_likelihood(fit)
     with FIT.writing(path, overwrite, description) as draft:
         write_json(draft / "summary.json", fit.summary())
         np.savez(draft / "posterior.npz", allow_pickle=False, trace=outcome.trace, **arrays)
         description |= write_dataset(draft / "data.npz", fit.data, fit.labels)
 
 
-def read_fit(path: Path) -> Fit:
+def _first_log_likelihood(fit: Fit) -> float:
+    """A function is not saved, so this shows whether the one given on opening is the same."""
+    first = {name: draws[0, 0] for name, draws in fit.outcome.features.items()}
+    return float(sum(scores.sum() for scores in next(fit.log_likelihoods(None, [first]))))
+
+
+def _built(spec: dict[str, Any], data: Dataset) -> AbstractModel:
+    if spec["type"] == "Program":
+        raise ValueError(
+            f"it is of the program {spec['name']}; open it with load_fit(path, model=...)"
+        )
+    return from_spec(spec)
+
+
+def read_fit(
+    path: Path, model_of: Callable[[dict[str, Any], Dataset], AbstractModel] = _built
+) -> Fit:
+    """`model_of` builds the model from its saved description and the training data."""
     with FIT.opening(path) as description:
         if "recordings" in description:
             raise ValueError("it analyses recordings, and has no states or scores")
@@ -74,7 +96,7 @@ def read_fit(path: Path) -> Fit:
             description["diagnostics"],
         )
         fit = Fit(
-            from_spec(description["model"]),
+            model_of(description["model"], data),
             description["method"],
             description["settings"],
             Encoding(**arrays["encoding"]),
@@ -86,6 +108,12 @@ def read_fit(path: Path) -> Fit:
         )
         if "arrays" not in description:
             _check_blocks(fit)
+        saved = description.get("log_likelihood")
+        if saved is not None and not np.isclose(found := _first_log_likelihood(fit), saved, 1e-8):
+            raise ValueError(
+                f"{fit.model.title} is not the program that was fitted: it gives the data a "
+                f"log-likelihood of {found:.8g} where that gave {saved:.8g}"
+            )
         return fit
 
 

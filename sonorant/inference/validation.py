@@ -23,7 +23,7 @@ def summed(data: Dataset, steps: Sequence[np.ndarray]) -> Terms:
     units = len(data.group_names)
     if units >= LEAST_UNITS:
         return np.bincount(data.group_index, [frames.sum() for frames in steps])[:, None]
-    members = (np.flatnonzero(data.group_index == unit) for unit in range(units))
+    members = (np.flatnonzero(data.group_index == unit).tolist() for unit in range(units))
     scores = [np.concatenate([steps[index] for index in own]) for own in members]
     count = min(-(-_STRETCHES // units), max(map(len, scores)))
     return np.array([[part.sum() for part in np.array_split(own, count)] for own in scores])
@@ -79,7 +79,10 @@ class Validation(NamedTuple):
         def past(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
             return [array[:end] for array, end in zip(arrays, self.cuts[fold], strict=True)]
 
-        data = replace(self.data, sequences=tuple(past(self.data.sequences)), times=None)
+        inputs = self.data.inputs and tuple(past(self.data.inputs))
+        data = replace(
+            self.data, sequences=tuple(past(self.data.sequences)), times=None, inputs=inputs
+        )
         return job.subset(data, job.labels and past(job.labels))
 
     def terms(self, fit: Fit, fold: int) -> Terms:

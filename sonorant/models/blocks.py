@@ -9,28 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from sonorant.data.encoding import Encoding
-from sonorant.distributions.prior import AbstractPrior
-from sonorant.distributions.probabilities import check_probabilities, safe_log
 from sonorant.distributions.regression import Regression, regression_features, regression_moments
-from sonorant.inference.model import AbstractBlock
+from sonorant.inference.model import AbstractBlock, ProbabilityBlock
 from sonorant.kernels.numerics import matmul
 
-
-class ProbabilityBlock(AbstractBlock):
-    prior: AbstractPrior
-    axes: tuple[str, ...]
-    name: str
-
-    @property
-    def dims(self) -> dict[str, tuple[str, ...]]:
-        return {self.name: self.axes}
-
-    def describe(self, features: Array) -> dict[str, Array]:
-        return {self.name: jnp.exp(features)}
-
-    def encode(self, parameters: Mapping[str, np.ndarray]) -> Array:
-        check_probabilities(self.name, parameters[self.name])
-        return safe_log(parameters[self.name])
+__all__ = ["Names", "ProbabilityBlock", "RegressionBlock", "Space"]
 
 
 class Space(NamedTuple):

@@ -23,10 +23,10 @@ from sonorant.data.notices import listing, notify
 from sonorant.distributions import Dirichlet, Sticks
 from sonorant.distributions import emissions as densities
 from sonorant.distributions.autoregressive import Autoregression
+from sonorant.inference.guesses import local_mean, motion_landmarks, steady_landmarks
 from sonorant.inference.model import AbstractBlock, Features
 from sonorant.inference.parts import Part, check_count, check_positive
 from sonorant.models.blocks import Names, ProbabilityBlock, RegressionBlock, Space
-from sonorant.models.guesses import local_mean, motion_landmarks, steady_landmarks
 
 MAX_SYMBOLS = 100_000
 _DEFAULT_CODEBOOK = 64
@@ -197,6 +197,7 @@ class Categorical(AbstractEmission):
                     )
 
     def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+        axes: tuple[str, ...]
         if encoding.symbols is None or len(encoding.symbols) == 1:
             axes, possible = ("symbol",), jnp.ones(self.num_symbols)
         else:
@@ -212,7 +213,7 @@ class Categorical(AbstractEmission):
         """A random vector for each symbol, averaged over a window of random width."""
         codes = np.nan_to_num(batch.values).astype(int)
         vectors = rng.normal(size=(codes.shape[-1], self.num_symbols or 1, 24))
-        frames = sum(own[codes[..., column]] for column, own in enumerate(vectors))
+        frames: Any = sum(own[codes[..., column]] for column, own in enumerate(vectors))
         return local_mean(frames, int(rng.choice([1, 3, 7])))
 
 

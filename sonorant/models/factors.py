@@ -21,12 +21,12 @@ from sonorant.distributions.factor_mixture import FactorMixture
 from sonorant.distributions.isotropic_regression import IsotropicRegression
 from sonorant.distributions.process import Assignment
 from sonorant.distributions.readout import DiagonalReadout
+from sonorant.inference.guesses import agreeing_with
 from sonorant.inference.model import AbstractBlock, AbstractModel, Draws, Features, Statistics
 from sonorant.inference.parts import check_count
 from sonorant.models import lds
 from sonorant.models.blocks import ProbabilityBlock
 from sonorant.models.chain import MAX_STATES
-from sonorant.models.guesses import agreeing_with
 
 
 class ProbabilisticPCA(AbstractModel):

@@ -19,10 +19,10 @@ from sonorant.distributions.linear import LinearProcess
 from sonorant.distributions.process import Assignment
 from sonorant.distributions.readout import DiagonalReadout, FullReadout
 from sonorant.distributions.regression import regression_features
+from sonorant.inference.guesses import guess_latent
 from sonorant.inference.model import AbstractBlock, AbstractModel, Draws, Features
 from sonorant.inference.parts import check_count
 from sonorant.models.blocks import Names, RegressionBlock, Space
-from sonorant.models.guesses import guess_latent
 
 MAX_STATE_DIM = 512
 # The most noise that the priors expect, in units of the data's variance.

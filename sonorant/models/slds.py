@@ -19,6 +19,7 @@ from sonorant.data.batch import Batch
 from sonorant.data.encoding import Encoding, identity
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.distributions.switching import SwitchingProcess
+from sonorant.inference.guesses import guess_latent, motion_landmarks
 from sonorant.inference.model import AbstractBlock, Draws, Features
 from sonorant.inference.optimizers import VI
 from sonorant.inference.parts import check_count
@@ -26,7 +27,6 @@ from sonorant.inference.problem import Problem, decode
 from sonorant.models import lds
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
 from sonorant.models.emissions import Autoregressive
-from sonorant.models.guesses import guess_latent, motion_landmarks
 from sonorant.models.hmm import GaussianHMM
 from sonorant.models.transitions import AbstractTransitions, as_transitions
 

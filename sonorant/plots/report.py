@@ -66,32 +66,41 @@ def _draw(caption: str, plot: Callable[..., None], *arguments: Any, wide: bool =
     return _Picture(caption, base64.b64encode(buffer.getvalue()).decode(), wide)
 
 
+def _has_transitions(fit: Fit) -> bool:
+    return np.shape(fit.parameters.get("transition", ())) == fit.occupancy.shape * 2
+
+
 def _pictures(fit: Fit) -> Iterator[_Picture]:
-    if "transition" in fit.parameters:
+    if len(fit.occupancy) > 1:
         yield _draw("The states of the first sequence.", states.segmentation, fit, wide=True)
-    if "emission_bias" in fit.parameters:
+    if fit.model.has_continuous_state:
         yield _draw("The continuous state, with 90% bands.", states.trajectories, fit, wide=True)
-    if "transition" in fit.parameters:
+    if _has_transitions(fit):
         yield _draw("How often each move is made, by area.", transition_diagram, fit)
         yield _draw(
             "Moves that make up over a tenth of a state's departures.", transition_graph, fit
         )
-    count = int(np.clip(_SIMULATED_VALUES // (fit.data.num_frames * fit.data.num_features), 5, 60))
-    replicas = fit.simulate(count)
-    caption = f"The first feature's {{}}, and the 90% band of {count} simulated data sets."
-    yield _draw(caption.format("distribution"), checks.distribution_check, fit, replicas)
-    yield _draw(caption.format("autocorrelation"), checks.autocorrelation_check, fit, replicas)
+    if fit.model.generative:
+        yield from _predictive_checks(fit)
     yield _draw("The objective during the fit.", checks.objective_trace, fit)
-    if fit.method in ("gibbs", "nuts", "guide") and "transition" in fit.parameters:
+    if fit.method in ("gibbs", "nuts", "guide") and len(fit.occupancy) > 1:
         yield _draw("The posterior of the number of states in use.", checks.states_used, fit)
+
+
+def _predictive_checks(fit: Fit) -> Iterator[_Picture]:
+    count = int(np.clip(_SIMULATED_VALUES // (fit.data.num_frames * fit.data.num_features), 5, 60))
+    caption = f"The first feature's {{}}, and the 90% band of {count} simulated data sets."
+    checked = fit, fit.simulate(count), fit.model.modelled_columns(fit.data.num_features)[0]
+    yield _draw(caption.format("distribution"), checks.distribution_check, *checked)
+    yield _draw(caption.format("autocorrelation"), checks.autocorrelation_check, *checked)
 
 
 def _state_rows(fit: Fit) -> list[tuple[int, float, float, float]]:
     """Each state in use: its share of the frames, chance of staying, and mean visit in frames."""
-    if "transition" not in fit.parameters:
+    if not _has_transitions(fit):
         return []
     stay, shares = fit.parameters["transition"].diagonal(), fit.occupancy / fit.occupancy.sum()
-    if "durations" in fit.parameters:
+    if "durations" in fit.outcome.features:
         # The last entry is the chance of lasting another full span and drawing again.
         chances = fit.parameters["durations"]
         span = chances.shape[1] - 1

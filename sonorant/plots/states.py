@@ -1,5 +1,7 @@
 """A sequence with its states."""
 
+from collections.abc import Callable
+
 import numpy as np
 from jaxtyping import Float, Int
 from matplotlib import colormaps
@@ -31,10 +33,18 @@ def states_over_signal(
     axes.set(xlabel="frame", xlim=(-0.5, len(frames) - 0.5))
 
 
+def _of_one[T](
+    fit: Fit, query: Callable[[Dataset], list[T]], data: Dataset | None, index: int
+) -> tuple[Dataset, T]:
+    """One sequence, and the query's answer for it."""
+    data = fit.load(data)
+    return data[[index]], query(data[[index]])[0] if fit.model.divisible else query(data)[index]
+
+
 def segmentation(axes: Axes, fit: Fit, data: Dataset | None = None, index: int = 0) -> None:
     """The start of one sequence: its states over the signal, or above the mel spectrogram."""
-    one = fit.load(data)[[index]]
-    frames, states = one[0][:_MOST_FRAMES], fit.states(one)[0][:_MOST_FRAMES]
+    one, states = _of_one(fit, fit.states, data, index)
+    frames, states = one[0][:_MOST_FRAMES], states[:_MOST_FRAMES]
     audio = one.settings.audio
     axes.set_title(one.names[0], parse_math=False)
     if audio and one.columns == audio.columns:
@@ -69,8 +79,8 @@ def segmentation(axes: Axes, fit: Fit, data: Dataset | None = None, index: int =
 
 def trajectories(axes: Axes, fit: Fit, data: Dataset | None = None, index: int = 0) -> None:
     """The first dimensions of a continuous state, with 90% bands."""
-    one = fit.load(data)[[index]]
-    means, covariances = (part[: _MOST_FRAMES // 5] for part in fit.trajectories(one)[0])
+    one, trajectory = _of_one(fit, fit.trajectories, data, index)
+    means, covariances = (part[: _MOST_FRAMES // 5] for part in trajectory)
     for dimension in range(min(4, means.shape[1])):
         mean, reach = (
             means[:, dimension],

@@ -17,19 +17,22 @@ def _centered(manifest: Manifest, by: str | None) -> list[np.ndarray]:
     frames = [np.array(utterance.frames) for utterance in manifest]
     static = len(replace(manifest.features, deltas=0).columns)
     if by == "utterance":
-        for utterance, values in zip(manifest, frames, strict=True):
-            values[:, :static] -= _prominent(utterance, values)[:, :static].mean(0)
+        # A few words are a biased sample of sounds, and the edges of their pauses steady the mean.
+        for values in frames:
+            values[:, :static] -= values[:, :static].mean(0)
     return frames
 
 
 def _prominent(utterance: Utterance, frames: np.ndarray) -> np.ndarray:
-    """Moments are those of the speech alone, so that no pause can move them."""
+    """A speaker's moments are of the speech alone, since single words may be cut close or not."""
     return frames if utterance.prominent is None else frames[utterance.prominent]
 
 
 def find_encoding(manifest: Manifest, by: str | None) -> Encoding:
-    speech = map(_prominent, manifest, _centered(manifest, by))
-    return standardize(Dataset(tuple(speech), tuple(u.name for u in manifest)))
+    frames = _centered(manifest, by)
+    if by == "speaker":
+        frames = list(map(_prominent, manifest, frames))
+    return standardize(Dataset(tuple(frames), tuple(u.name for u in manifest)))
 
 
 def normalized(manifest: Manifest, by: str | None, encoding: Encoding) -> list[np.ndarray]:

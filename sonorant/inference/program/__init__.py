@@ -1,0 +1,1 @@
+"""A plain NumPyro function as a model."""
