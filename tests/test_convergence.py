@@ -56,6 +56,7 @@ def test_modes_of_equal_mass_are_found_and_reported():
     assert not fit.converged and fit.diagnostics["r_hat"] > 1.5
 
 
+@pytest.mark.extended
 def test_a_start_at_a_worse_optimum_is_passed_over():
     # k-means often splits a common level here, and joins two rare ones.
     levels = np.repeat([0, 6, 12, 18, 24, 30, 36, 42], [100, 100, 100, 12, 12, 12, 12, 12])
@@ -64,6 +65,7 @@ def test_a_start_at_a_worse_optimum_is_passed_over():
     assert fit.converged and fit.states_used == 8
 
 
+@pytest.mark.extended
 def test_nuts_records_its_depth_limit():
     with pytest.warns(SonorantWarning) as notices:
         fit = sonorant.fit(

@@ -94,6 +94,7 @@ def test_nuts_runs_on_a_users_program_with_structural_zeros():
     )
 
 
+@pytest.mark.extended
 def test_a_model_runs_under_numpyro_alone():
     model, data, key = (
         GaussianHMM(1, "diagonal"),

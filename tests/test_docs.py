@@ -25,7 +25,13 @@ def examples(page, mark="python"):
 
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, marks=[] if page.stem == "README" else pytest.mark.extended)
+        for page in PAGES
+        if examples(page)
+    ],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

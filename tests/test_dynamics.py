@@ -97,6 +97,7 @@ def particle_filter(frames, rng, count=200_000):
     return total
 
 
+@pytest.mark.extended
 def test_gpb2_agrees_with_enumeration_and_a_particle_filter():
     rng = np.random.default_rng(0)
     frames = np.sin(np.arange(60) / 5) + 0.5 * rng.normal(size=60)

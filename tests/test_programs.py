@@ -1,6 +1,7 @@
 """A user's NumPyro function under every driver, against likelihoods written in NumPy."""
 
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -524,3 +525,18 @@ def test_forbidden_moves_leave_gradients_finite():
     found = sonorant.fit(change_point, frames[:, None], "em").parameters
     assert found["stay"] == pytest.approx(30 / 32, abs=1e-3)
     np.testing.assert_allclose(found["levels"], [frames[:30].mean(), frames[30:].mean()], atol=0.01)
+
+
+@pytest.mark.parametrize("method", ["em", pytest.param("guide", marks=pytest.mark.extended)])
+def test_programs_that_are_traced_side_by_side_keep_their_own_sites(method):
+    def slow(center):
+        def program(data):
+            transition = steps()
+            time.sleep(0.02)  # Lets another thread in.
+            observe(data, transition, dist.Normal(sample("levels", dist.Normal(center, 0.01), 2)))
+
+        return program
+
+    fits = sonorant.fit_many([slow(-1.0), slow(1.0)], [FEW], method, restarts=1)
+    levels = [fit.parameters["levels"] for fit in fits]
+    np.testing.assert_allclose(levels, [[-1, -1], [1, 1]], atol=0.02)

@@ -144,7 +144,7 @@ LITTLE = 384 * 16 * 128 / 1e9
 def test_a_streamed_fit_finds_the_posterior_of_all_the_data(method):
     data = two_levels(1, 160)
     whole = sonorant.fit(HMM, data, tolerance=1e-9, restarts=1)
-    settings = {"vi": {"tolerance": 1e-9}, "svi": {}, "gibbs": SHORT}[method]
+    settings = {"vi": {"tolerance": 1e-9}, "svi": {}, "gibbs": SHORT | {"draws": None}}[method]
     streamed = sonorant.fit(HMM, data, method, memory=LITTLE, **settings)
     assert streamed.converged
     assert streamed.occupancy.sum() == pytest.approx(160 * 48)

@@ -167,6 +167,7 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same(folder, finished, sta
     )
 
 
+@pytest.mark.extended
 def test_a_killed_command_resumes(folder, start):
     settings = {"chains": 2, "draws": 2000, "restarts": 1}
     flags = [word for name, value in settings.items() for word in (f"--{name}", value)]

@@ -87,6 +87,7 @@ def test_groups_are_the_unit_of_the_likelihood(model):
     assert_allclose(pointwise.sel(group="a").item(), scores[0] + scores[2])
 
 
+@pytest.mark.extended
 def test_labels_are_aligned_although_the_sampler_swaps_them():
     fit = sonorant.fit(StickBreakingHMM(6, "diagonal"), FRAMES[:100], "gibbs")
     used = fit.occupancy > 10

@@ -12,7 +12,7 @@ from sonorant.data.progress import begin_stage
 from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
 from sonorant.inference.driver import AbstractDriver, new_key
 from sonorant.inference.journal import iterate
-from sonorant.inference.lanes import heavy_step
+from sonorant.inference.lanes import HANDLER_STACK, heavy_step
 from sonorant.inference.optimizers import VI
 from sonorant.inference.parts import check_count, check_positive
 from sonorant.inference.problem import NonFiniteError, Outcome, Problem
@@ -62,7 +62,8 @@ class Guide(AbstractDriver):
         trainer = numpyro.infer.SVI(
             problem.program, guide, optax.adam(rate, b2=0.99), numpyro.infer.Trace_ELBO()
         )
-        return trainer, trainer.init(key)
+        with HANDLER_STACK:
+            return trainer, trainer.init(key)
 
     def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
         warm = VI(tolerance=1e-4, restarts=self.restarts).solve(problem, rng, bar)[0].position
@@ -113,7 +114,8 @@ def _train(
     guide: Guide, problem: Problem, point: Point, state: Any, rate: Array | np.ndarray
 ) -> tuple[Any, Array]:
     trainer, _ = guide.start(problem, point, rate, state.rng_key)
-    return jax.lax.scan(lambda state, _: trainer.update(state), state, length=_WINDOW)
+    with HANDLER_STACK:
+        return jax.lax.scan(lambda state, _: trainer.update(state), state, length=_WINDOW)
 
 
 @eqx.filter_jit
@@ -124,7 +126,8 @@ def _sample(
 
     def draw(key: PRNGKeyArray) -> dict[str, Any]:
         site_key, path_key = jax.random.split(key)
-        sites = trainer.guide.sample_posterior(site_key, trainer.get_params(state))
+        with HANDLER_STACK:
+            sites = trainer.guide.sample_posterior(site_key, trainer.get_params(state))
         return observe(problem, point.with_sites(sites), reference, path_key)[1]
 
     return jax.lax.map(draw, jax.random.split(key, guide.draws))

@@ -92,6 +92,8 @@ def _stack(leaves: Sequence[Any]) -> Any:
 
 CAPACITY: ContextVar[Capacity] = ContextVar("capacity", default=Capacity())  # noqa: B039
 _LANES: ContextVar[_Lanes | None] = ContextVar("lanes", default=None)
+# NumPyro has one stack of handlers for all threads, so hold this while tracing any program.
+HANDLER_STACK = threading.RLock()
 
 
 def heavy_step[T](function: Callable[..., T]) -> Callable[..., T]:

@@ -23,7 +23,7 @@ from sonorant.inference.draws import Point, align, check_finite, observe, starti
 from sonorant.inference.driver import AbstractDriver, keys_like, new_key
 from sonorant.inference.gradients import gradient_sites, hamiltonian_step
 from sonorant.inference.journal import iterate, once
-from sonorant.inference.lanes import heavy_step, independently
+from sonorant.inference.lanes import HANDLER_STACK, heavy_step, independently
 from sonorant.inference.model import Statistics, reorder_states
 from sonorant.inference.parts import check_count
 from sonorant.inference.problem import Outcome, Problem
@@ -324,8 +324,13 @@ class NUTS(AbstractSampler):
 
         if not point.sites():
             raise ValueError("every parameter is frozen, so there is nothing to sample")
+
+        def potential(sites: dict[str, Array]) -> Array:
+            with HANDLER_STACK:
+                return potential_energy(problem.program, (), {}, sites)
+
         kernel = numpyro.infer.NUTS(
-            potential_fn=lambda sites: potential_energy(problem.program, (), {}, sites),
+            potential_fn=potential,
             step_size=0.05,
             target_accept_prob=self.target_accept_prob,
             max_tree_depth=self.max_tree_depth,

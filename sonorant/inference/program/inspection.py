@@ -304,7 +304,7 @@ def _columns_of(
 def _check_causal(
     function: Callable,
     training: ProgramData,
-    values: dict[str, np.ndarray],
+    values: dict[str, Any],
     columns: tuple[int, ...],
 ) -> None:
     """A chain may read earlier frames. If it read the ones that it scores, it would be no density.

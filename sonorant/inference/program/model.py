@@ -218,7 +218,7 @@ class Program(AbstractModel):
         chain = trace.chain
         steady = isinstance(chain, HiddenMarkov) and chain.chain.log_transition.ndim == 2
         if steady and "transition" not in named | trace.latent:
-            named["transition"] = jnp.exp(chain.chain.log_transition)  # type: ignore[union-attr]
+            named["transition"] = jnp.exp(chain.chain.log_transition)
         return {n: v for n, v in named.items() if v.size <= _MOST_DETERMINISTIC_VALUES}
 
     def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:

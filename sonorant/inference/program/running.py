@@ -11,6 +11,7 @@ from numpyro import handlers
 
 from sonorant.data.batch import Batch
 from sonorant.distributions import HiddenMarkov, LinearStateSpace
+from sonorant.inference.lanes import HANDLER_STACK
 
 type Chain = HiddenMarkov | LinearStateSpace
 # A site as NumPyro's handlers see it.
@@ -96,7 +97,7 @@ def run(
         return value_of(site) if callable(value_of) else value_of[site["name"]]
 
     # A sampler that calls this has handlers of its own, which must not see these sites.
-    with handlers.block():
+    with HANDLER_STACK, handlers.block():
         sites = handlers.trace(handlers.substitute(function, None, substitute)).get_trace(data)
     samples = {name: site for name, site in sites.items() if site["type"] == "sample"}
     latent = {name: site for name, site in samples.items() if not site["is_observed"]}
