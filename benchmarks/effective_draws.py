@@ -64,9 +64,9 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     samplers = {
         "plain NumPyro, 2 x 150 draws": plain_draws,
-        "gibbs, 4 x 250 (the default)": lambda: our_draws("gibbs"),
+        "gibbs, 4 x 250": lambda: our_draws("gibbs", draws=250),
         "gibbs, 4 x 1000": lambda: our_draws("gibbs", draws=1000),
-        "nuts, 4 x 250 (the default)": lambda: our_draws("nuts"),
+        "nuts, 4 x 250": lambda: our_draws("nuts", draws=250),
     }
     header("sampler", "largest R-hat", "effective draws", "seconds", "per second")
     for name, sample in samplers.items():
