@@ -67,6 +67,7 @@ def test_constant_and_duplicated_features(precision, column, message):
 
 
 @both_precisions
+@pytest.mark.extended
 def test_more_states_than_the_data_supports(precision):
     outlier = np.vstack([FRAMES[:-1], [40, 40]])
     for data, states in ((FRAMES[19:31], 20), (outlier, 4)):
@@ -82,6 +83,7 @@ def test_restarts_find_the_best_optimum(precision):
     assert_allclose(scores, BEST, atol=0.1)
 
 
+@pytest.mark.extended
 def test_states_far_narrower_than_the_data_are_resolved():
     labels = np.arange(120_000) // 100 % 3
     frames = np.array([0, 1e4, 1e4 + 1])[labels] + 0.05 * np.random.default_rng(0).normal(

@@ -408,7 +408,8 @@ def exact_variances(volumes):
     return grid @ softmax(logs + np.log(grid).sum(0))
 
 
-@pytest.mark.parametrize("method", methods("em"))
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.extended
 def test_the_nile_has_its_known_variances(method, corpora):
     fit = sonorant.fit(local_level, corpora / "series/nile.csv", method)
     drift, noise = fit.parameters["drift"], fit.parameters["noise"]

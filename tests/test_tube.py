@@ -155,6 +155,7 @@ def test_resynthesis_moves_the_pitch_and_keeps_formants_and_level():
     assert samples.std() == pytest.approx(0.1, rel=0.2)
 
 
+@pytest.mark.extended
 def test_a_draw_from_the_prior_is_heard_as_drawn():
     samples, rate, sites = AcousticTube().sample(3.0, seed=1)
     (heard,) = analyze(samples, rate)
