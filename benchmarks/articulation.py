@@ -19,9 +19,9 @@ from common import corpus, header, row, whole_process
 from scipy.ndimage import gaussian_filter1d
 
 import sonorant
-from sonorant.data.audio import read_audio
 from sonorant.data.features import AudioFeatures
-from sonorant.data.writing import write_csv
+from sonorant.data.formats.audio import read_audio
+from sonorant.data.formats.writers import write_csv
 from sonorant.models import Lattice
 from sonorant.speech import articulation
 from sonorant.speech.articulation import Accuracy, read_articulation

@@ -11,8 +11,8 @@ import numpy as np
 import soundfile
 from common import corpus, header, row, whole_process
 
-from sonorant.data.audio import read_audio
-from sonorant.data.writing import write_csv
+from sonorant.data.formats.audio import read_audio
+from sonorant.data.formats.writers import write_csv
 
 # Each may use what those before it wrote.
 COMMANDS = """

@@ -1,4 +1,4 @@
-"""Learn the weights in sonorant/models/melody/default.npz, and overwrite that file.
+"""Learn the weights in sonorant/speech/separation/melody/default.npz, and overwrite that file.
 
 The only material is synthetic singers and bands, so no corpus is needed.
 """
@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sonorant.models.melody import network, tracker
 from sonorant.speech.separation import training
+from sonorant.speech.separation.melody import network, tracker
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

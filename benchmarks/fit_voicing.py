@@ -16,11 +16,11 @@ from common import corpus
 from scipy.signal import butter, fftconvolve, sosfilt
 from speech import HIGHEST, LOWEST, RATE
 
-from sonorant.data import voices
 from sonorant.data.recording import as_recordings
 from sonorant.kernels import hmm_posterior
 from sonorant.models.tube import comb, tracking
-from sonorant.models.tube.tape import Tape, in_blocks, take
+from sonorant.models.tube.timeline import Timeline, in_blocks, take
+from sonorant.speech import synthetic_voices as voices
 
 GRID = comb.pitch_grid(LOWEST, HIGHEST).astype(np.float32)
 ROW = 64
@@ -124,10 +124,12 @@ def descend(loss, weights, draw, steps, rate, decay=0.0):
     return weights
 
 
-def fit_pitch(rng, tape, f0):
+def fit_pitch(rng, timeline, f0):
     chosen = rng.choice(np.flatnonzero((f0 > LOWEST) & (f0 < HIGHEST)), 20000, replace=False)
     windows, evidence = comb.combs(LOWEST, HIGHEST), jax.jit(comb.evidence)
-    kinds = in_blocks(lambda i: evidence(tape.signal.windows(chosen[i], 448), windows), 20000, 128)
+    kinds = in_blocks(
+        lambda i: evidence(timeline.signal.windows(chosen[i], 448), windows), 20000, 128
+    )
     near = abs(np.log(GRID[None] / f0[chosen, None])) < 0.025
 
     def pitch_loss(weights, kinds, near):
@@ -193,13 +195,13 @@ def fit_chain(rng, weights, frames, voiced, f0):
 def main():
     rng = np.random.default_rng(0)
     material = list(examples(rng))
-    tape = Tape(as_recordings([samples for samples, *_ in material], RATE), comb.RATE)
-    voiced, f0 = np.zeros((2, tape.num_frames), np.float32)
-    for span, (_, *labels) in zip(tape.spans, material, strict=True):
+    timeline = Timeline(as_recordings([samples for samples, *_ in material], RATE), comb.RATE)
+    voiced, f0 = np.zeros((2, timeline.num_frames), np.float32)
+    for span, (_, *labels) in zip(timeline.spans, material, strict=True):
         voiced[span], f0[span] = labels
-    print(f"{tape.num_frames} frames", flush=True)
-    weights = fit_pitch(rng, tape, f0)
-    scores, cues, audible = tracking.measure(tape, LOWEST, HIGHEST, weights)
+    print(f"{timeline.num_frames} frames", flush=True)
+    weights = fit_pitch(rng, timeline, f0)
+    scores, cues, audible = tracking.measure(timeline, LOWEST, HIGHEST, weights)
     extend = jax.jit(tracking.with_continuity)
     cues = in_blocks(lambda i: extend(scores[i], cues[i], audible[i]), len(cues), 1024, 4)
     weights |= fit_voicing(rng, cues, voiced, audible)

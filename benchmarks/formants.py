@@ -10,8 +10,8 @@ from scipy.linalg import solve_toeplitz
 from scipy.signal import freqz, resample_poly
 from speech import RATE
 
-from sonorant.data import voices
 from sonorant.models.tube import spectrum
+from sonorant.speech import synthetic_voices as voices
 from sonorant.speech.analysis import analyze
 
 FORMANTS = ("f1", "f2", "f3")

@@ -13,9 +13,6 @@ import soundfile
 import soxr
 from common import cold_and_warm, corpus, header, row
 
-from sonorant.data import music
-from sonorant.data.melodies import midi
-from sonorant.data.voices import RATE
 from sonorant.speech.separation import (
     Melody,
     Song,
@@ -25,6 +22,9 @@ from sonorant.speech.separation import (
     track_melody,
     train_separation,
 )
+from sonorant.speech.separation import synthetic_music as music
+from sonorant.speech.separation.melodies import midi
+from sonorant.speech.synthetic_voices import RATE
 
 TRAINING = ("abjones", "annar", "bug", "geniusturtle", "Kenshin", "stool", "yifen")
 TEST = ("Ani", "bobon", "fdps", "jmzen", "leon", "titon")

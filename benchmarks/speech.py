@@ -7,7 +7,7 @@ import numpy as np
 import platformdirs
 from common import corpus
 
-from sonorant.data.audio import read_audio
+from sonorant.data.formats.audio import read_audio
 
 RATE, LOWEST, HIGHEST = 16000, 55.0, 500.0
 remembered = joblib.Memory(platformdirs.user_cache_path("sonorant") / "peers", verbose=0).cache

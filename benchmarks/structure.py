@@ -12,8 +12,8 @@ from common import corpus, header, row
 from matplotlib.figure import Figure
 
 from sonorant.data import AudioFeatures
-from sonorant.data.audio import read_audio
 from sonorant.data.corpora import load_fsdd
+from sonorant.data.formats.audio import read_audio
 from sonorant.data.labels import Label
 from sonorant.plots import structure as plots
 from sonorant.speech import structure

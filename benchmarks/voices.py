@@ -11,10 +11,10 @@ from common import header, row
 from pitch import calibration
 from scipy.optimize import minimize
 
-from sonorant.data import voices
 from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.tube import harmonics
 from sonorant.models.tube.model import AcousticTube
+from sonorant.speech import synthetic_voices as voices
 from sonorant.speech.analysis import analyze
 
 

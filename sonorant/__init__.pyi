@@ -5,9 +5,10 @@ from . import kernels as kernels
 from . import models as models
 from . import plots as plots
 from . import speech as speech
-from .data import Dataset, SonorantWarning, load
+from .data import Dataset, load
 from .inference import Fit, compare, fit, fit_many
 from .models.opening import load_fit
+from .runtime.notices import SonorantWarning
 from .sweeps import sweep
 
 __all__ = [

@@ -14,14 +14,14 @@ from scipy.ndimage import gaussian_filter1d
 from typer.testing import CliRunner
 
 from sonorant.cli import app
-from sonorant.data.articulation import resample
-from sonorant.data.writing import write_series
+from sonorant.data.formats.writers import write_series
 from sonorant.kernels import warp_template
 from sonorant.models.factor_density import Filled
 from sonorant.speech import articulation
 from sonorant.speech.articulation import Accuracy, Track, read_articulation
 from sonorant.speech.articulation.corpus import recordings_of
 from sonorant.speech.articulation.smoothing import smooth
+from sonorant.speech.articulation.tracks import resample
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compile"),

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import sonorant
 from sonorant.data import AudioFeatures
-from sonorant.data.audio import read_audio
+from sonorant.data.formats.audio import read_audio
 from sonorant.data.recording import as_recording
 from sonorant.data.utterances import Manifest, Utterance
 

@@ -18,7 +18,7 @@ from sonorant.data.batch import Packing, one_per_row
 from sonorant.distributions.prior import site_name
 from sonorant.inference import Gibbs
 from sonorant.inference.draws import Point
-from sonorant.inference.driver import keys_like
+from sonorant.inference.drivers.driver import keys_like
 from sonorant.inference.problem import Problem, log_predictive
 from sonorant.kernels.numerics import weighted
 from sonorant.models import (

@@ -9,14 +9,14 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import sonorant
 from sonorant import SonorantWarning
 from sonorant.data import AudioFeatures
-from sonorant.data.articulation import read_articulation
 from sonorant.data.batch import pack
 from sonorant.data.encoding import standardize
 from sonorant.data.features import differences
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.loading import conforming
-from sonorant.data.manifests import read_manifest
-from sonorant.data.melodies import read_melody
-from sonorant.data.threads import in_threads
+from sonorant.runtime.threads import in_threads
+from sonorant.speech.articulation.tracks import read_articulation
+from sonorant.speech.separation.melodies import read_melody
 
 VALUES = np.array([[1.5, -2], [0.25, np.nan], [3, 4e-3]])
 CLEAN = "x,y\n1.5,-2\n0.25,\n3,4e-3\n"
@@ -243,7 +243,7 @@ def test_every_reader_knows_the_same_clocks(tmp_path, clock, step):
 
 
 def test_threads_keep_the_order_stop_at_an_error_and_restore_blas(monkeypatch):
-    monkeypatch.setattr("sonorant.data.threads.cores", lambda: 2)
+    monkeypatch.setattr("sonorant.runtime.threads.cores", lambda: 2)
     begun = []
 
     def work(item):

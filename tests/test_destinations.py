@@ -17,9 +17,9 @@ from tones import run
 
 import sonorant
 from sonorant.data import cache
-from sonorant.data.eviction import evict
-from sonorant.data.melodies import Melody, read_melody, write_melody
 from sonorant.plots import write_report
+from sonorant.runtime.eviction import evict
+from sonorant.speech.separation.melodies import Melody, read_melody, write_melody
 
 SAVED = Path(__file__).parent / "saved_fits"
 FIT = "fit hmm data --states 3 --method em --restarts 1"

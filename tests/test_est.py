@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from sonorant.data.est import is_est_track, read_est_track
+from sonorant.data.formats.est import is_est_track, read_est_track
 
 ROWS = np.array([[0.0, 1, 1.5, -2, 3], [0.25, 0, 9, 9, 9], [0.5, 1, 4, 5, 6.25]])
 

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sonorant
-from sonorant.data import delimited
-from sonorant.data.audio import AUDIO_SUFFIXES
+from sonorant.data.formats.audio import AUDIO_SUFFIXES
+from sonorant.data.formats.tables import delimited
 
 FRAMES = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
 pytestmark = pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")

@@ -8,7 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 from oracles import forward_backward
 
-from sonorant.kernels import forms, hmm_fused, hmm_posterior, strategy, tridiagonal
+from sonorant.kernels import forms, hmm_posterior, strategy
+from sonorant.kernels.hmm import fused as hmm_fused
+from sonorant.kernels.kalman import tridiagonal
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -8,8 +8,8 @@ from praatio import textgrid
 from scipy.linalg import solve_toeplitz
 
 from sonorant.data import AudioFeatures
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.labels import read_labels, read_tiers
-from sonorant.data.manifests import read_manifest
 
 EXPECTED = [(0.0, 0.25, "sil"), (0.25, 0.5, "é")]
 SHORT = (

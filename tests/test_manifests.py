@@ -12,8 +12,8 @@ import soundfile
 from sonorant import SonorantWarning
 from sonorant.data import corpora as loaders
 from sonorant.data.features import AudioFeatures
-from sonorant.data.lexicons import read_lexicon
-from sonorant.data.manifests import read_manifest
+from sonorant.data.formats.lexicons import read_lexicon
+from sonorant.data.formats.manifests import read_manifest
 
 
 def write(folder, files):

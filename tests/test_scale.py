@@ -13,10 +13,9 @@ import pytest
 import sonorant
 from sonorant.data import scratch
 from sonorant.data.synthetic import FIVE_STATES
-from sonorant.inference import ascent, checkpoint, lanes
+from sonorant.inference.drivers import ascent
 from sonorant.inference.fitting import make_job
 from sonorant.inference.jobs import sharing_programs
-from sonorant.inference.journal import setting
 from sonorant.inference.stream import divide
 from sonorant.models import (
     DirichletTransitions,
@@ -25,6 +24,9 @@ from sonorant.models import (
     StickyHDPHMM,
     SupervectorHMM,
 )
+from sonorant.runtime import checkpoint
+from sonorant.runtime import parallel as lanes
+from sonorant.runtime.resumable import setting
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compile"),

@@ -13,7 +13,7 @@ from sonorant.data import AudioFeatures
 from sonorant.data.labels import read_labels
 from sonorant.kernels import LinearGaussian
 from sonorant.speech.recognition import load_recognizer, train
-from sonorant.speech.recognition.ldm.search import Search, SegmentAcoustics
+from sonorant.speech.recognition.ldm.search import SegmentAcoustics, SegmentSearch
 from sonorant.speech.recognition.ldm.segments import divided, log_durations
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -63,7 +63,7 @@ def test_every_segments_score_is_that_of_the_dense_gaussian(passes):
     acoustics = SegmentAcoustics(LinearGaussian(*parts), np.array([1, 3]), rng.normal(size=(2, 5)))
     # The second utterance lies across the boundary between two chunks.
     frames = [rng.normal(size=(n, 3)).astype(np.float32) for n in (252, 8)]
-    table = Search(acoustics, passes, 1.0).tables(frames)[1]
+    table = SegmentSearch(acoustics, passes, 1.0).tables(frames)[1]
     for end, last in zip(*np.nonzero(np.tri(8, 5)), strict=True):
         offsets, own = np.arange(last + 1), frames[1][end - last : end + 1]
         schedules = 0 * offsets, 1 + 3 * offsets // (last + 1)

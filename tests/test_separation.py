@@ -18,13 +18,9 @@ from typer.testing import CliRunner
 
 from sonorant import SonorantWarning
 from sonorant.cli import app
-from sonorant.data.melodies import hertz, midi
 from sonorant.data.recording import as_recording
-from sonorant.data.songs import read_songs
 from sonorant.data.spectra import blocks
-from sonorant.data.voices import RATE, glottal_pulse
 from sonorant.models import SourceFilterNMF
-from sonorant.models.melody.cues import NOTES
 from sonorant.models.source_filter import (
     BINS,
     Factors,
@@ -43,6 +39,10 @@ from sonorant.speech.separation import (
     training,
     write_melody,
 )
+from sonorant.speech.separation.melodies import hertz, midi
+from sonorant.speech.separation.melody.cues import NOTES
+from sonorant.speech.separation.songs import read_songs
+from sonorant.speech.synthetic_voices import RATE, glottal_pulse
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 SAVED = Path(__file__).parent / "saved_fits" / "separation-1"

@@ -13,12 +13,12 @@ from typer.testing import CliRunner
 
 import sonorant
 from sonorant.cli import app
-from sonorant.data import voices
-from sonorant.data.voices import RATE
 from sonorant.models.tube.model import AcousticTube
+from sonorant.speech import synthetic_voices as voices
 from sonorant.speech.analysis import analyze
 from sonorant.speech.enhancement import enhance
 from sonorant.speech.resynthesis import resynthesize
+from sonorant.speech.synthetic_voices import RATE
 
 TRACT = voices.random_tract(np.random.default_rng(0))
 

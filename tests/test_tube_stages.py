@@ -7,14 +7,14 @@ import pytest
 from scipy import integrate, linalg, signal, stats
 
 import sonorant
-from sonorant.data import voices
-from sonorant.data.hum import find_hum, remove_hum
 from sonorant.data.recording import as_recording
 from sonorant.models.tube import comb, harmonics, laplace, smoothing, spectrum
+from sonorant.models.tube.hum import find_hum, remove_hum
 from sonorant.models.tube.model import AcousticTube
 from sonorant.models.tube.program import StationaryNoise
 from sonorant.models.tube.spectrum import SIZE, LogSpectrum
-from sonorant.models.tube.tape import in_blocks
+from sonorant.models.tube.timeline import in_blocks
+from sonorant.speech import synthetic_voices as voices
 from sonorant.speech.enhancement import ShortTime
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

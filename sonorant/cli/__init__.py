@@ -10,7 +10,7 @@ import typer
 
 from sonorant.cli import analysis, articulation, fitting, recognition, separation, workflow
 from sonorant.cli.programs import cache_programs
-from sonorant.data.inputs import forget_inputs
+from sonorant.runtime.inputs import forget_inputs
 
 app = typer.Typer(
     help="Bayesian sequence models for speech and other time series.",

@@ -33,10 +33,10 @@ def analyze(
     overwrite: Overwrite = False,
 ) -> None:
     """Write pitch, voicing, formants and the glottal source every 10 ms, with 90% intervals."""
-    from sonorant.data.destinations import check_folder_free
-    from sonorant.data.progress import progress_bar
     from sonorant.data.recording import as_recordings
     from sonorant.models.tube.model import AcousticTube
+    from sonorant.runtime.destinations import check_folder_free
+    from sonorant.runtime.progress import progress_bar
     from sonorant.speech.analysis import write_pitch_tier, write_table
 
     writers = {"csv": write_table} | ({"PitchTier": write_pitch_tier} if pitch_tier else {})
@@ -95,9 +95,9 @@ def _analyze_one(
     source: Path, target: Path, pitches: tuple[float, float], overwrite: bool, pitch_only: bool
 ) -> "Analysis":
     """The analysis of `source`, once it is clear that `target` can be written."""
-    from sonorant.data.destinations import check_files_free
     from sonorant.data.recording import as_recording, audio_format
     from sonorant.models.tube.model import AcousticTube
+    from sonorant.runtime.destinations import check_files_free
     from sonorant.speech.analysis import analysis_of
 
     if source.is_dir():

@@ -52,8 +52,8 @@ def invert(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the movements behind each recording every 10 ms, with standard deviations."""
-    from sonorant.data.destinations import check_folder_free
-    from sonorant.data.progress import progress_bar
+    from sonorant.runtime.destinations import check_folder_free
+    from sonorant.runtime.progress import progress_bar
     from sonorant.speech.articulation import Accuracy, load_inverter, read_articulation
     from sonorant.speech.articulation.corpus import measured_files, recordings_of
 
@@ -85,8 +85,8 @@ def articulate(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the sound that movements would make."""
-    from sonorant.data.destinations import check_folder_free
     from sonorant.data.recording import write_audio
+    from sonorant.runtime.destinations import check_folder_free
     from sonorant.speech.articulation import load_articulation, load_inverter
 
     inverter = load_inverter(run)
@@ -110,7 +110,7 @@ def repair_sensors(
     overwrite: Overwrite = False,
 ) -> None:
     """Undo swaps and fill in lost sensors in one speaker's movements."""
-    from sonorant.data.destinations import check_folder_free
+    from sonorant.runtime.destinations import check_folder_free
     from sonorant.speech.articulation import learn_shapes, load_articulation
     from sonorant.speech.articulation.repair import write_repairs
 
@@ -130,7 +130,7 @@ def spot(
     overwrite: Overwrite = False,
 ) -> None:
     """Find a word wherever it is said, by dynamic time warping."""
-    from sonorant.data.destinations import check_files_free
+    from sonorant.runtime.destinations import check_files_free
     from sonorant.speech.articulation import spotting
 
     example, streams = spotting.load_pair(template, inputs)

@@ -42,8 +42,8 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Find the number of states in generated data, and draw the result."""
-    from sonorant.data.destinations import check_folder_free
     from sonorant.plots.demo import run_demo
+    from sonorant.runtime.destinations import check_folder_free
 
     if out is None:
         out, copy = Path("sonorant-demo"), 1
@@ -118,13 +118,13 @@ def fit(
     overwrite: Overwrite = False,
 ) -> None:
     """Fit a model and save it. If it is interrupted, the same command resumes it."""
-    from sonorant.data.notices import listing
     from sonorant.inference.fitting import choose_driver, make_job
     from sonorant.inference.resources import Resources
     from sonorant.inference.runs import fit_into
-    from sonorant.inference.sharding import start_devices
     from sonorant.inference.storage import check_destination, saved_job
     from sonorant.models.catalog import build_model
+    from sonorant.runtime.devices import start_devices
+    from sonorant.runtime.notices import listing
 
     resources = Resources(
         devices=start_devices(devices, coordinator, processes, process_id),
@@ -182,8 +182,8 @@ def segment(
     overwrite: Overwrite = False,
 ) -> None:
     """Write each frame's most probable state."""
-    from sonorant.data import segments
-    from sonorant.data.destinations import check_files_free
+    from sonorant.data.formats import segments
+    from sonorant.runtime.destinations import check_files_free
 
     result, data = _open(
         run, inputs, columns, sequence_column=sequence_column, clock=clock, missing=missing

@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from sonorant.data.eviction import evict, remove
+from sonorant.runtime.eviction import evict, remove
 
 MOST_BYTES = 10**9
 _FOLDER = "JAX_COMPILATION_CACHE_DIR"

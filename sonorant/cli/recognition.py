@@ -100,8 +100,8 @@ def recognize(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the words of each utterance, and print the word error if there are transcripts."""
-    from sonorant.data.destinations import check_files_free
-    from sonorant.data.writing import as_text, write_csv
+    from sonorant.data.formats.writers import as_text, write_csv
+    from sonorant.runtime.destinations import check_files_free
 
     recognizer, utterances = _open(run, manifest)
     check_files_free([out], overwrite)
@@ -124,8 +124,8 @@ def align(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the times of each transcript's words and phones."""
-    from sonorant.data.destinations import check_files_free
-    from sonorant.data.notices import listing
+    from sonorant.runtime.destinations import check_files_free
+    from sonorant.runtime.notices import listing
     from sonorant.speech.recognition.alignment import textgrid_paths
 
     recognizer, utterances = _open(run, manifest)
@@ -149,7 +149,7 @@ def ivectors(
     overwrite: Overwrite = False,
 ) -> None:
     """Write each utterance's or speaker's vector, with its standard deviations."""
-    from sonorant.data.destinations import check_files_free
+    from sonorant.runtime.destinations import check_files_free
 
     recognizer, utterances = _open(run, manifest)
     check_files_free([out], overwrite)

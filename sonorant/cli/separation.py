@@ -26,8 +26,8 @@ def separate(
     overwrite: Overwrite = False,
 ) -> None:
     """Split songs into voice and accompaniment, and write the sung melody."""
-    from sonorant.data.progress import progress_bar
     from sonorant.data.recording import as_recordings
+    from sonorant.runtime.progress import progress_bar
     from sonorant.speech.separation.files import separate_files
 
     recordings = as_recordings(inputs)

@@ -70,9 +70,9 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write one page of pictures, diagnostics and settings."""
-    from sonorant.data.destinations import check_files_free
     from sonorant.inference.comparison import IncomparableError
     from sonorant.plots import write_report
+    from sonorant.runtime.destinations import check_files_free
 
     fits, ranking = _open(runs), None
     unseen = next(iter(fits.values())).load(held_out) if held_out else None

@@ -1,6 +1,5 @@
 from .dataset import Dataset
 from .features import AudioFeatures
 from .loading import load
-from .notices import SonorantWarning
 
-__all__ = ["AudioFeatures", "Dataset", "SonorantWarning", "load"]
+__all__ = ["AudioFeatures", "Dataset", "load"]

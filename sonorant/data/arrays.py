@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from sonorant.data.dataset import Dataset, LoadSettings, as_frames
-from sonorant.data.notices import listing
 from sonorant.data.wild_values import check_values, with_missing
+from sonorant.runtime.notices import listing
 
 _MOST_FEATURES_UNASKED = 32
 _LONGEST_LIKELY_FRAME = 8

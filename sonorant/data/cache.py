@@ -7,13 +7,13 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from sonorant.data.archives import read_dataset, write_dataset
 from sonorant.data.dataset import Dataset, LoadSettings
-from sonorant.data.eviction import evict, remove
-from sonorant.data.limits import GIGABYTE
-from sonorant.data.notices import notify
-from sonorant.data.saved import DAMAGE, write_json
-from sonorant.data.writing import atomically
+from sonorant.data.formats.archives import read_dataset, write_dataset
+from sonorant.runtime.eviction import evict, remove
+from sonorant.runtime.limits import GIGABYTE
+from sonorant.runtime.notices import notify
+from sonorant.runtime.store import DAMAGE, write_json
+from sonorant.runtime.writing import atomically
 
 MOST_BYTES = 20 * GIGABYTE
 _NAME_DIGITS = 24

@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from sonorant.data.audio import read_audio
-from sonorant.data.manifests import read_manifest
+from sonorant.data.formats.audio import read_audio
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest, Utterance
-from sonorant.data.writing import atomically
+from sonorant.runtime.writing import atomically
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _AUDIO = (".wav", ".flac")

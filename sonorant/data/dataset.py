@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.clocks import frame_period, rates_differ
-from sonorant.data.columns import column_key
 from sonorant.data.features import AudioFeatures
-from sonorant.data.notices import listing
+from sonorant.data.formats.tables.clocks import frame_period, rates_differ
+from sonorant.data.formats.tables.columns import column_key
+from sonorant.runtime.notices import listing
 
 
 @dataclass(frozen=True)

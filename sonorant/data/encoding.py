@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.clocks import rises_evenly
 from sonorant.data.clustering import kmeans, nearest
 from sonorant.data.dataset import Dataset
-from sonorant.data.notices import listing, notify
+from sonorant.data.formats.tables.clocks import rises_evenly
+from sonorant.runtime.notices import listing, notify
 
 _BLOCK_VALUES = 250_000
 _SAMPLE_FRAMES = 20_000

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from sonorant.data.inputs import read_input
-from sonorant.data.lexicons import unstressed
-from sonorant.data.notices import listing
-from sonorant.data.text import as_unicode
+from sonorant.data.formats.lexicons import unstressed
+from sonorant.data.formats.text import as_unicode
+from sonorant.runtime.inputs import read_input
+from sonorant.runtime.notices import listing
 
 MAX_BYTES = 1 << 28
 SILENCES = frozenset({"", "sil", "sp", "pau", "h#", "epi", "<sil>", "<p:>", "silb", "sile"})

@@ -9,7 +9,15 @@ from typing import Any, Literal
 import numpy as np
 
 from sonorant.data.arrays import as_sequences, checked, from_arrays, pick
-from sonorant.data.audio import (
+from sonorant.data.cache import cached
+from sonorant.data.dataset import (
+    Dataset,
+    LoadSettings,
+    concatenate,
+    in_one_order,
+)
+from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.audio import (
     AUDIO_SUFFIXES,
     analysis_rate,
     map_files,
@@ -17,25 +25,17 @@ from sonorant.data.audio import (
     sample_rate,
     to_mono,
 )
-from sonorant.data.cache import cached
-from sonorant.data.dataframes import dataframes_in, from_dataframes
-from sonorant.data.dataset import (
-    Dataset,
-    LoadSettings,
-    concatenate,
-    in_one_order,
-)
-from sonorant.data.feature_files import (
+from sonorant.data.formats.feature_files import (
     TABLE_SUFFIXES,
     TOOLKIT_SUFFIXES,
     holds_features,
     read_features,
 )
-from sonorant.data.features import AudioFeatures
-from sonorant.data.inputs import note_input, suffix_of, uncompressed
+from sonorant.data.formats.tables.dataframes import dataframes_in, from_dataframes
 from sonorant.data.labels import LABEL_SUFFIXES
-from sonorant.data.notices import listing, notify
 from sonorant.data.scratch import spilled
+from sonorant.runtime.inputs import note_input, suffix_of, uncompressed
+from sonorant.runtime.notices import listing, notify
 
 
 def load(

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.audio import AUDIO_SUFFIXES, audio_shape, open_audio, read_audio, to_mono
-from sonorant.data.limits import check_room
+from sonorant.data.formats.audio import AUDIO_SUFFIXES, audio_shape, open_audio, read_audio, to_mono
 from sonorant.data.loading import find_files
-from sonorant.data.notices import notify
-from sonorant.data.writing import atomically
+from sonorant.runtime.limits import check_room
+from sonorant.runtime.notices import notify
+from sonorant.runtime.writing import atomically
 
 _BLOCK = 2**20
 LOWEST_RATE = 4000

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Complex, Float
 
-from sonorant.data.audio import to_mono
+from sonorant.data.formats.audio import to_mono
 from sonorant.data.recording import Recording
 
 type Spectra = Complex[np.ndarray, "channels frames bins"]

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sonorant.data.audio import analysis_rate, map_files, read_audio, sample_rate, to_mono
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.audio import analysis_rate, map_files, read_audio, sample_rate, to_mono
+from sonorant.data.formats.lexicons import Lexicon, bare_word, look_up, split_words, written_words
 from sonorant.data.labels import Label, choose_tier, read_tiers
-from sonorant.data.lexicons import Lexicon, bare_word, look_up, split_words, written_words
-from sonorant.data.notices import listing
+from sonorant.runtime.notices import listing
 
 _MOST_OVERRUN_SECONDS = 0.5
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from sonorant.data.dataset import LoadSettings
-from sonorant.data.notices import notify
+from sonorant.runtime.notices import notify
 
 _USUAL_MARK = re.compile(r"-?9{2,}(\.(9+|25))?|-?(8{3,}|7{3,}|32767|32768)|65535|-?1e\+[2-9]\d")
 _LEAST_OTHERS = 10

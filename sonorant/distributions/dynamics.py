@@ -12,12 +12,12 @@ from sonorant.distributions.emissions import Scores, States
 from sonorant.distributions.quadratic import with_ones
 from sonorant.distributions.readout import AbstractReadout, Latent
 from sonorant.distributions.regression import regression_moments
-from sonorant.kernels import tridiagonal
+from sonorant.kernels.kalman import tridiagonal
+from sonorant.kernels.kalman.switching import Quadratic, Regimes
+from sonorant.kernels.kalman.tridiagonal import Tridiagonal
 from sonorant.kernels.numerics import LOG_2PI, cholesky, einsum, matmul
 from sonorant.kernels.ragged import FrameMask, following, frame_mask, preceding
 from sonorant.kernels.small import rows_first, rows_last
-from sonorant.kernels.switching import Quadratic, Regimes
-from sonorant.kernels.tridiagonal import Tridiagonal
 
 # The state's path under "latent". A Gaussian belief adds "covariances" and "cross", whose
 # frame t is Cov(x_t, x_{t-1}).

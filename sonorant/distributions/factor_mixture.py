@@ -19,11 +19,11 @@ from sonorant.distributions.emissions import (
     has_partial_frames,
     pick,
 )
-from sonorant.distributions.process import AbstractProcess, Assignment, Decoding
+from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior
 from sonorant.distributions.readout import DiagonalReadout
 from sonorant.kernels import small
+from sonorant.kernels.kalman.switching import Quadratic
 from sonorant.kernels.numerics import LOG_2PI, cholesky, einsum, logsumexp, matmul, softmax
-from sonorant.kernels.switching import Quadratic
 
 _BLOCK_ELEMENTS = 2**19
 
@@ -138,10 +138,10 @@ class FactorMixture(AbstractProcess):
         joint = self._each(density, batch, assignment.states, assignment.belief["latent"])
         return jnp.where(_observed(batch), joint, 0).sum()
 
-    def decode(self, batch: Batch, memory: None = None) -> Decoding:
+    def decode(self, batch: Batch, memory: None = None) -> StatePosterior:
         marginals = softmax(self._joint(batch))
         states = jnp.where(batch.valid, marginals.argmax(-1), -1).astype(jnp.int32)
-        return Decoding(states, marginals * batch.valid[..., None])
+        return StatePosterior(states, marginals * batch.valid[..., None])
 
     def latent(self, batch: Batch) -> Belief:
         """Components have unrelated coordinates, so these are the most probable one's."""

@@ -7,9 +7,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from sonorant.data.batch import Batch
 from sonorant.distributions.dynamics import Belief, LinearDynamics, informative
-from sonorant.distributions.process import AbstractProcess, Assignment, Decoding
+from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior
+from sonorant.kernels.kalman.switching import switching_filter
 from sonorant.kernels.ragged import FrameMask, frame_mask
-from sonorant.kernels.switching import switching_filter
 
 
 class LinearProcess(AbstractProcess):
@@ -51,8 +51,8 @@ class LinearProcess(AbstractProcess):
         scores, _ = switching_filter(regimes, self.dynamics.readout.evidence(batch), mask.linked)
         return jnp.where(informative(batch).valid, scores, 0)
 
-    def decode(self, batch: Batch, memory: None = None) -> Decoding:
-        return Decoding(
+    def decode(self, batch: Batch, memory: None = None) -> StatePosterior:
+        return StatePosterior(
             jnp.zeros(batch.starts.shape, jnp.int32), jnp.ones((*batch.starts.shape, 1))
         )
 

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from sonorant import kernels
 from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import AbstractStateEmission, Scores, States
-from sonorant.distributions.process import AbstractProcess, Assignment, Decoding, blank
-from sonorant.kernels.hmm import evidence_and_sample
+from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior, blank
+from sonorant.kernels.hmm.inference import evidence_and_sample
 from sonorant.kernels.ragged import frame_mask, preceding
 
 
@@ -40,9 +40,9 @@ class MarkovChain(eqx.Module):
         total, states = evidence_and_sample(key, **self.potentials(batch, scores))
         return jnp.maximum(states, 0), total
 
-    def decode(self, batch: Batch, scores: Scores) -> Decoding:
+    def decode(self, batch: Batch, scores: Scores) -> StatePosterior:
         potentials = self.potentials(batch, scores)
-        return Decoding(
+        return StatePosterior(
             kernels.hmm_viterbi(**potentials), kernels.hmm_posterior(**potentials).marginals
         )
 
@@ -79,7 +79,7 @@ class HiddenChain(AbstractProcess):
     def log_predictive(self, batch: Batch) -> Array:
         return kernels.hmm_filter(**self.potentials(batch)).log_predictive
 
-    def decode(self, batch: Batch, memory: None = None) -> Decoding:
+    def decode(self, batch: Batch, memory: None = None) -> StatePosterior:
         return self.chain.decode(batch, self.emission.scores(batch))
 
     def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:

@@ -32,7 +32,7 @@ class Assignment(NamedTuple):
     memory: Memory = None
 
 
-class Decoding(NamedTuple):
+class StatePosterior(NamedTuple):
     """The most probable path, and each frame's posterior."""
 
     states: Int[Array, "rows frames"]
@@ -68,7 +68,7 @@ class AbstractProcess(eqx.Module):
         """log p(frame | earlier frames of its sequence), and zero on padding."""
 
     @abc.abstractmethod
-    def decode(self, batch: Batch, memory: Memory = None) -> Decoding: ...
+    def decode(self, batch: Batch, memory: Memory = None) -> StatePosterior: ...
 
     @abc.abstractmethod
     def complete(self, key: PRNGKeyArray, batch: Batch) -> Float[Array, "rows frames features"]:

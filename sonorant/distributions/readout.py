@@ -18,8 +18,8 @@ from sonorant.distributions.emissions import (
     noise_of,
 )
 from sonorant.distributions.regression import regression_moments
+from sonorant.kernels.kalman.switching import Quadratic
 from sonorant.kernels.numerics import einsum
-from sonorant.kernels.switching import Quadratic
 
 type Latent = Float[Array, "rows frames state"]
 

@@ -16,7 +16,7 @@ from sonorant import kernels
 from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import AbstractStateEmission, States
 from sonorant.distributions.markov import MarkovChain
-from sonorant.distributions.process import AbstractProcess, Assignment, Decoding
+from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior
 from sonorant.kernels import Arcs, Graph
 from sonorant.kernels.numerics import logsumexp
 from sonorant.kernels.ragged import FrameMask, following, frame_mask, preceding
@@ -137,12 +137,12 @@ class HiddenSegments(AbstractProcess):
         earlier = preceding(totals, 1)
         return jnp.where(batch.valid & (earlier > -jnp.inf), totals - earlier, 0)
 
-    def decode(self, batch: Batch, memory: None = None) -> Decoding:
+    def decode(self, batch: Batch, memory: None = None) -> StatePosterior:
         potentials = self._potentials(batch)
         nodes = kernels.semi_markov_viterbi(*potentials).nodes
         marginals = kernels.semi_markov_posterior(*potentials).marginals
         states = jnp.where(nodes < 0, -1, nodes % self._count)
-        return Decoding(states, marginals.reshape(*nodes.shape, 3, -1).sum(2))
+        return StatePosterior(states, marginals.reshape(*nodes.shape, 3, -1).sum(2))
 
     def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:
         path_key, value_key = jax.random.split(key)

@@ -12,8 +12,8 @@ from sonorant import kernels
 from sonorant.distributions.emissions import noise_of
 from sonorant.distributions.prior import map_leading
 from sonorant.distributions.quadratic import agreeing_with
-from sonorant.kernels.kalman_square_root import covariance_root
-from sonorant.kernels.linear_gaussian import KalmanSmoothed, LinearGaussian, check_system
+from sonorant.kernels.kalman.linear_gaussian import KalmanSmoothed, LinearGaussian, check_system
+from sonorant.kernels.kalman.square_root import covariance_root
 from sonorant.kernels.ragged import check_lengths
 
 

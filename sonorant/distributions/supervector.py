@@ -12,7 +12,7 @@ from sonorant import kernels
 from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import Scores, States
 from sonorant.distributions.markov import MarkovChain
-from sonorant.distributions.process import AbstractCoupledProcess, Assignment, Decoding, blank
+from sonorant.distributions.process import AbstractCoupledProcess, Assignment, StatePosterior, blank
 from sonorant.distributions.supervector_mixture import (
     Belief,
     Joint,
@@ -24,7 +24,7 @@ from sonorant.distributions.supervector_mixture import (
     posterior_belief,
     second_moments,
 )
-from sonorant.kernels.hmm import evidence_and_marginals
+from sonorant.kernels.hmm.inference import evidence_and_marginals
 from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, einsum, finite_or_zero, logsumexp
 
 _DECODING_SWEEPS = 12
@@ -128,7 +128,7 @@ class SupervectorProcess(AbstractCoupledProcess):
     def belief(self, batch: Batch) -> Belief:
         return posterior_belief(self._evidence(batch))[0]
 
-    def decode(self, batch: Batch, memory: Belief | None = None) -> Decoding:
+    def decode(self, batch: Batch, memory: Belief | None = None) -> StatePosterior:
         belief = memory or self.belief(batch)
         scores = _state_scores(batch, self._joint(batch, belief))
         return self.chain.decode(batch, scores)._replace(memory=belief)

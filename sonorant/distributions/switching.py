@@ -11,11 +11,11 @@ from sonorant.data.batch import Batch
 from sonorant.distributions.dynamics import Belief, LinearDynamics, informative
 from sonorant.distributions.emissions import Scores, pick
 from sonorant.distributions.markov import MarkovChain
-from sonorant.distributions.process import AbstractCoupledProcess, Assignment, Decoding, blank
+from sonorant.distributions.process import AbstractCoupledProcess, Assignment, StatePosterior, blank
 from sonorant.distributions.readout import Latent
-from sonorant.kernels.hmm import evidence_and_marginals
+from sonorant.kernels.hmm.inference import evidence_and_marginals
+from sonorant.kernels.kalman.switching import Quadratic, switching_filter
 from sonorant.kernels.ragged import frame_mask
-from sonorant.kernels.switching import Quadratic, switching_filter
 
 _DECODING_SWEEPS = 12
 
@@ -83,7 +83,7 @@ class SwitchingProcess(AbstractCoupledProcess):
         _, belief = self.dynamics.infer(informative(batch), self._filter(batch)[1], evidence)
         return jax.lax.fori_loop(0, _DECODING_SWEEPS, lambda _, b: self.bound(batch, b)[1], belief)
 
-    def decode(self, batch: Batch, memory: Belief | None = None) -> Decoding:
+    def decode(self, batch: Batch, memory: Belief | None = None) -> StatePosterior:
         belief = memory or self._settle(batch)
         return self.chain.decode(batch, self._scores(batch, belief))._replace(memory=belief)
 

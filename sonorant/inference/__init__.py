@@ -2,15 +2,15 @@
 
 from sonorant.inference.calibration import calibrate
 from sonorant.inference.comparison import Comparison, compare
+from sonorant.inference.drivers.guide import Guide
+from sonorant.inference.drivers.mcmc import NUTS, Gibbs
+from sonorant.inference.drivers.optimizers import EM, VI
+from sonorant.inference.drivers.stochastic import SVI
 from sonorant.inference.fitting import fit, fit_many
-from sonorant.inference.guide import Guide
-from sonorant.inference.mcmc import NUTS, Gibbs
 from sonorant.inference.model import AbstractModel
-from sonorant.inference.optimizers import EM, VI
 from sonorant.inference.problem import NonFiniteError
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
-from sonorant.inference.stochastic import SVI
 
 __all__ = [
     "EM",

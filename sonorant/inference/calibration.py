@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from sonorant.data.batch import one_per_row
 from sonorant.data.encoding import identity
 from sonorant.inference.draws import Point, draw_blocks, draw_features, spread
-from sonorant.inference.driver import new_key
+from sonorant.inference.drivers.driver import new_key
 from sonorant.inference.fitting import choose_driver
 from sonorant.inference.model import AbstractModel, Features
 from sonorant.inference.problem import Problem

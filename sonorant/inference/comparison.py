@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sonorant.data.dataset import Dataset
-from sonorant.data.notices import listing, notify
 from sonorant.inference.draws import spread
 from sonorant.inference.fitting import job_of, run_all
 from sonorant.inference.jobs import Job, sharing_programs
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.inference.validation import LEAST_UNITS, Terms, Validation, standard_error, summed
+from sonorant.runtime.notices import listing, notify
 
 METHODS = ("auto", "held-out", "loo", "k-fold", "forward")
 _LOO_DRAWS = 1000

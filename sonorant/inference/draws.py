@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from sonorant.distributions.prior import site_name
 from sonorant.distributions.process import Assignment, Memory
-from sonorant.inference.driver import keys_like, new_key
+from sonorant.inference.drivers.driver import keys_like, new_key
 from sonorant.inference.model import Features, Statistics, outline, reorder_states
 from sonorant.inference.problem import NonFiniteError, Problem
 from sonorant.inference.stream import Stream

@@ -11,23 +11,23 @@ from tqdm.auto import tqdm
 
 from sonorant.data.dataset import Dataset
 from sonorant.data.loading import as_dataset
-from sonorant.data.notices import listing, notify
-from sonorant.data.progress import progress_bar
-from sonorant.inference.convergence import shortfall
-from sonorant.inference.driver import AbstractDriver
-from sonorant.inference.guide import Guide
+from sonorant.inference.drivers.convergence import shortfall
+from sonorant.inference.drivers.driver import AbstractDriver
+from sonorant.inference.drivers.guide import Guide
+from sonorant.inference.drivers.mcmc import NUTS, Gibbs
+from sonorant.inference.drivers.optimizers import EM, VI
+from sonorant.inference.drivers.stochastic import SVI
 from sonorant.inference.jobs import Job, run, sharing_programs
-from sonorant.inference.journal import setting
-from sonorant.inference.lanes import CAPACITY, side_by_side
-from sonorant.inference.mcmc import NUTS, Gibbs
 from sonorant.inference.model import AbstractModel, AbstractStagedModel
-from sonorant.inference.optimizers import EM, VI
-from sonorant.inference.parts import Part, check_count
+from sonorant.inference.part import Part, check_count
 from sonorant.inference.problem import Problem, encode_parameters
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.inference.spikes import check_not_discrete
-from sonorant.inference.stochastic import SVI
+from sonorant.runtime.notices import listing, notify
+from sonorant.runtime.parallel import CAPACITY, side_by_side
+from sonorant.runtime.progress import progress_bar
+from sonorant.runtime.resumable import setting
 
 DRIVERS: dict[str, Any] = {driver.name: driver for driver in (EM, VI, SVI, Gibbs, NUTS, Guide)}
 

@@ -19,14 +19,10 @@ from tqdm.auto import tqdm
 from sonorant.data.batch import Packing, padded
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
-from sonorant.data.limits import check_room
 from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
-from sonorant.inference.checkpoint import Checkpoint
-from sonorant.inference.driver import AbstractDriver
-from sonorant.inference.journal import SCOPE, branch, setting
-from sonorant.inference.lanes import CAPACITY, Capacity
+from sonorant.inference.drivers.driver import AbstractDriver
 from sonorant.inference.model import AbstractModel, Features
-from sonorant.inference.parts import to_spec
+from sonorant.inference.part import to_spec
 from sonorant.inference.problem import (
     NonFiniteError,
     Outcome,
@@ -36,9 +32,13 @@ from sonorant.inference.problem import (
 )
 from sonorant.inference.resources import Resources, bytes_per_frame, device_bytes
 from sonorant.inference.result import Fit
-from sonorant.inference.sharding import to_host
 from sonorant.inference.spikes import check_no_spike
 from sonorant.inference.stream import SAMPLES_IN_MEMORY, Stream, in_parts
+from sonorant.runtime.checkpoint import Checkpoint
+from sonorant.runtime.devices import to_host
+from sonorant.runtime.limits import check_room
+from sonorant.runtime.parallel import CAPACITY, Capacity
+from sonorant.runtime.resumable import SCOPE, branch, setting
 
 _MOST_VALUES_IN_FLOAT64 = 100_000
 # Below this many frames, padding costs less than compiling for another shape.
@@ -93,24 +93,24 @@ class Job:
 
 def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = None) -> Fit:
     """Run one job, whose restarts and chains take `capacity`, or else all that there is."""
-    layout, most_frames = resources.layout, max(1, int(resources.bytes // job.bytes_per_frame))
+    sharding, most_frames = resources.sharding, max(1, int(resources.bytes // job.bytes_per_frame))
     streamed = job.driver.streams and job.model.streams and job.bytes > resources.bytes
-    needed = _check_size(job, streamed, layout.size) if job.bytes > resources.bytes else 0
-    if layout.spans_processes:
-        digests = layout.from_each(np.frombuffer(job.digest.encode(), np.uint8))
+    needed = _check_size(job, streamed, sharding.size) if job.bytes > resources.bytes else 0
+    if sharding.spans_processes:
+        digests = sharding.from_each(np.frombuffer(job.digest.encode(), np.uint8))
         if (digests != digests[0]).any():
             raise ValueError("the processes were given different data or settings")
     recording: Any = nullcontext()
     if resources.checkpoint is not None:
         # A checkpoint holds padded and divided arrays, so their shapes are part of its identity.
-        arrangement = repr((job.shape, layout.size, streamed and most_frames)).encode()
+        arrangement = repr((job.shape, sharding.size, streamed and most_frames)).encode()
         recording = Checkpoint(
             Path(resources.checkpoint),
             resources.checkpoint_seconds,
             lambda: f"{job.digest}-{hashlib.sha256(arrangement).hexdigest()[:4]}",
-            layout,
+            sharding,
         ).recording()
-    outline = Problem(job.traced or job.model, job.encoding, None, job.frozen, job.start, layout)  # type: ignore[arg-type]
+    outline = Problem(job.traced or job.model, job.encoding, None, job.frozen, job.start, sharding)  # type: ignore[arg-type]
 
     def attempt(dtype: str, rng: np.random.Generator) -> Outcome:
         problem: Problem | Stream
@@ -118,9 +118,7 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
             problem = Stream(outline, job.data, job.labels, dtype, most_frames)
         else:
             batch = job.model.batch(job.data, job.encoding, job.packing, dtype, job.labels)
-            problem = outline.with_batch(
-                layout.place(padded(batch, job.shape or job.packing.shape))
-            )
+            problem = outline.placing(padded(batch, job.shape or job.packing.shape))
         return job.driver.run(problem, rng, bar)
 
     each = max(needed, resources.bytes / SAMPLES_IN_MEMORY) if streamed else job.bytes

@@ -18,10 +18,10 @@ from sonorant.data.loading import as_dataset
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.probabilities import check_probabilities, safe_log
 from sonorant.distributions.process import AbstractProcess, Assignment
-from sonorant.inference.parts import Part
+from sonorant.inference.part import Part
 
 if TYPE_CHECKING:
-    from sonorant.inference.search import Incumbent
+    from sonorant.inference.drivers.search import Incumbent
 
 type Features = dict[str, Array]
 type Statistics = dict[str, Any]

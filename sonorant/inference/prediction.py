@@ -12,9 +12,9 @@ from sonorant.data.arrays import as_sequences
 from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
 from sonorant.inference.draws import spread
-from sonorant.inference.driver import new_key
+from sonorant.inference.drivers.driver import new_key
 from sonorant.inference.model import AbstractModel, Features
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
 
 if TYPE_CHECKING:
     from sonorant.inference.result import Fit

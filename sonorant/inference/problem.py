@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from sonorant.data.batch import Batch
+from sonorant.data.batch import Batch, padded
 from sonorant.data.encoding import Encoding
-from sonorant.data.notices import listing
 from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
 from sonorant.distributions.prior import AbstractPrior, Fixed
-from sonorant.distributions.process import Assignment, Decoding, Memory
-from sonorant.inference.gradients import LogLikelihood, gradient_sites
-from sonorant.inference.lanes import heavy_step
+from sonorant.distributions.process import Assignment, Memory, StatePosterior
+from sonorant.inference.drivers.gradients import LogLikelihood, gradient_sites
 from sonorant.inference.model import AbstractModel, Features, Statistics, describe
-from sonorant.inference.sharding import Layout, to_host
+from sonorant.runtime.devices import Sharding, to_host
+from sonorant.runtime.notices import listing
+from sonorant.runtime.parallel import heavy_step
 
 
 class NonFiniteError(FloatingPointError):
@@ -62,7 +62,7 @@ class Problem(eqx.Module):
     batch: Batch
     frozen: Features
     start: Features
-    layout: Layout = eqx.field(static=True, default=Layout())
+    sharding: Sharding = eqx.field(static=True, default=Sharding())
     center: Array | None = None
 
     @property
@@ -112,7 +112,7 @@ class Problem(eqx.Module):
         """As a function of the gradient sites' features, with the others as given."""
 
         def log_likelihood(own: Array) -> Array:
-            with self.layout.announced():
+            with self.sharding.announced():
                 return self.model.process(features | {GRADIENT_BLOCK: own}).bound(self.batch, None)[
                     0
                 ]
@@ -127,10 +127,17 @@ class Problem(eqx.Module):
     def with_batch(self, batch: Batch) -> "Problem":
         return replace(self, batch=batch)
 
+    def placing(self, batch: Batch) -> "Problem":
+        """The problem with a batch of NumPy arrays, which goes to its devices."""
+        rows, frames = batch.starts.shape
+        return self.with_batch(
+            self.sharding.place(padded(batch, (self.sharding.rows_for(rows), frames)))
+        )
+
     def of_rows(self, rows: Any) -> "Problem":
         """A few rows, which are not worth sharing among devices."""
         batch = jax.tree.map(lambda array: array[rows], self.batch)
-        return replace(self, batch=batch, layout=Layout())
+        return replace(self, batch=batch, sharding=Sharding())
 
     def sample(self, rng: np.random.Generator, frames: int | None) -> "Problem":
         """Random rows that hold about `frames`."""
@@ -152,7 +159,7 @@ class Problem(eqx.Module):
 
         features = {name: prior.site(name) for name, prior in self.priors().items()}
         process = self.model.process(features).sample_sites(self.batch)
-        with self.layout.announced():
+        with self.sharding.announced():
             numpyro.factor("observations", process.bound(self.batch, None)[0])
 
     def expected_statistics(
@@ -166,7 +173,7 @@ class Problem(eqx.Module):
             )(features)
             return (value, statistics), memory
 
-        (value, statistics), memory = self.layout.summed(of_rows)(features, (self.batch, memory))
+        (value, statistics), memory = self.sharding.summed(of_rows)(features, (self.batch, memory))
         return value, statistics, memory
 
     def assigned_statistics(self, features: Features, assignment: Assignment) -> Statistics:
@@ -194,7 +201,7 @@ expected_statistics = heavy_step(Problem.expected_statistics)
 @eqx.filter_jit
 def decode(
     model: AbstractModel, features: Features, batch: Batch, memory: Memory = None
-) -> Decoding:
+) -> StatePosterior:
     return model.process(features).decode(batch, memory)
 
 

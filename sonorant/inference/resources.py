@@ -7,12 +7,12 @@ from typing import Any, Self
 import jax
 
 from sonorant.data.encoding import Encoding
-from sonorant.data.limits import GIGABYTE
-from sonorant.data.threads import cores
-from sonorant.inference.lanes import Capacity
 from sonorant.inference.model import AbstractModel
-from sonorant.inference.parts import check_count, check_positive
-from sonorant.inference.sharding import Devices, Layout
+from sonorant.inference.part import check_count, check_positive
+from sonorant.runtime.devices import Devices, Sharding
+from sonorant.runtime.limits import GIGABYTE
+from sonorant.runtime.parallel import Capacity
+from sonorant.runtime.threads import cores
 
 # A constant, so that a result does not depend on the machine's memory.
 _GIGABYTES_ON_CPU = 2
@@ -53,8 +53,8 @@ class Resources:
         return cls(**{f.name: settings.pop(f.name) for f in fields(cls) if f.name in settings})
 
     @property
-    def layout(self) -> Layout:
-        return Layout.over(self.devices)
+    def sharding(self) -> Sharding:
+        return Sharding.over(self.devices)
 
     @property
     def bytes(self) -> float:
@@ -62,11 +62,11 @@ class Resources:
         if self.memory is not None:
             return self.memory * GIGABYTE
         limit = device_bytes()
-        return limit / 2 * self.layout.size if limit else _GIGABYTES_ON_CPU * GIGABYTE
+        return limit / 2 * self.sharding.size if limit else _GIGABYTES_ON_CPU * GIGABYTE
 
     def capacity(self, bytes_per_run: float) -> Capacity:
         """Runs share an accelerator as lanes, and a CPU by its cores."""
-        if self.layout.mesh:
+        if self.sharding.mesh:
             # Devices must meet their collective operations in one order.
             return Capacity()
         fused = jax.default_backend() != "cpu" if self.lanes is None else self.lanes > 1

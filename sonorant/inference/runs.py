@@ -4,30 +4,33 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sonorant.data.notices import notify
-from sonorant.inference.checkpoint import discard
 from sonorant.inference.fitting import complete
 from sonorant.inference.jobs import Job
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.inference.storage import check_destination, read_fit, saved_job
+from sonorant.runtime.checkpoint import discard
+from sonorant.runtime.notices import notify
 
 
 def fit_into(out: Path, job: Job, resources: Resources, overwrite: bool) -> Fit | None:
     """The saved fit, in the process that saves it. Until then, checkpoints lie beside `out`."""
-    folder, layout = out.resolve().with_name(f"{out.resolve().name}.checkpoint"), resources.layout
+    folder, sharding = (
+        out.resolve().with_name(f"{out.resolve().name}.checkpoint"),
+        resources.sharding,
+    )
     earlier = None
-    if layout.leads and not overwrite and saved_job(out) == job.digest:
+    if sharding.leads and not overwrite and saved_job(out) == job.digest:
         try:
             earlier = read_fit(out)
         except ValueError as damage:
             notify(f"{damage}. It is this very fit, so it is made again.")
             overwrite = True
-    done = layout.agreed(not layout.leads or earlier is not None)
-    if layout.leads and not done:
+    done = sharding.agreed(not sharding.leads or earlier is not None)
+    if sharding.leads and not done:
         check_destination(out, overwrite)
     result = None if done else complete(job, replace(resources, checkpoint=folder))
-    if not layout.leads:
+    if not sharding.leads:
         return None
     if result:
         result.save(out, overwrite=overwrite)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sonorant.data.dataset import Dataset
-from sonorant.data.notices import listing
 from sonorant.inference.result import Fit
+from sonorant.runtime.notices import listing
 
 _SAMPLE_FRAMES = 20_000
 _FEW_VALUES = 10

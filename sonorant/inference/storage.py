@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from sonorant.data.archives import read_dataset, write_dataset
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
-from sonorant.data.saved import SavedFormat, grouped, read_arrays, write_json
+from sonorant.data.formats.archives import read_dataset, write_dataset
 from sonorant.inference.model import AbstractModel, outline
-from sonorant.inference.parts import from_spec, to_spec
+from sonorant.inference.part import from_spec, to_spec
 from sonorant.inference.problem import Outcome
 from sonorant.inference.result import Fit
+from sonorant.runtime.store import SavedFormat, grouped, read_arrays, write_json
 
 FIT = SavedFormat("a saved fit", "fit.json", version=1)
 check_destination = FIT.check_destination

@@ -14,13 +14,13 @@ from numpy.typing import DTypeLike
 from sonorant.data.batch import Packing, padded
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
-from sonorant.data.scratch import Spool
 from sonorant.distributions.prior import AbstractPrior
-from sonorant.inference.lanes import side_by_side
 from sonorant.inference.model import AbstractModel, Features, Statistics
 from sonorant.inference.problem import Problem, expected_statistics
 from sonorant.inference.resources import Resources, bytes_per_frame
-from sonorant.inference.sharding import to_host
+from sonorant.runtime.devices import to_host
+from sonorant.runtime.parallel import side_by_side
+from sonorant.runtime.spool import Spool
 
 # Shares of the frames that fit in memory. Small parts are reused from the processor's cache.
 _PARTS_IN_MEMORY = 16
@@ -102,7 +102,7 @@ class Stream:
             yield self._part(index), memory and memory[index]
 
     def _part(self, index: int) -> Problem:
-        return self.outline.with_batch(self.outline.layout.place(self.batches[index]))
+        return self.outline.placing(self.batches[index])
 
     def added_up(self, work: Callable[[Problem, int], tuple[Any, Any]]) -> tuple[Any, Spool]:
         """`work(part, index)` on every part: the sum of its first results, and a list on disk of
@@ -148,4 +148,4 @@ class Stream:
         )
         labels = self.labels and [self.labels[index][cut] for index, cut in cuts]
         batch = packing.batch(sequences, self.dtype, labels)
-        return self.outline.with_batch(self.outline.layout.place(batch))
+        return self.outline.placing(batch)

@@ -9,7 +9,7 @@ from sonorant.kernels.graph import (
     graph_viterbi,
     stack_graphs,
 )
-from sonorant.kernels.hmm import (
+from sonorant.kernels.hmm.inference import (
     HMMFiltered,
     HMMPosterior,
     hmm_filter,
@@ -18,13 +18,13 @@ from sonorant.kernels.hmm import (
     hmm_sample,
     hmm_viterbi,
 )
-from sonorant.kernels.kalman import (
+from sonorant.kernels.kalman.inference import (
     kalman_filter,
     kalman_log_likelihood,
     kalman_sample,
     kalman_smoother,
 )
-from sonorant.kernels.linear_gaussian import KalmanFiltered, KalmanSmoothed, LinearGaussian
+from sonorant.kernels.kalman.linear_gaussian import KalmanFiltered, KalmanSmoothed, LinearGaussian
 from sonorant.kernels.semi_markov import (
     SegmentPath,
     SegmentPosterior,

@@ -1,19 +1,19 @@
-from .emissions import Autoregressive, Categorical, Gaussian, GaussianMixture
 from .factor_density import FactorDensity
 from .factors import MixtureOfFactorAnalyzers, ProbabilisticPCA
 from .hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from .lattice import Lattice, LatticeHMM
 from .lds import LDS, FactorAnalyzer
-from .slds import SwitchingLDS
-from .source_filter import SourceFilterNMF
-from .supervector import SupervectorHMM
-from .supervector_posterior import ivectors
-from .transitions import (
+from .parts.emissions import Autoregressive, Categorical, Gaussian, GaussianMixture
+from .parts.transitions import (
     DirichletTransitions,
     ExplicitDurations,
     HDPTransitions,
     StickBreakingTransitions,
 )
+from .slds import SwitchingLDS
+from .source_filter import SourceFilterNMF
+from .supervector import SupervectorHMM
+from .supervector_posterior import ivectors
 from .tube.model import AcousticTube
 
 __all__ = [

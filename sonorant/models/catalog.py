@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from sonorant.data.notices import notify
 from sonorant.inference.model import AbstractModel
 from sonorant.models import lattice  # noqa: F401 (only for Python, but its fits must open)
 from sonorant.models.factors import MixtureOfFactorAnalyzers, ProbabilisticPCA
@@ -11,6 +10,7 @@ from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from sonorant.models.lds import LDS, FactorAnalyzer
 from sonorant.models.slds import SwitchingLDS
 from sonorant.models.supervector import SupervectorHMM
+from sonorant.runtime.notices import notify
 
 MODELS: dict[str, Any] = {
     model.name: model

@@ -13,13 +13,13 @@ from sonorant.data.batch import Batch
 from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.process import Memory
+from sonorant.inference.drivers import moves
+from sonorant.inference.drivers.ordering import swap_neighbours
 from sonorant.inference.guesses import guess_states
 from sonorant.inference.model import AbstractBlock, AbstractModel, Features, Move, Statistics
 from sonorant.kernels import hmm_viterbi
-from sonorant.models import moves
-from sonorant.models.blocks import ProbabilityBlock
-from sonorant.models.ordering import swap_neighbours
-from sonorant.models.transitions import AbstractTransitions, ExplicitDurations
+from sonorant.models.parts.blocks import ProbabilityBlock
+from sonorant.models.parts.transitions import AbstractTransitions, ExplicitDurations
 
 MAX_STATES = 4096
 

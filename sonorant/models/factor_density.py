@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from sonorant.data.notices import SonorantWarning
-from sonorant.data.threads import in_threads
 from sonorant.inference.fitting import fit
 from sonorant.inference.model import AbstractModel
 from sonorant.inference.result import Fit
 from sonorant.kernels.numerics import LOG_2PI
+from sonorant.runtime.notices import SonorantWarning
+from sonorant.runtime.threads import in_threads
 
 type Frames = Float[np.ndarray, "frames features"]
 

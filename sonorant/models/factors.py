@@ -23,10 +23,10 @@ from sonorant.distributions.process import Assignment
 from sonorant.distributions.readout import DiagonalReadout
 from sonorant.inference.guesses import agreeing_with
 from sonorant.inference.model import AbstractBlock, AbstractModel, Draws, Features, Statistics
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
 from sonorant.models import lds
-from sonorant.models.blocks import ProbabilityBlock
 from sonorant.models.chain import MAX_STATES
+from sonorant.models.parts.blocks import ProbabilityBlock
 
 
 class ProbabilisticPCA(AbstractModel):

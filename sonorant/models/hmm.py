@@ -23,13 +23,13 @@ from sonorant.data.encoding import Encoding
 from sonorant.distributions.markov import HiddenChain
 from sonorant.distributions.process import AbstractProcess, Assignment, Memory
 from sonorant.distributions.semi_markov import HiddenSegments
+from sonorant.inference.drivers import moves
 from sonorant.inference.model import AbstractBlock, Draws, Features, Move, Statistics
-from sonorant.inference.parts import check_count
-from sonorant.models import moves
-from sonorant.models.blocks import ProbabilityBlock
+from sonorant.inference.part import check_count
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
-from sonorant.models.emissions import AbstractEmission, Autoregressive, as_emission
-from sonorant.models.transitions import (
+from sonorant.models.parts.blocks import ProbabilityBlock
+from sonorant.models.parts.emissions import AbstractEmission, Autoregressive, as_emission
+from sonorant.models.parts.transitions import (
     AbstractTransitions,
     ExplicitDurations,
     HDPTransitions,

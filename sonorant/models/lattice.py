@@ -22,13 +22,13 @@ from sonorant.distributions.prior import AbstractPrior, Fixed
 from sonorant.distributions.probabilities import safe_log
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.inference.model import AbstractBlock, Features, Statistics
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
 from sonorant.kernels.numerics import matmul
-from sonorant.models.blocks import Names, ProbabilityBlock, RegressionBlock, Space
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
-from sonorant.models.emissions import AbstractEmission, Categorical, as_emission
 from sonorant.models.lattice_guesses import place_frames, place_symbols
-from sonorant.models.transitions import AbstractTransitions
+from sonorant.models.parts.blocks import Names, ProbabilityBlock, RegressionBlock, Space
+from sonorant.models.parts.emissions import AbstractEmission, Categorical, as_emission
+from sonorant.models.parts.transitions import AbstractTransitions
 
 
 class Lattice(AbstractTransitions):

@@ -21,8 +21,8 @@ from sonorant.distributions.readout import DiagonalReadout, FullReadout
 from sonorant.distributions.regression import regression_features
 from sonorant.inference.guesses import guess_latent
 from sonorant.inference.model import AbstractBlock, AbstractModel, Draws, Features
-from sonorant.inference.parts import check_count
-from sonorant.models.blocks import Names, RegressionBlock, Space
+from sonorant.inference.part import check_count
+from sonorant.models.parts.blocks import Names, RegressionBlock, Space
 
 MAX_STATE_DIM = 512
 # The most noise that the priors expect, in units of the data's variance.

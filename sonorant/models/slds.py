@@ -19,16 +19,16 @@ from sonorant.data.batch import Batch
 from sonorant.data.encoding import Encoding, identity
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.distributions.switching import SwitchingProcess
+from sonorant.inference.drivers.optimizers import VI
 from sonorant.inference.guesses import guess_latent, motion_landmarks
 from sonorant.inference.model import AbstractBlock, Draws, Features
-from sonorant.inference.optimizers import VI
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
 from sonorant.inference.problem import Problem, decode
 from sonorant.models import lds
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
-from sonorant.models.emissions import Autoregressive
 from sonorant.models.hmm import GaussianHMM
-from sonorant.models.transitions import AbstractTransitions, as_transitions
+from sonorant.models.parts.emissions import Autoregressive
+from sonorant.models.parts.transitions import AbstractTransitions, as_transitions
 
 _SMOOTH_MOTION = Autoregressive(coefficient_strength=20.0, persistence=0.9)
 

@@ -21,11 +21,11 @@ from sonorant.distributions.process import Assignment, Memory
 from sonorant.distributions.supervector import SupervectorProcess
 from sonorant.distributions.supervector_mixture import SupervectorMixture, principal_belief
 from sonorant.inference.model import AbstractBlock, Draws, Features
-from sonorant.inference.parts import check_count, check_positive
-from sonorant.models.blocks import Names, RegressionBlock, Space
+from sonorant.inference.part import check_count, check_positive
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
-from sonorant.models.emissions import GaussianMixture
-from sonorant.models.transitions import AbstractTransitions, as_transitions
+from sonorant.models.parts.blocks import Names, RegressionBlock, Space
+from sonorant.models.parts.emissions import GaussianMixture
+from sonorant.models.parts.transitions import AbstractTransitions, as_transitions
 
 
 def _seen(batch: Batch) -> np.ndarray:

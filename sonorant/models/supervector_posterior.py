@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant.data.batch import Batch
-from sonorant.data.ivectors import IVectors
 from sonorant.distributions.supervector import SupervectorProcess
 from sonorant.inference.draws import spread
-from sonorant.inference.driver import new_key
-from sonorant.inference.parts import check_count
+from sonorant.inference.drivers.driver import new_key
+from sonorant.inference.part import check_count
 from sonorant.inference.result import Fit
+from sonorant.models.group_vectors import IVectors
 from sonorant.models.supervector import SupervectorHMM
 
 type Draws = Float[Array, "draws groups rank"]

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sonorant.data.est import Track
+from sonorant.data.formats.est import Track
 from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.plots.saving import save_png
 from sonorant.speech.articulation.inversion import Movement

@@ -12,15 +12,15 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from sonorant.data.destinations import check_files_free
-from sonorant.data.writing import atomically
 from sonorant.inference import Fit
 from sonorant.inference.comparison import Comparison
 from sonorant.inference.draws import in_use
-from sonorant.inference.parts import to_spec
+from sonorant.inference.part import to_spec
 from sonorant.plots import checks, states
 from sonorant.plots.graph import transition_graph
 from sonorant.plots.squares import transition_diagram
+from sonorant.runtime.destinations import check_files_free
+from sonorant.runtime.writing import atomically
 
 _SIMULATED_VALUES = 20_000_000
 _MOST_STATE_ROWS = 60

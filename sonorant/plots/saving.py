@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from sonorant.data.writing import atomically
+from sonorant.runtime.writing import atomically
 
 
 def save_png(figure: Figure, path: Path) -> None:

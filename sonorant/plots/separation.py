@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sonorant.data.melodies import UNVOICED
 from sonorant.data.recording import as_recording
 from sonorant.data.spectra import ShortTime, mean_power
 from sonorant.plots.saving import save_png
 from sonorant.speech.separation.files import Written
+from sonorant.speech.separation.melodies import UNVOICED
 from sonorant.speech.separation.separator import Separation
 
 _MOST_SECONDS, _HOP_SECONDS = 30.0, 0.02

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from sonorant.data.batch import runs
 from sonorant.data.dataset import Dataset
-from sonorant.data.segments import frame_times
+from sonorant.data.formats.segments import frame_times
 from sonorant.inference import Fit
 from sonorant.kernels.numerics import INTERVAL_90
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sonorant.data.audio import to_mono
+from sonorant.data.formats.audio import to_mono
 from sonorant.models.tube.result import Analysis
 from sonorant.plots.saving import save_png
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from sonorant.data.formats.writers import write_series
 from sonorant.data.recording import as_recording, as_recordings
-from sonorant.data.writing import atomically, write_series
 from sonorant.models.tube.model import AcousticTube
 from sonorant.models.tube.result import Analysis
+from sonorant.runtime.writing import atomically
 
 
 def analyze(

@@ -14,7 +14,7 @@ from sonorant.kernels.numerics import matmul
 from sonorant.models.tube.background import quiet_frames, thin, triangles
 from sonorant.models.tube.model import AcousticTube
 from sonorant.models.tube.result import Analysis
-from sonorant.models.tube.tape import FRAME_RATE
+from sonorant.models.tube.timeline import FRAME_RATE
 from sonorant.speech.analysis import analysis_of
 
 _HOP_SECONDS = 0.01

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.inference.parts import check_positive
+from sonorant.inference.part import check_positive
 from sonorant.models.tube import spectrum, synthesis
 from sonorant.models.tube.background import triangles
 from sonorant.models.tube.harmonics import periods
@@ -15,7 +15,7 @@ from sonorant.models.tube.model import AcousticTube
 from sonorant.models.tube.result import Analysis
 from sonorant.models.tube.spectrum import LogSpectrum
 from sonorant.models.tube.synthesis import HOP, NOISE_FREQUENCIES, RATE, WINDOW
-from sonorant.models.tube.tape import Signal, take
+from sonorant.models.tube.timeline import Signal, take
 from sonorant.speech.analysis import analysis_of
 
 _BLOCK = 2**20

@@ -8,9 +8,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from sonorant.inference.jobs import Job, run
-from sonorant.inference.lanes import Capacity
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
+from sonorant.runtime.parallel import Capacity
 
 
 def connect(address: str) -> Any:

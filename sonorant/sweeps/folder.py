@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from sonorant.data.destinations import check_run_free
-from sonorant.data.inputs import check_not_input
-from sonorant.data.saved import DAMAGE, write_json
-from sonorant.data.writing import as_text, write_csv
+from sonorant.data.formats.writers import as_text, write_csv
 from sonorant.inference.comparison import Comparison, Ranking
 from sonorant.inference.jobs import Job
 from sonorant.inference.storage import is_whole, saved_job
 from sonorant.inference.validation import Terms
+from sonorant.runtime.destinations import check_run_free
+from sonorant.runtime.inputs import check_not_input
+from sonorant.runtime.store import DAMAGE, write_json
 
 _MARKER = "sweep.json"
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sonorant.data.notices import listing, notify
-from sonorant.data.progress import progress_bar
-from sonorant.inference.checkpoint import discard
 from sonorant.inference.comparison import Comparison, rank
 from sonorant.inference.fitting import run_all
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.inference.validation import Terms
+from sonorant.runtime.checkpoint import discard
+from sonorant.runtime.notices import listing, notify
+from sonorant.runtime.progress import progress_bar
 from sonorant.sweeps import cluster
 from sonorant.sweeps.folder import SweepFolder
 from sonorant.sweeps.plan import Plan

@@ -11,13 +11,13 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sonorant.data.columns import column_key
-from sonorant.data.notices import listing
-from sonorant.data.text import read_text
+from sonorant.data.formats.tables.columns import column_key
+from sonorant.data.formats.text import read_text
 from sonorant.inference.fitting import DRIVERS, choose_driver
 from sonorant.inference.model import AbstractModel
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
 from sonorant.models.catalog import build_model, options_of
+from sonorant.runtime.notices import listing
 
 MOST_FITS = 100_000
 _LOADING = ("features", "columns", "sequence_column", "clock", "missing", "groups")

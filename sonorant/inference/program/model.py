@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike
 from sonorant.data.batch import Batch, Packing, one_per_row
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, identity
-from sonorant.data.notices import listing
 from sonorant.distributions import Dirichlet, HiddenMarkov
 from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
 from sonorant.distributions.prior import Fixed
@@ -30,6 +29,7 @@ from sonorant.inference.program.inspection import Structure, inspect
 from sonorant.inference.program.process import LinearProcess, MarkovProcess
 from sonorant.inference.program.running import ProgramData, run
 from sonorant.inference.program.sites import ProgramSites, SitesBlock, split
+from sonorant.runtime.notices import listing
 
 _OCCUPANCY = "state_occupancy"
 # A deterministic site is kept for every draw, so one with a value for each frame is left out.

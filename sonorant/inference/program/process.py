@@ -14,11 +14,11 @@ from sonorant import kernels
 from sonorant.data.batch import Batch
 from sonorant.distributions import LinearStateSpace
 from sonorant.distributions.emissions import pick
-from sonorant.distributions.process import AbstractProcess, Assignment, Decoding
+from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior
 from sonorant.inference.program.inspection import Structure
 from sonorant.inference.program.running import ProgramData, ProgramError, run
 from sonorant.inference.program.sites import split
-from sonorant.kernels.hmm import evidence_and_sample
+from sonorant.kernels.hmm.inference import evidence_and_sample
 from sonorant.kernels.ragged import frame_mask, preceding
 
 
@@ -109,9 +109,9 @@ class MarkovProcess(AbstractProgramProcess):
     def log_predictive(self, batch: Batch) -> Array:
         return kernels.hmm_filter(**self._potentials(batch)).log_predictive
 
-    def decode(self, batch: Batch, memory: None = None) -> Decoding:
+    def decode(self, batch: Batch, memory: None = None) -> StatePosterior:
         potentials = self._potentials(batch)
-        return Decoding(
+        return StatePosterior(
             kernels.hmm_viterbi(**potentials), kernels.hmm_posterior(**potentials).marginals
         )
 
@@ -154,8 +154,8 @@ class LinearProcess(AbstractProgramProcess):
         chain, values = self._system(batch)
         return chain.log_predictive(values)
 
-    def decode(self, batch: Batch, memory: None = None) -> Decoding:
-        return Decoding(
+    def decode(self, batch: Batch, memory: None = None) -> StatePosterior:
+        return StatePosterior(
             jnp.zeros(batch.starts.shape, jnp.int32), jnp.ones((*batch.starts.shape, 1))
         )
 

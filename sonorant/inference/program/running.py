@@ -11,7 +11,7 @@ from numpyro import handlers
 
 from sonorant.data.batch import Batch
 from sonorant.distributions import HiddenMarkov, LinearStateSpace
-from sonorant.inference.lanes import HANDLER_STACK
+from sonorant.runtime.parallel import HANDLER_STACK
 
 type Chain = HiddenMarkov | LinearStateSpace
 # A site as NumPyro's handlers see it.

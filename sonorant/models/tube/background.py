@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from sonorant.models.tube.spectrum import CEILING, RATE
-from sonorant.models.tube.tape import FRAME_RATE, Signal
+from sonorant.models.tube.timeline import FRAME_RATE, Signal
 
 _WINDOW = 256
 _MOST_FRAMES = 400
@@ -79,7 +79,7 @@ def frame_powers(signal: Signal, span: slice) -> Float[np.ndarray, " frames"]:
 
 
 def estimate_channel(signal: Signal, span: slice, f0: np.ndarray, rate: int) -> Channel:
-    """`f0` covers the recording's `span` of the tape, and is NaN where unvoiced."""
+    """`f0` covers the recording's `span` of the timeline, and is NaN where unvoiced."""
     voiced = np.isfinite(f0)
     quiet = quiet_frames(frame_powers(signal, span), voiced)
     speech = _mean_spectrum(signal, span.start + np.flatnonzero(voiced | ~voiced.any()))

@@ -18,15 +18,15 @@ from jaxtyping import Array, PRNGKeyArray
 from numpyro import handlers
 from numpyro.infer import autoguide, util
 
-from sonorant.data.notices import notify
-from sonorant.inference import convergence
-from sonorant.inference.parts import Part, check_count
+from sonorant.inference.drivers import convergence
+from sonorant.inference.part import Part, check_count
 from sonorant.models.tube import background, comb, program, spectrum
 from sonorant.models.tube.program import Frames
 from sonorant.models.tube.result import OPEN_QUOTIENT_SCALE, Analysis
 from sonorant.models.tube.spectrum import DELAY, GAIN
 from sonorant.models.tube.stages import harmonic_count
-from sonorant.models.tube.tape import Tape, take
+from sonorant.models.tube.timeline import Timeline, take
+from sonorant.runtime.notices import notify
 
 QUANTITIES = ("f0", "f1", "f2", "f3", "open_quotient")
 
@@ -203,8 +203,10 @@ class Check:
 
 def frames_of(analysis: Analysis, frames: np.ndarray) -> Frames:
     """Frames of an analysed recording, as the program observes them."""
-    tape = Tape([analysis.recording], comb.RATE)
-    samples = tape.at_rate(spectrum.RATE).windows(frames + tape.spans[0].start, program.FRAME_SIZE)
+    timeline = Timeline([analysis.recording], comb.RATE)
+    samples = timeline.at_rate(spectrum.RATE).windows(
+        frames + timeline.spans[0].start, program.FRAME_SIZE
+    )
     polarity = jnp.asarray(float(analysis.full_shape().polarity))
     return Frames(analysis.time[frames], samples, analysis.voiced[frames], polarity)  # type: ignore[arg-type]
 

@@ -18,14 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from sonorant.data.notices import listing
 from sonorant.data.recording import Recording, as_recordings
 from sonorant.inference.model import AbstractStagedModel
-from sonorant.inference.parts import check_count, check_positive
+from sonorant.inference.part import check_count, check_positive
 from sonorant.models.tube import stages, synthesis
 from sonorant.models.tube.result import Analysis
 from sonorant.models.tube.spectrum import CEILING
-from sonorant.models.tube.tape import FRAME_RATE, take
+from sonorant.models.tube.timeline import FRAME_RATE, take
+from sonorant.runtime.notices import listing
 
 # The staged fit needs no NumPyro, so the modules that do are imported on use.
 if TYPE_CHECKING:

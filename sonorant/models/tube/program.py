@@ -13,7 +13,7 @@ from sonorant.kernels.numerics import einsum, matmul
 from sonorant.models.tube import spectrum
 from sonorant.models.tube.harmonics import CHIRP_SD, SWELL_SD, Glide
 from sonorant.models.tube.spectrum import GAIN, PERSISTENCE, RATE
-from sonorant.models.tube.tape import FRAME_RATE
+from sonorant.models.tube.timeline import FRAME_RATE
 
 FRAME_SIZE = 360
 FRAME_FREQUENCIES = np.fft.rfftfreq(FRAME_SIZE, 1 / RATE)

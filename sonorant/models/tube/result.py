@@ -13,7 +13,7 @@ from sonorant.models.tube import spectrum
 from sonorant.models.tube.background import FREQUENCIES, Channel
 from sonorant.models.tube.smoothing import ENVELOPE_FREQUENCIES
 from sonorant.models.tube.spectrum import GLOTTAL_BANDWIDTH, GLOTTAL_FREQUENCY, PRIOR_SD, SIZE
-from sonorant.models.tube.tape import FRAME_RATE
+from sonorant.models.tube.timeline import FRAME_RATE
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from sonorant.kernels.hmm import hmm_viterbi
+from sonorant.kernels.hmm.inference import hmm_viterbi
 from sonorant.kernels.numerics import einsum, matmul
 from sonorant.models.tube import laplace, spectrum
 from sonorant.models.tube.harmonics import sine

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from sonorant.kernels import tridiagonal
+from sonorant.kernels.kalman import tridiagonal
 from sonorant.kernels.numerics import diagonal, einsum
 from sonorant.kernels.ragged import following
 from sonorant.models.tube import laplace, spectrum

@@ -1,4 +1,4 @@
-"""The staged fit: a tape's frames pass through each stage in blocks."""
+"""The staged fit: a timeline's frames pass through each stage in blocks."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from sonorant.models.tube import background, comb, harmonics, laplace, search, s
 from sonorant.models.tube.harmonics import Glide, Harmonics
 from sonorant.models.tube.result import Analysis, Pitch, Shape
 from sonorant.models.tube.spectrum import BANDWIDTHS, FORMANTS
-from sonorant.models.tube.tape import FRAME_RATE, Signal, Tape, batches, in_blocks, take
+from sonorant.models.tube.timeline import FRAME_RATE, Signal, Timeline, batches, in_blocks, take
 from sonorant.models.tube.tracking import track
 
 _BLOCK = 64
@@ -31,22 +31,22 @@ def analyze(
 ) -> Iterator[Analysis]:
     for batch in batches(recordings):
         with jax.enable_x64(False):
-            tape = Tape(batch, comb.RATE)
-            pitch = find_pitch(tape, lowest, highest)
-            shapes = [None] * len(batch) if pitch_only else find_shapes(tape, pitch, lowest)
-        for index, (span, shape) in enumerate(zip(tape.spans, shapes, strict=True)):
-            yield Analysis(batch[index], take(pitch, span), shape, tape.hum[index])
+            timeline = Timeline(batch, comb.RATE)
+            pitch = find_pitch(timeline, lowest, highest)
+            shapes = [None] * len(batch) if pitch_only else find_shapes(timeline, pitch, lowest)
+        for index, (span, shape) in enumerate(zip(timeline.spans, shapes, strict=True)):
+            yield Analysis(batch[index], take(pitch, span), shape, timeline.hum[index])
 
 
-def find_pitch(tape: Tape, lowest: float, highest: float) -> Pitch:
+def find_pitch(timeline: Timeline, lowest: float, highest: float) -> Pitch:
     import soxr
 
-    grid = track(tape, lowest, highest)
-    probability = np.where(tape.valid, grid.voiced_probability.round(6), 0)
+    grid = track(timeline, lowest, highest)
+    probability = np.where(timeline.valid, grid.voiced_probability.round(6), 0)
     voiced = np.flatnonzero(probability >= 0.5)
-    rows = np.full((5, tape.num_frames), np.nan, np.float32)
+    rows = np.full((5, timeline.num_frames), np.nan, np.float32)
     if len(voiced):
-        signal = tape.signal
+        signal = timeline.signal
         if highest <= 600:
             # The harmonics that refine such pitches lie below 2 kHz.
             signal = Signal(soxr.resample(signal.samples, 2, 1, "LQ"), signal.rate // 2)
@@ -115,19 +115,19 @@ def _polarity(scores: Float[np.ndarray, "frames 2"]) -> tuple[int, float]:
     return (1 if margin >= 0 else -1), float(abs(margin))
 
 
-def find_shapes(tape: Tape, pitch: Pitch, lowest: float) -> list[Shape]:
-    signal = tape.at_rate(spectrum.RATE)
+def find_shapes(timeline: Timeline, pitch: Pitch, lowest: float) -> list[Shape]:
+    signal = timeline.at_rate(spectrum.RATE)
     channels = [
         background.estimate_channel(signal, span, pitch.f0[span], recording.rate)
-        for span, recording in zip(tape.spans, tape.recordings, strict=True)
+        for span, recording in zip(timeline.spans, timeline.recordings, strict=True)
     ]
     voiced = np.flatnonzero(np.isfinite(pitch.f0))
     count = harmonic_count(lowest)
-    powers_by_frame = [background.frame_powers(signal, span) for span in tape.spans]
-    wholes = list(zip(powers_by_frame, channels, tape.gains.tolist(), strict=True))
+    powers_by_frame = [background.frame_powers(signal, span) for span in timeline.spans]
+    wholes = list(zip(powers_by_frame, channels, timeline.gains.tolist(), strict=True))
     if not len(voiced):
         return [Shape.unvoiced(count, *whole) for whole in wholes]
-    glide, owner = take(Glide(pitch.f0, pitch.chirp, pitch.swell), voiced), tape.owner[voiced]
+    glide, owner = take(Glide(pitch.f0, pitch.chirp, pitch.swell), voiced), timeline.owner[voiced]
     size, stacked = harmonics.window_size(lowest, signal.rate), jax.tree.map(_stack, *channels)
     starts, codebook = np.diff(voiced, prepend=-2) > 1, search.templates()
 

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from sonorant.data.archives import write_member
 from sonorant.data.recording import Recording
-from sonorant.data.saved import grouped, read_arrays, write_json
-from sonorant.inference.parts import from_spec, to_spec
+from sonorant.inference.part import from_spec, to_spec
 from sonorant.inference.storage import FIT
 from sonorant.models.tube.background import Channel
 from sonorant.models.tube.checking import Check
 from sonorant.models.tube.model import TubeFit
 from sonorant.models.tube.result import Analysis, Pitch, Shape
+from sonorant.runtime.store import grouped, read_arrays, write_json, write_member
 
 
 def save_tube(fit: TubeFit, path: Path, overwrite: bool) -> None:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from sonorant.models.tube import spectrum
 from sonorant.models.tube.harmonics import sine
 from sonorant.models.tube.spectrum import LogSpectrum
-from sonorant.models.tube.tape import FRAME_RATE, in_blocks
+from sonorant.models.tube.timeline import FRAME_RATE, in_blocks
 
 # A whole number of samples per frame, and room for everything that speech holds.
 RATE = 16000

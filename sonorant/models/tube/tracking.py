@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from sonorant.kernels.hmm import hmm_posterior
+from sonorant.kernels.hmm.inference import hmm_posterior
 from sonorant.kernels.numerics import matmul
 from sonorant.kernels.rescue import rescued_on_demand
 from sonorant.models.tube import comb
-from sonorant.models.tube.tape import Tape, in_blocks, take
+from sonorant.models.tube.timeline import Timeline, in_blocks, take
 
 type Weights = dict[str, Array]
 
@@ -31,7 +31,7 @@ _LEVEL_SPAN = 301
 _MARGIN = 32
 
 
-class Track(NamedTuple):
+class PitchPath(NamedTuple):
     """Given voicing: `log_f0` and `spread` describe the main mode, `low` and `high` the whole."""
 
     voiced_probability: Float[np.ndarray, " frames"]
@@ -88,20 +88,20 @@ def _relative_levels(levels: Float[np.ndarray, "frames bands"]) -> np.ndarray:
 
 
 def measure(
-    tape: Tape, lowest: float, highest: float, weights: Weights
+    timeline: Timeline, lowest: float, highest: float, weights: Weights
 ) -> tuple[Float[np.ndarray, "frames pitches"], Float[np.ndarray, "frames cues"], np.ndarray]:
     """Each pitch's score, the cues to voicing, and whether there is any sound at all."""
     windows = comb.combs(lowest, highest)
     grid, size = comb.pitch_grid(lowest, highest).astype(np.float32), len(windows[0].window)
     scores, cues, levels = in_blocks(
-        lambda frames: _measure(tape.signal.windows(frames, size), windows, grid, weights),
-        tape.num_frames,
+        lambda frames: _measure(timeline.signal.windows(frames, size), windows, grid, weights),
+        timeline.num_frames,
         320,
     )
     relative = np.zeros((len(levels), 2 * levels.shape[1]), np.float32)
-    for span in tape.spans:
+    for span in timeline.spans:
         relative[span] = _relative_levels(levels[span])
-    return scores, np.c_[cues, relative], tape.valid & (levels.sum(1) > 3 * comb.FLOOR)
+    return scores, np.c_[cues, relative], timeline.valid & (levels.sum(1) > 3 * comb.FLOOR)
 
 
 def _shift(values: Array, steps: int, axis: int = 0) -> Array:
@@ -178,12 +178,12 @@ def _smooth(frames: tuple, grid: Array, weights: Weights) -> tuple[Array, ...]:
     return jnp.minimum(voiced, 1), mean, spread, low, high
 
 
-def track(tape: Tape, lowest: float, highest: float) -> Track:
+def track(timeline: Timeline, lowest: float, highest: float) -> PitchPath:
     weights, grid = learnt_weights(), comb.pitch_grid(lowest, highest).astype(np.float32)
-    starts = np.diff(tape.owner, prepend=-2) != 0
-    frames = *measure(tape, lowest, highest, weights), starts
+    starts = np.diff(timeline.owner, prepend=-2) != 0
+    frames = *measure(timeline, lowest, highest, weights), starts
 
     def smooth(indices: np.ndarray) -> tuple[Array, ...]:
         return rescued_on_demand(_smooth, take(frames, indices), grid, weights)
 
-    return Track(*in_blocks(smooth, tape.num_frames, 384, _MARGIN))
+    return PitchPath(*in_blocks(smooth, timeline.num_frames, 384, _MARGIN))

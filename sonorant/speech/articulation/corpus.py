@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.articulation import read_articulation, read_mview_audio, resample
-from sonorant.data.audio import AUDIO_SUFFIXES, analysis_rate
 from sonorant.data.dataset import Dataset, LoadSettings, concatenate
-from sonorant.data.est import Track
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.audio import AUDIO_SUFFIXES, analysis_rate
+from sonorant.data.formats.est import Track
+from sonorant.data.formats.text import locate
 from sonorant.data.loading import find_files
-from sonorant.data.notices import listing, notify
 from sonorant.data.pauses import level_of
 from sonorant.data.recording import Recording, as_recording, as_recordings
-from sonorant.data.text import locate
+from sonorant.runtime.notices import listing, notify
+from sonorant.speech.articulation.tracks import read_articulation, read_mview_audio, resample
 
 MAX_MINUTES = 60
 FEATURES = AudioFeatures(num_bands=40, num_cepstra=16, deltas=0)
@@ -79,7 +79,7 @@ def measured_files(manifest: Path, inputs: Sequence[Path]) -> dict[str, Path]:
 
 
 def _manifest_rows(path: Path) -> list[list[Path]]:
-    from sonorant.data.listings import read_listing
+    from sonorant.data.formats.listings import read_listing
 
     def file(line: int, column: str, name: str) -> Path:
         if not (found := locate(name, path.parent)).is_file():

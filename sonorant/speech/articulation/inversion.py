@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.articulation import load_articulation, resample
-from sonorant.data.audio import analysis_rate
-from sonorant.data.destinations import check_files_free
-from sonorant.data.est import Track
 from sonorant.data.features import AudioFeatures
-from sonorant.data.writing import write_series
+from sonorant.data.formats.audio import analysis_rate
+from sonorant.data.formats.est import Track
+from sonorant.data.formats.writers import write_series
 from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.factor_density import FactorDensity, Filled
+from sonorant.runtime.destinations import check_files_free
 from sonorant.speech.articulation.context import Context
 from sonorant.speech.articulation.corpus import (
     MAX_MINUTES,
@@ -24,6 +23,7 @@ from sonorant.speech.articulation.corpus import (
 )
 from sonorant.speech.articulation.smoothing import Positions, smooth, with_velocities
 from sonorant.speech.articulation.synthesis import render
+from sonorant.speech.articulation.tracks import load_articulation, resample
 
 
 class Movement(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.articulation import load_articulation, sensors_of
-from sonorant.data.notices import listing
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
+from sonorant.runtime.notices import listing
+from sonorant.speech.articulation.tracks import load_articulation, sensors_of
 
 _CEILING = 0.995
 _LEAST_POINTS = 20

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sonorant.data.articulation import load_articulation, sensors_of
 from sonorant.data.dataset import Dataset
-from sonorant.data.writing import write_series
+from sonorant.data.formats.writers import write_series
 from sonorant.models.factor_density import FactorDensity, Frames, rough_density
 from sonorant.models.factors import MixtureOfFactorAnalyzers
+from sonorant.speech.articulation.tracks import load_articulation, sensors_of
 
 MAX_SENSORS = 32
 # The prior shares of frames that are clean, have a swap, and have a lost sensor.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from sonorant.kernels import tridiagonal
+from sonorant.kernels.kalman import tridiagonal
 from sonorant.models.factor_density import Filled
 
 type Positions = Float[np.ndarray, "frames coordinates"]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.articulation import load_articulation
 from sonorant.inference.fitting import fit
 from sonorant.models.factor_density import FactorDensity, Frames
 from sonorant.models.factors import ProbabilisticPCA
+from sonorant.speech.articulation.tracks import load_articulation
 
 _MOST_FRAMES = 20_000
 

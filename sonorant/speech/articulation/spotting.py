@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sonorant.data.articulation import load_articulation
-from sonorant.data.audio import AUDIO_SUFFIXES
 from sonorant.data.dataset import Dataset
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.audio import AUDIO_SUFFIXES
+from sonorant.data.formats.writers import as_text, write_csv
 from sonorant.data.loading import load
 from sonorant.data.pauses import is_prominent
-from sonorant.data.writing import as_text, write_csv
-from sonorant.inference.parts import check_positive
+from sonorant.inference.part import check_positive
 from sonorant.kernels import warp_template
+from sonorant.speech.articulation.tracks import load_articulation
 
 MAX_TEMPLATE_FRAMES = 4096
 # Streams are matched in windows of one size, so that one compiled program serves them all.
@@ -68,8 +68,8 @@ def spot(template: Any, streams: Any, threshold: float = 0.4, penalty: float = 0
     scale *= np.sqrt(1 + np.nanmean(((word - center) / scale) ** 2))
     # Short streams are matched together, end to end, with walls between them.
     wall = np.full((_WALL, data.num_features), np.inf)
-    tape = np.concatenate([part for frames in data for part in (frames, wall)])
-    all_costs, all_starts = _warp((word - center) / scale, (tape - center) / scale, penalty)
+    joined = np.concatenate([part for frames in data for part in (frames, wall)])
+    all_costs, all_starts = _warp((word - center) / scale, (joined - center) / scale, penalty)
     matches, offset = [], 0
     for sequence, frames, times in zip(data.names, data, clocks[1:], strict=True):
         own = slice(offset, offset + len(frames))

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from sonorant.data.features import AudioFeatures
-from sonorant.data.saved import SavedFormat, read_arrays
 from sonorant.models.factor_density import FactorDensity
+from sonorant.runtime.store import SavedFormat, read_arrays
 from sonorant.speech.articulation.context import Context
 from sonorant.speech.articulation.inversion import Accuracy, Inverter
 

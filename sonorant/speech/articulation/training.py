@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from sonorant.data.clustering import cluster
-from sonorant.data.columns import column_key
 from sonorant.data.dataset import Dataset
-from sonorant.data.notices import listing, notify
-from sonorant.data.progress import progress_bar
-from sonorant.inference.parts import check_count
+from sonorant.data.formats.tables.columns import column_key
+from sonorant.inference.part import check_count
 from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.factor_density import rough_density
 from sonorant.models.factors import MixtureOfFactorAnalyzers
+from sonorant.runtime.notices import listing, notify
+from sonorant.runtime.progress import progress_bar
 from sonorant.speech.articulation.context import Context
 from sonorant.speech.articulation.corpus import align, read_pairs
 from sonorant.speech.articulation.inversion import Accuracy, Inverter, follow

@@ -1,7 +1,7 @@
 """Small-vocabulary speech recognition by supervector HMMs, segment models or structures."""
 
-from sonorant.data.lexicons import read_lexicon
-from sonorant.data.manifests import read_manifest
+from sonorant.data.formats.lexicons import read_lexicon
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest, Utterance
 from sonorant.speech.recognition.alignment import Alignment
 from sonorant.speech.recognition.catalog import train

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sonorant.data.batch import runs
-from sonorant.data.destinations import check_files_free
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.writers import write_textgrid
 from sonorant.data.utterances import Manifest, Utterance
-from sonorant.data.writing import write_textgrid
+from sonorant.runtime.destinations import check_files_free
 from sonorant.speech.recognition.decoding import Route
 from sonorant.speech.recognition.networks import Network
 

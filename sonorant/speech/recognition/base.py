@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from sonorant.data.features import AudioFeatures
-from sonorant.data.manifests import read_manifest
-from sonorant.data.notices import listing, notify
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
+from sonorant.runtime.notices import listing, notify
 from sonorant.speech.recognition import language
 from sonorant.speech.recognition.alignment import Alignment, to_alignment
 from sonorant.speech.recognition.decoding import Route

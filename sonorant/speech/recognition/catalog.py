@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sonorant.data.features import AudioFeatures
-from sonorant.data.lexicons import Lexicon
+from sonorant.data.formats.lexicons import Lexicon
 from sonorant.speech.recognition.base import Source
 from sonorant.speech.recognition.ldm.training import train_ldm
 from sonorant.speech.recognition.settings import check_choice

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sonorant.data.lexicons import word_key
-from sonorant.data.notices import notify
-from sonorant.data.text import read_text
+from sonorant.data.formats.lexicons import word_key
+from sonorant.data.formats.text import read_text
+from sonorant.runtime.notices import notify
 
 START, END = "<s>", "</s>"
 # ARPA files write the logarithm of zero as -99.

@@ -9,11 +9,11 @@ import numpy as np
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
-from sonorant.data.ivectors import IVectors
-from sonorant.data.manifests import read_manifest
-from sonorant.data.progress import progress_bar
-from sonorant.data.threads import in_threads
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
+from sonorant.models.group_vectors import IVectors
+from sonorant.runtime.progress import progress_bar
+from sonorant.runtime.threads import in_threads
 from sonorant.speech.recognition import adaptation, language
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.base import (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from sonorant.data.lexicons import split_words, word_key
+from sonorant.data.formats.lexicons import split_words, word_key
 from sonorant.data.utterances import Manifest
 
 

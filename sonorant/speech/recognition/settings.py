@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sonorant.data.notices import listing
 from sonorant.data.utterances import Manifest
-from sonorant.inference.parts import check_count, check_positive
+from sonorant.inference.part import check_count, check_positive
+from sonorant.runtime.notices import listing
 
 METHODS = ("supervector", "map", "mllr", "eigenvoice")
 NORMALIZATIONS = ("utterance", "speaker", "none")

@@ -8,9 +8,9 @@ import numpy as np
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
-from sonorant.data.saved import SavedFormat, read_arrays
 from sonorant.kernels import LinearGaussian
-from sonorant.kernels.linear_gaussian import own_shapes
+from sonorant.kernels.kalman.linear_gaussian import own_shapes
+from sonorant.runtime.store import SavedFormat, read_arrays
 from sonorant.speech.recognition.acoustics import Acoustics
 from sonorant.speech.recognition.language import Bigram
 from sonorant.speech.recognition.ldm.recognizer import SegmentRecognizer

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from sonorant.data.features import AudioFeatures, differences
-from sonorant.data.lexicons import usual_spellings, word_key
-from sonorant.data.manifests import read_manifest
-from sonorant.data.notices import listing, notify
+from sonorant.data.formats.lexicons import usual_spellings, word_key
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
+from sonorant.runtime.notices import listing, notify
 from sonorant.speech.recognition.base import (
     AbstractRecognizer,
     LanguageModel,

@@ -13,10 +13,8 @@ from tqdm.auto import tqdm
 
 from sonorant.data.clustering import cluster
 from sonorant.data.features import AudioFeatures
-from sonorant.data.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
-from sonorant.data.manifests import read_manifest
-from sonorant.data.notices import listing, notify
-from sonorant.data.progress import begin_stage, progress_bar
+from sonorant.data.formats.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
 from sonorant.distributions import Dirichlet
 from sonorant.distributions.diagonal_regression import DiagonalRegression, Terms
@@ -27,8 +25,10 @@ from sonorant.distributions.supervector_mixture import (
     second_moments,
     standard_belief,
 )
-from sonorant.inference.ascent import Position, climb, mean_field
+from sonorant.inference.drivers.ascent import Position, climb, mean_field
 from sonorant.inference.model import Statistics
+from sonorant.runtime.notices import listing, notify
+from sonorant.runtime.progress import begin_stage, progress_bar
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.adaptation import eigenvoices
 from sonorant.speech.recognition.base import check_settings

@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Int
 
-from sonorant.data.lexicons import Lexicon, look_up, word_key
-from sonorant.data.notices import listing
+from sonorant.data.formats.lexicons import Lexicon, look_up, word_key
 from sonorant.data.utterances import Manifest
+from sonorant.runtime.notices import listing
 
 SILENCE_STATES = 3
 type Context = tuple[str, str, str]

@@ -6,14 +6,14 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from sonorant.data.melodies import Melody, hertz
 from sonorant.data.recording import as_recording
 from sonorant.data.spectra import ShortTime, blocks
-from sonorant.kernels.hmm import hmm_viterbi
-from sonorant.models.melody.cues import HOP_SECONDS, NOTES, STEPS_PER_SEMITONE
-from sonorant.models.melody.tracker import BLOCK
+from sonorant.kernels.hmm.inference import hmm_viterbi
 from sonorant.models.source_filter import SPACING, SourceFilterNMF, glottal_spectra
 from sonorant.speech.separation.masking import modelled_power
+from sonorant.speech.separation.melodies import Melody, hertz
+from sonorant.speech.separation.melody.cues import HOP_SECONDS, NOTES, STEPS_PER_SEMITONE
+from sonorant.speech.separation.melody.tracker import BLOCK
 
 _MARGIN = 32
 # The published range, from 76 to 604 Hz.

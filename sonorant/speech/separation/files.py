@@ -5,14 +5,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from sonorant.data.destinations import check_files_free
-from sonorant.data.melodies import Melody, check_timing, read_melody, write_melody
-from sonorant.data.notices import notify
 from sonorant.data.recording import Recording, as_recording, write_audio
 from sonorant.data.spectra import ShortTime
-from sonorant.models.melody.cues import HOP_SECONDS
 from sonorant.models.source_filter import SourceFilterNMF
+from sonorant.runtime.destinations import check_files_free
+from sonorant.runtime.notices import notify
 from sonorant.speech.separation.masking import voice_blocks
+from sonorant.speech.separation.melodies import Melody, check_timing, read_melody, write_melody
+from sonorant.speech.separation.melody.cues import HOP_SECONDS
 from sonorant.speech.separation.storage import as_tracker
 
 # What a WAV file of floats can hold, less room for its header.

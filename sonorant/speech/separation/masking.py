@@ -8,11 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from sonorant.data.melodies import UNVOICED, Melody
 from sonorant.data.recording import Recording
 from sonorant.data.spectra import ShortTime, Spectra, blocks, mean_power
-from sonorant.models.melody.cues import HOP_SECONDS
-from sonorant.models.melody.tracker import BLOCK
 from sonorant.models.source_filter import (
     BINS,
     FREQUENCIES,
@@ -21,6 +18,9 @@ from sonorant.models.source_filter import (
     SourceFilterNMF,
     glottal_spectra,
 )
+from sonorant.speech.separation.melodies import UNVOICED, Melody
+from sonorant.speech.separation.melody.cues import HOP_SECONDS
+from sonorant.speech.separation.melody.tracker import BLOCK
 
 _MARGIN = 8
 # The two pitches that may sound, as ratios to the melody's: a tenth of a semitone either way.

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sonorant.data.melodies import Melody, check_timing, read_melody
 from sonorant.data.recording import as_recording
-from sonorant.models.melody.tracker import MelodyTracker
 from sonorant.models.source_filter import SourceFilterNMF
 from sonorant.speech.separation.masking import voice_blocks
+from sonorant.speech.separation.melodies import Melody, check_timing, read_melody
+from sonorant.speech.separation.melody.tracker import MelodyTracker
 from sonorant.speech.separation.storage import as_tracker
 
 type Model = MelodyTracker | str | Path | None

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sonorant.data.saved import SavedFormat, read_arrays
-from sonorant.models.melody.tracker import MelodyTracker
+from sonorant.runtime.store import SavedFormat, read_arrays
+from sonorant.speech.separation.melody.tracker import MelodyTracker
 
 _FORMAT = SavedFormat("a separation model", "separation.json", version=1)
 _ARRAYS = "tracker.npz"

@@ -9,16 +9,16 @@ import numpy as np
 import soxr
 from jaxtyping import Array, Float
 
-from sonorant.data import music
-from sonorant.data.melodies import ACCOMPANIMENT, UNVOICED, Melody, midi
-from sonorant.data.progress import progress_bar
 from sonorant.data.recording import as_recording
-from sonorant.data.songs import Song, read_songs
 from sonorant.data.spectra import ShortTime
-from sonorant.data.voices import RATE, Signal
-from sonorant.models.melody import network
-from sonorant.models.melody.cues import HOP_SECONDS, NOTES, STEPS_PER_SEMITONE, measure
-from sonorant.models.melody.tracker import BLOCK, Counts, MelodyTracker
+from sonorant.runtime.progress import progress_bar
+from sonorant.speech.separation import synthetic_music as music
+from sonorant.speech.separation.melodies import ACCOMPANIMENT, UNVOICED, Melody, midi
+from sonorant.speech.separation.melody import network
+from sonorant.speech.separation.melody.cues import HOP_SECONDS, NOTES, STEPS_PER_SEMITONE, measure
+from sonorant.speech.separation.melody.tracker import BLOCK, Counts, MelodyTracker
+from sonorant.speech.separation.songs import Song, read_songs
+from sonorant.speech.synthetic_voices import RATE, Signal
 
 _HOP = round(RATE * HOP_SECONDS)
 # A step learns from `_ROWS` stretches of `_ROW` frames, out of a pool of `_POOL` mixtures.

@@ -14,13 +14,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from tqdm.auto import tqdm
 
-from sonorant.data.progress import progress_bar
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.regression import Regression
-from sonorant.inference.ascent import Position, at_mode, climb
+from sonorant.inference.drivers.ascent import Position, at_mode, climb
 from sonorant.inference.model import Features, Statistics
 from sonorant.kernels import Arcs, Graph, graph_posterior
 from sonorant.kernels.numerics import matmul
+from sonorant.runtime.progress import progress_bar
 from sonorant.speech.structure.events import PRIOR_SHARE, covariance_of, prior_frames
 
 _LEAST_FRAMES, _BATCH_FRAMES = 128, 2048

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
 from sonorant.speech.structure.events import Events, bhattacharyya
 
 _MOST_SPEAKERS = 2000

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Float
 
 from sonorant.data.labels import Label
-from sonorant.data.notices import listing
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
+from sonorant.runtime.notices import listing
 
 # The prior expects an event to have this share of the covariance of all the frames.
 PRIOR_SHARE = 0.1

@@ -10,10 +10,10 @@ from jaxtyping import Float
 
 from sonorant.data.dataset import as_frames
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.labels import Label, phone_name
-from sonorant.data.manifests import read_manifest
 from sonorant.data.utterances import Manifest, Utterance
-from sonorant.inference.parts import check_count
+from sonorant.inference.part import check_count
 from sonorant.speech.structure.alignment import event_shares
 from sonorant.speech.structure.events import Events, covariance_of
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.notices import notify
-from sonorant.inference.parts import check_count, check_positive
+from sonorant.inference.part import check_count, check_positive
+from sonorant.runtime.notices import notify
 from sonorant.speech.structure.events import Events, bhattacharyya, streams
 
 # Towards a plain shift, in units of the target's variance within events.

@@ -8,11 +8,11 @@ import numpy as np
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.labels import Label, phone_name
-from sonorant.data.manifests import read_manifest
-from sonorant.data.notices import notify
-from sonorant.data.progress import progress_bar
 from sonorant.data.utterances import Manifest
+from sonorant.runtime.notices import notify
+from sonorant.runtime.progress import progress_bar
 from sonorant.speech.recognition.base import (
     AbstractSearchRecognizer,
     Source,
@@ -21,7 +21,7 @@ from sonorant.speech.recognition.base import (
 )
 from sonorant.speech.recognition.decoding import Route
 from sonorant.speech.recognition.language import Bigram
-from sonorant.speech.recognition.ldm.search import Search, SegmentAcoustics
+from sonorant.speech.recognition.ldm.search import SegmentAcoustics, SegmentSearch
 from sonorant.speech.recognition.ldm.segments import divided
 from sonorant.speech.recognition.ldm.settings import SegmentDecoding, SegmentTraining
 from sonorant.speech.recognition.networks import Network
@@ -128,8 +128,10 @@ class SegmentRecognizer(AbstractSearchRecognizer):
     def _frames(self, manifest: Manifest) -> list[np.ndarray]:
         return normalized(manifest, self.settings.normalize, self.encoding)
 
-    def _search(self, decoding: SegmentDecoding) -> Search:
-        return Search(self.acoustics, self.settings.dynamics == "pass", decoding.duration_weight)
+    def _search(self, decoding: SegmentDecoding) -> SegmentSearch:
+        return SegmentSearch(
+            self.acoustics, self.settings.dynamics == "pass", decoding.duration_weight
+        )
 
     def _routes(
         self, manifest: Manifest, networks: Sequence[Network], decoding: Any, progress: bool | None

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sonorant.data.threads import in_threads
-from sonorant.kernels import LinearGaussian, kalman_windows, semi_markov_viterbi
+from sonorant.kernels import LinearGaussian, semi_markov_viterbi
+from sonorant.kernels.kalman import windows as kalman_windows
+from sonorant.runtime.threads import in_threads
 from sonorant.speech.recognition.decoding import Frames, Route
 from sonorant.speech.recognition.ldm.segments import Segments, region_starts
 from sonorant.speech.recognition.networks import Network, padded
@@ -31,7 +32,7 @@ class SegmentAcoustics(NamedTuple):
     log_durations: Float[np.ndarray, "models durations"]
 
 
-class Search:
+class SegmentSearch:
     """If `passes`, the state carries on from one region of a model to the next."""
 
     def __init__(self, acoustics: SegmentAcoustics, passes: bool, duration_weight: float) -> None:
@@ -55,9 +56,9 @@ class Search:
     def tables(self, frames: Sequence[Frames]) -> list[Table]:
         """Each utterance's `log_segment`. Chunks of one size are cut from them all end to end."""
         joined = np.concatenate(frames)
-        tape = np.pad(joined, ((self.longest, -len(joined) % _CHUNK_FRAMES), (0, 0)))
+        extended = np.pad(joined, ((self.longest, -len(joined) % _CHUNK_FRAMES), (0, 0)))
         chunks = [
-            self._score(*self._filters, tape[start : start + self.longest + _CHUNK_FRAMES])
+            self._score(*self._filters, extended[start : start + self.longest + _CHUNK_FRAMES])
             for start in range(0, len(joined), _CHUNK_FRAMES)
         ]
         table = np.concatenate(chunks)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Float, Int
 
-from sonorant.data.lexicons import unstressed
+from sonorant.data.formats.lexicons import unstressed
 from sonorant.speech.recognition.units import Units
 
 # Rows of a model's number, a first frame, and the frame after the last.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sonorant.inference.parts import check_count, check_positive
+from sonorant.inference.part import check_count, check_positive
 from sonorant.speech.recognition.settings import NORMALIZATIONS, check_choice
 
 

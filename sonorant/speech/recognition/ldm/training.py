@@ -9,13 +9,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.labels import Label, phone_name
-from sonorant.data.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
-from sonorant.data.manifests import read_manifest
-from sonorant.data.notices import listing, notify
-from sonorant.data.progress import begin_stage, progress_bar
 from sonorant.data.utterances import Manifest
-from sonorant.inference.ascent import Position, at_mode, climb
+from sonorant.inference.drivers.ascent import Position, at_mode, climb
+from sonorant.runtime.notices import listing, notify
+from sonorant.runtime.progress import begin_stage, progress_bar
 from sonorant.speech.recognition.base import Source, check_settings
 from sonorant.speech.recognition.language import Bigram, estimate_bigram
 from sonorant.speech.recognition.ldm import estimation
@@ -24,7 +24,7 @@ from sonorant.speech.recognition.ldm.recognizer import (
     check_size,
     with_phones_as_words,
 )
-from sonorant.speech.recognition.ldm.search import Search, SegmentAcoustics
+from sonorant.speech.recognition.ldm.search import SegmentAcoustics, SegmentSearch
 from sonorant.speech.recognition.ldm.segments import Segments, divided, log_durations, region_counts
 from sonorant.speech.recognition.ldm.settings import SegmentTraining
 from sonorant.speech.recognition.networks import transcript_network
@@ -159,7 +159,7 @@ def _estimate(
     settings: SegmentTraining,
     bar: tqdm,
 ) -> tuple[SegmentAcoustics, dict[str, list[float]]]:
-    counts, tape = region_counts(units, settings.regions), np.concatenate(frames)
+    counts, all_frames = region_counts(units, settings.regions), np.concatenate(frames)
     offsets = np.cumsum([0, *map(len, frames)])
     networks = [transcript_network(units, u.words or ()) for u in manifest if settings.passes]
     if networks:
@@ -170,7 +170,7 @@ def _estimate(
         joined = np.concatenate(
             [s + np.r_[0, o, o] for s, o in zip(segments, offsets, strict=False)]
         )
-        blocks = estimation.make_blocks(tape, joined, counts, settings, size)
+        blocks = estimation.make_blocks(all_frames, joined, counts, settings, size)
         size, title = len(blocks.regions), f"pass {index}"
         begin_stage(bar, title, settings.iterations)
         with jax.enable_x64(True):
@@ -188,9 +188,9 @@ def _estimate(
         if index < (settings.passes or 0):
             begin_stage(bar, "aligning")
             found = list(
-                Search(acoustics, settings.dynamics == "pass", 1.0).routes(networks, frames)
+                SegmentSearch(acoustics, settings.dynamics == "pass", 1.0).routes(networks, frames)
             )
             segments = [own for _, own in found]
             total = sum(route.log_score for route, own in found if len(own))
-            traces["best routes"].append(total / len(tape))
+            traces["best routes"].append(total / len(all_frames))
     return acoustics, traces

@@ -1,0 +1,1 @@
+"""Tables as people keep them, from their cells to sequences of frames."""

@@ -1,0 +1,1 @@
+"""The six methods, and the steps that they share."""

@@ -1,0 +1,252 @@
+"""Coordinate ascent on the statistics: the loop under `em` and `vi`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+from tqdm.auto import tqdm
+
+from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
+from sonorant.distributions.prior import AbstractPrior
+from sonorant.distributions.process import Assignment, Memory
+from sonorant.inference.drivers.gradients import gradient_sites, newton_step
+from sonorant.inference.model import Features, Statistics
+from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem, statistics_of
+from sonorant.inference.stream import Stream
+from sonorant.kernels.rescue import WITHOUT_RESCUE
+from sonorant.runtime.parallel import heavy_step
+from sonorant.runtime.resumable import iterate
+
+# A block's features given its statistics, and what its prior then adds to the objective.
+type Estimator = Callable[[AbstractPrior, Array], tuple[Array, Array]]
+
+_MOST_STEPS_PER_CALL = 50
+_DRAWS_FOR_A_START, _STEPS_FOR_A_START = 5, 20
+_FRAMES_PER_CALL = 500_000
+# The rounding error, in nats per frame, past which float32 gives way to float64.
+_MOST_ROUNDING = 2e-3
+
+
+class Climbable(Protocol):
+    """What the loop needs of a `Problem`. Unless it is a `Stream`, it must be a pytree."""
+
+    @property
+    def num_frames(self) -> int: ...
+
+    def priors(self) -> dict[str, AbstractPrior]: ...
+
+    def expected_statistics(
+        self, features: Features, memory: Memory
+    ) -> tuple[Array, Statistics, Memory]: ...
+
+
+def at_mode(prior: AbstractPrior, statistics: Array) -> tuple[Array, Array]:
+    point, log_prior = prior.mode(statistics)
+    return prior.features(point), log_prior
+
+
+def mean_field(prior: AbstractPrior, statistics: Array) -> tuple[Array, Array]:
+    features, divergence = prior.mean_field(statistics)
+    return features, -divergence
+
+
+def estimate(
+    estimator: Estimator, priors: dict[str, AbstractPrior], statistics: Statistics
+) -> tuple[Features, Array]:
+    parts = {name: estimator(prior, statistics[name]) for name, prior in priors.items()}
+    penalty = sum((part[1] for part in parts.values()), jnp.zeros(()))
+    return {name: part[0] for name, part in parts.items()}, penalty
+
+
+def stepped(
+    problem: Any, estimator: Estimator, statistics: Statistics, weight: ArrayLike = 1.0
+) -> Statistics:
+    """The statistics of any gradient sites after one step, with the likelihood times `weight`."""
+    if GRADIENT_BLOCK not in statistics or not (
+        sites := gradient_sites(priors := problem.priors())
+    ):
+        return {}
+    others = {name: prior for name, prior in priors.items() if name != GRADIENT_BLOCK}
+    log_likelihood = problem.log_likelihood_of_sites(estimate(estimator, others, statistics)[0])
+    variational = estimator is mean_field
+    step = newton_step(
+        sites,
+        statistics[GRADIENT_BLOCK],
+        lambda own: weight * log_likelihood(own),
+        variational,
+        variational,
+    )
+    return {GRADIENT_BLOCK: step}
+
+
+class Position(NamedTuple):
+    """`objective` is that of the last sweep, which gave `statistics` and rose by `gain`."""
+
+    statistics: Statistics
+    memory: Memory
+    objective: Float[np.ndarray, ""] = np.array(-np.inf)
+    gain: Float[np.ndarray, ""] = np.array(np.inf)
+
+
+def first_position(problem: Problem, rng: np.random.Generator) -> Position:
+    guess = problem.extended(problem.model.initialize(rng, problem.trimmed(problem.batch)))
+    statistics = problem.model.loosen(jax.device_get(statistics_of(problem, guess)))
+    first = {}
+    if GRADIENT_BLOCK in statistics and GRADIENT_BLOCK not in problem.frozen:
+        first = {GRADIENT_BLOCK: _first_belief(problem, guess, rng.random(_DRAWS_FOR_A_START))}
+    if problem.start or problem.frozen:
+        statistics, memory = _sweep_from_given(problem, statistics | first)
+        return Position(statistics | first, memory)
+    return Position(statistics | first, guess.memory)
+
+
+@eqx.filter_jit
+def _first_belief(problem: Problem, guess: Assignment, picks: Float[np.ndarray, " picks"]) -> Array:
+    """The gradient sites near the median of a few prior draws, and then fitted to the guess."""
+    sites, features = gradient_sites(problem.priors()), problem.prior_mean()
+    assert sites
+    if GRADIENT_BLOCK in problem.start:
+        return sites.near(sites.coordinates_of(problem.start[GRADIENT_BLOCK]))
+    belief = sites.near(jnp.median(sites.typical[(picks * len(sites.typical)).astype(int)], 0))
+    if problem.model.occupancy(features) is None:
+        return belief
+
+    def score(own: Array) -> Array:
+        return problem.model.process(features | {GRADIENT_BLOCK: own}).score(problem.batch, guess)
+
+    def step(_: int, belief: Array) -> Array:
+        return newton_step(sites, belief, score, variational=False, jacobian=True)
+
+    return jax.lax.fori_loop(0, _STEPS_FOR_A_START, step, belief)
+
+
+@eqx.filter_jit
+def _sweep_from_given(problem: Problem, statistics: Statistics) -> tuple[Statistics, Memory]:
+    features = problem.posterior_mean(statistics) | problem.start | problem.frozen
+    memory = problem.model.process(features).decode(problem.batch).memory
+    return problem.expected_statistics(features, memory)[1:]
+
+
+def _advance(*arguments: Any) -> tuple[Position, Array, Array, Features]:
+    """`_sweeps`, which compiles the kernels' rescue only once it is needed."""
+    result = _sweeps(*arguments, True)
+    return _sweeps(*arguments, False) if np.isnan(np.asarray(result[0].objective)) else result
+
+
+@heavy_step
+def _sweeps(
+    problem: Climbable, estimator: Estimator, position: Position, limits: np.ndarray, hasty: bool
+) -> tuple[Position, Array, Array, Features]:
+    """Sweep until a limit is met. Returns the objectives, their number, and the last features."""
+    steps, least_gain, target, horizon = limits
+    priors = problem.priors()
+
+    def unfinished(state: tuple) -> Array:
+        position, _, count, _ = state
+        moving = jnp.isfinite(position.objective) & (abs(position.gain) >= least_gain)
+        hopeful = position.objective + position.gain * (horizon - count) >= target
+        return (count == 0) | ((count < steps) & moving & (hopeful | jnp.isneginf(target)))
+
+    def sweep(state: tuple) -> tuple:
+        position, trace, count, _ = state
+        step = stepped(problem, estimator, position.statistics)
+        features, penalty = estimate(estimator, priors, position.statistics | step)
+        position = _swept(problem, position, features, penalty)
+        position = position._replace(statistics=position.statistics | step)
+        return position, trace.at[count].set(position.objective), count + 1, features
+
+    # The loop needs features of the right shapes, and conjugate statistics have those.
+    features = dict(position.statistics)
+    if sites := gradient_sites(priors):
+        features[GRADIENT_BLOCK] = estimator(sites, features[GRADIENT_BLOCK])[0]
+    start = position, jnp.zeros(_MOST_STEPS_PER_CALL), jnp.int32(0), features
+    with WITHOUT_RESCUE(hasty):
+        return jax.lax.while_loop(unfinished, sweep, start)
+
+
+def _swept(problem: Climbable, position: Position, features: Features, penalty: Any) -> Position:
+    value, statistics, memory = problem.expected_statistics(features, position.memory)
+    return Position(statistics, memory, value + penalty, value + penalty - position.objective)
+
+
+@eqx.filter_jit
+def estimate_for(
+    problem: Problem, estimator: Estimator, statistics: Statistics
+) -> tuple[Features, Array]:
+    return estimate(estimator, problem.priors(), statistics)
+
+
+def _advance_stream(
+    stream: Any, estimator: Estimator, position: Position, limits: np.ndarray
+) -> tuple[Position, Any, Any, Features]:
+    """One sweep, whose parts are too many to lie inside a compiled loop."""
+    features, penalty = jax.device_get(estimate_for(stream.outline, estimator, position.statistics))
+    position = _swept(stream, position, features, penalty)
+    return position, [position.objective], 1, features
+
+
+class Climb(NamedTuple):
+    position: Position
+    trace: list[float]
+    converged: bool
+    features: Features
+
+
+def climb(
+    problem: Climbable,
+    estimator: Estimator,
+    position: Position,
+    bar: tqdm,
+    iterations: int,
+    tolerance: float,
+    target: float = -np.inf,
+) -> Climb:
+    """Sweep until the gain per frame falls under `tolerance`, or `target` is out of reach."""
+    least_gain = tolerance * problem.num_frames
+    per_call = int(np.clip(_FRAMES_PER_CALL // problem.num_frames, 1, _MOST_STEPS_PER_CALL))
+    advance: Callable = _advance_stream if isinstance(problem, Stream) else _advance
+
+    def step(so_far: Climb) -> Climb:
+        left = iterations - len(so_far.trace)
+        limits = np.array([min(per_call, left), least_gain, target, left])
+        position, objectives, count, features = advance(problem, estimator, so_far.position, limits)
+        trace = so_far.trace + np.asarray(objectives)[: int(count)].tolist()
+        if not np.isfinite(trace[-1]):
+            raise NonFiniteError(
+                f"the objective became {trace[-1]} at iteration {len(trace)}", features
+            )
+        bar.set_postfix(objective=f"{trace[-1]:.1f}", refresh=False)
+        bar.update(int(count))
+        return Climb(position, trace, abs(float(position.gain)) < least_gain, features)
+
+    def finished(so_far: Climb) -> bool:
+        if not so_far.trace:
+            return False
+        left = iterations - len(so_far.trace)
+        reach = so_far.trace[-1] + max(float(so_far.position.gain), 0) * max(left, 1)
+        return so_far.converged or reach < target or left <= 0
+
+    return iterate(step, Climb(position, [], False, {}), finished)
+
+
+def rounding_error(problem: Problem | Stream, result: Climb) -> float:
+    """The objective is a sum of features times statistics, whose size before cancelling sets it."""
+    features, statistics = jax.device_get((result.features, result.position.statistics))
+    features.pop(GRADIENT_BLOCK, None)
+    size = sum(
+        abs(np.nan_to_num(features[name], neginf=0) * statistics[name]).sum() for name in features
+    )
+    return float(size) * float(jnp.finfo(problem.dtype).eps)
+
+
+def check_rounding(problem: Problem | Stream, result: Climb) -> None:
+    if (
+        problem.dtype == np.float32
+        and rounding_error(problem, result) > _MOST_ROUNDING * problem.num_frames
+    ):
+        raise PrecisionError("the states are too narrow for float32")

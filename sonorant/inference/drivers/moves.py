@@ -1,0 +1,210 @@
+"""Edits that take variational inference out of a local optimum.
+
+Each move yields new statistics, most promising first. The driver runs a few iterations from each,
+and keeps one only if the bound has risen (compare Hughes, Stephenson & Sudderth, 2015).
+"""
+
+from collections.abc import Iterator
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from sonorant.data.batch import runs
+from sonorant.data.clustering import cluster
+from sonorant.inference.drivers.ordering import swap_neighbours
+from sonorant.inference.drivers.search import Incumbent
+from sonorant.inference.model import STATE_AXES, Statistics, reorder_states
+from sonorant.inference.problem import Problem
+
+_EMPTY = 0.5
+_TRIES = 5
+_LEAST_FRAMES_TO_SPLIT = 8
+# How many nats, on top of its labels' entropy, the transitions might repay a merge.
+_MERGE_ALLOWANCE = 100
+
+
+def reorder(best: Incumbent) -> Iterator[Statistics]:
+    """Put the states, and each one's components, in the order that the prior likes best."""
+    tidied = _tidy(best, best.statistics)
+    if any(not np.allclose(tidied[name], best.statistics[name], atol=_EMPTY) for name in tidied):
+        yield tidied
+
+
+def merge(best: Incumbent) -> Iterator[Statistics]:
+    """Join states that emit alike: all likely pairs at once, and then single pairs."""
+    size = best.occupancy
+    both = size[:, None] + size[None]
+    entropy = -size[:, None] * np.log((size[:, None] + 1e-9) / (both + 2e-9))
+    gains = _emission_gains(best.problem, _pool_components(best, best.statistics, slice(None)))
+    promise = np.asarray(gains) + entropy + entropy.T
+    used = size > _EMPTY
+    pairs = np.argwhere(np.triu(used[:, None] & used[None] & (promise > -_MERGE_ALLOWANCE), 1))
+    pairs = pairs[np.argsort(-promise[*pairs.T], kind="stable")]
+    disjoint: list[np.ndarray] = []
+    for pair in pairs[promise[*pairs.T] > 0]:
+        if not np.isin(pair, disjoint).any():
+            disjoint.append(pair)
+    for group in [disjoint] * (len(disjoint) > 1) + [[pair] for pair in pairs[:_TRIES]]:
+        target = np.arange(len(size))
+        for keep, drop in group:
+            target[drop] = keep
+        yield _tidy(best, _map_states(best, np.eye(len(size))[:, target]))
+
+
+def delete(best: Incumbent) -> Iterator[Statistics]:
+    """Forget a little-used state, so that its frames go elsewhere."""
+    used = np.flatnonzero(best.occupancy > _EMPTY)
+    for state in used[np.argsort(best.occupancy[used])][: min(_TRIES, len(used) - 1)]:
+        yield _tidy(best, _map_states(best, np.diag(np.arange(len(best.occupancy)) != state)))
+
+
+def split(best: Incumbent) -> Iterator[Statistics]:
+    """Give an empty state one half of a 2-means split of another's frames."""
+    for state, empty in _splittable(best):
+        members = best.path == state
+        path = best.path.copy()
+        path[members] = np.where(_halves(best, members), empty, state)
+        yield _after_split(best, path, state, empty)
+
+
+def split_by_context(best: Incumbent) -> Iterator[Statistics]:
+    """Give an empty state the visits that come from a state's second commonest predecessor.
+
+    This finds states that sound alike but lead to different places.
+    """
+    for state, empty in _splittable(best):
+        valid = np.asarray(best.batch.valid)
+        flat, opening = best.path[valid], np.asarray(best.batch.starts)[valid]
+        begins, ends = runs(flat + len(best.occupancy) * np.cumsum(opening))
+        sources = np.where(opening[begins] | (flat[begins] != state), -1, flat[begins - 1])
+        counts = np.bincount(sources[sources >= 0], minlength=len(best.occupancy))
+        second = np.argsort(counts)[-2]
+        if counts[second] >= max(3, 0.15 * counts.sum()):
+            path = best.path.copy()
+            path[valid] = np.where(np.repeat(sources == second, ends - begins), empty, flat)
+            yield _after_split(best, path, state, empty)
+
+
+def merge_components(best: Incumbent) -> Iterator[Statistics]:
+    """Reduce mixtures to one Gaussian: all at once, and then state by state."""
+    mixed = np.flatnonzero((best.statistics["weights"] > _EMPTY).sum(1) > 1)
+    for states in [mixed] * (len(mixed) > 1) + [[state] for state in mixed[::-1][:_TRIES]]:
+        yield _pool_components(best, best.statistics, states)
+
+
+def split_components(best: Incumbent) -> Iterator[Statistics]:
+    """Share a state's frames among one more component than it uses."""
+    weights = best.statistics["weights"]
+    counts = (weights > _EMPTY).sum(1)
+    roomy = (counts < weights.shape[1]) & (best.occupancy > 4 * _LEAST_FRAMES_TO_SPLIT)
+    for state in np.flatnonzero(roomy)[:_TRIES].tolist():
+        members = best.path == state
+        if members.sum() > _LEAST_FRAMES_TO_SPLIT:
+            components = np.zeros_like(best.path)
+            components[members] = cluster(
+                best.rng, np.asarray(best.batch.values)[members], counts[state] + 1, 1
+            )
+            yield _tidy(
+                best, _take_states(best, best.statistics_of(best.path, components), [state])
+            )
+
+
+def _splittable(best: Incumbent) -> Iterator[tuple[int, int]]:
+    """States large enough to split, largest first, each with the empty state to use."""
+    empty = np.flatnonzero(best.occupancy <= _EMPTY)
+    for state in np.argsort(-best.occupancy) if len(empty) else ():
+        if best.occupancy[state] > _EMPTY and (best.path == state).sum() >= _LEAST_FRAMES_TO_SPLIT:
+            yield state, int(empty[0])
+
+
+def _halves(best: Incumbent, members: np.ndarray) -> np.ndarray:
+    landmarks = best.model.landmarks(best.rng, best.batch, best.memory)
+    return cluster(best.rng, landmarks[members], 2, runs=1) == 1
+
+
+def _after_split(best: Incumbent, path: np.ndarray, state: int, empty: int) -> Statistics:
+    return _tidy(best, _take_states(best, best.statistics_of(path), [state, empty]))
+
+
+def _take_states(best: Incumbent, new: Statistics, states: list[int]) -> Statistics:
+    """The incumbent's statistics, except for those that involve `states`."""
+    chosen = np.isin(np.arange(len(best.occupancy)), states)
+    edited = {}
+    for name, block in best.blocks.items():
+        old = best.statistics[name]
+        involved = np.zeros(old.shape, bool)
+        for axis in (axis for axis, label in enumerate(block.axes) if label in STATE_AXES):
+            np.moveaxis(involved, axis, 0)[chosen] = True
+        edited[name] = np.where(involved, new[name], old)
+    return edited
+
+
+def _map_states(best: Incumbent, shares: Float[np.ndarray, "new old"]) -> Statistics:
+    """Statistics in which each new state has the given share of each old one."""
+    edited = dict(best.statistics)
+    for name, block in best.blocks.items():
+        for axis in (axis for axis, label in enumerate(block.axes) if label in STATE_AXES):
+            edited[name] = np.moveaxis(np.tensordot(shares, edited[name], (1, axis)), 0, axis)
+    return edited
+
+
+def _mixture_blocks(best: Incumbent) -> list[str]:
+    return [name for name, block in best.blocks.items() if "component" in block.axes]
+
+
+def _pool_components(best: Incumbent, statistics: Statistics, states: object) -> Statistics:
+    edited = dict(statistics)
+    for name in _mixture_blocks(best):
+        edited[name] = statistics[name].copy()
+        edited[name][states] = 0
+        edited[name][states, 0] = statistics[name][states].sum(1)
+    return edited
+
+
+def _tidy(best: Incumbent, statistics: Statistics) -> Statistics:
+    """Sort components and states by size, then let the prior adjust the order of the states."""
+    statistics, model = dict(statistics), best.model
+    if "weights" in statistics:
+        order = np.argsort(-statistics["weights"].round(1), axis=1, kind="stable")
+        for name in _mixture_blocks(best):
+            statistics[name] = statistics[name][np.arange(len(order))[:, None], order]
+    if best.problem.pinned or not model.transitions.ordered:
+        return statistics
+    by_size = np.argsort(-np.round(model.occupancy(statistics), 1), kind="stable")
+    statistics = reorder_states(best.blocks, statistics, by_size)
+    return reorder_states(
+        best.blocks, statistics, np.asarray(_preferred_order(best.problem, statistics))
+    )
+
+
+@eqx.filter_jit
+def _preferred_order(problem: Problem, statistics: Statistics) -> Array:
+    return swap_neighbours(
+        problem.priors(), statistics, jnp.full(4 * len(statistics["initial"]), 0.01)
+    )
+
+
+@eqx.filter_jit
+def _emission_gains(problem: Problem, statistics: Statistics) -> Float[Array, "states states"]:
+    """What the evidence of the states' own parameters gains if two states share them."""
+    blocks, priors = problem.model.blocks(problem.encoding), problem.priors()
+    own = [
+        n
+        for n, b in blocks.items()
+        if b.axes[:1] == ("state",) and n not in ("initial", "transition")
+    ]
+    num_states = len(statistics["initial"])
+
+    def evidence(partner: Array) -> Array:
+        """Of each state pooled with `partner`, or alone if that is past the last state."""
+        pooled = {
+            n: statistics[n] + jnp.where(partner < num_states, statistics[n][partner], 0)[None]
+            for n in own
+        }
+        return sum(priors[n].log_evidence(pooled[n]).reshape(num_states, -1).sum(1) for n in own)  # type: ignore[return-value]
+
+    table = jax.lax.map(evidence, jnp.arange(num_states + 1))
+    return table[:-1] - table[-1][None] - table[-1][:, None]

@@ -1,0 +1,189 @@
+"""The drivers `em` and `vi`."""
+
+import abc
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from sonorant.inference.drivers.ascent import (
+    Climb,
+    Estimator,
+    Position,
+    at_mode,
+    check_rounding,
+    climb,
+    first_position,
+    mean_field,
+    rounding_error,
+)
+from sonorant.inference.drivers.driver import AbstractDriver
+from sonorant.inference.drivers.search import MoveSearch
+from sonorant.inference.model import Features
+from sonorant.inference.part import check_count, check_positive
+from sonorant.inference.problem import Outcome, Problem
+from sonorant.inference.stream import Stream
+from sonorant.runtime.parallel import repeated
+from sonorant.runtime.progress import begin_stage
+from sonorant.runtime.resumable import once
+
+SMALL_DATA_VALUES = 200_000
+_TIE = 1e-9
+# In nats per frame. Priors that are optimised by a fixed number of steps may lose less.
+_LEAST_FALL = 1e-7
+type Attempt = tuple[Climb, dict[str, Any]]
+
+
+class AbstractAscent(AbstractDriver):
+    """A run stops when an iteration gains less than `tolerance` nats per frame.
+
+    The best of `restarts` runs is kept. The defaults are 1e-5 and four runs on small data, and
+    1e-4 and one run on large.
+    """
+
+    streams: ClassVar[bool] = True
+    estimator: ClassVar[Estimator]
+    max_iterations: eqx.AbstractVar[int]
+    tolerance: eqx.AbstractVar[float | None]
+    restarts: eqx.AbstractVar[int | None]
+
+    def __check_init__(self) -> None:
+        check_count("max_iterations", self.max_iterations)
+        check_positive("tolerance", self.tolerance or 0, or_zero=True)
+        check_count("restarts", 1 if self.restarts is None else self.restarts)
+
+    @abc.abstractmethod
+    def attempt(self, problem: Problem, bar: tqdm, rng: np.random.Generator) -> Attempt:
+        """One run from a first guess."""
+
+    def tolerance_for(self, problem: Problem | Stream) -> float:
+        if self.tolerance is None:
+            return 1e-5 if problem.num_values <= SMALL_DATA_VALUES else 1e-4
+        return self.tolerance
+
+    def solve(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
+        solve = self._solve_stream if isinstance(problem, Stream) else self._best_of
+        return once(lambda: solve(problem, rng, bar))  # type: ignore[arg-type]
+
+    def _best_of(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
+        small = problem.num_values <= SMALL_DATA_VALUES
+        restarts = self.restarts or (4 if small and not problem.start else 1)
+        begin_stage(bar, self.name + f", {restarts} starts" * (restarts > 1))
+        attempts = repeated(partial(self.attempt, problem, bar), restarts, rng)
+        for result, _ in attempts:
+            check_rounding(problem, result)
+        # Starts that reach one optimum differ by rounding, which must not choose among them.
+        enough = max(result.trace[-1] for result, _ in attempts) - _TIE * problem.num_frames
+        best, report = next(attempt for attempt in attempts if attempt[0].trace[-1] >= enough)
+        return best, report | _account(problem, best) | {"restarts": restarts}
+
+    def _solve_stream(self, stream: Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
+        """Restarts and moves work on a sample, and the best result then climbs on everything."""
+        rough = replace(self, tolerance=max(self.tolerance or 0, 1e-3))
+        start, report = once(lambda: start_from_sample(stream, rough, rng, bar))
+        begin_stage(bar, f"{self.name}, all {stream.num_frames:,} frames")
+        tolerance = self.tolerance_for(stream)
+        best = climb(stream, type(self).estimator, start, bar, self.max_iterations, tolerance)
+        check_rounding(stream, best)
+        return best, report | _account(stream, best)
+
+
+def _account(problem: Problem | Stream, best: Climb) -> dict[str, Any]:
+    """Every step of an ascent should gain, so a loss beyond rounding is a fault in the model."""
+    fall = -float(np.diff(best.trace).min(initial=0))
+    fell = fall > _LEAST_FALL * problem.num_frames + 10 * rounding_error(problem, best)
+    return {"iterations": len(best.trace)} | ({"objective_fell": fall} if fell else {})
+
+
+def start_from_sample(
+    stream: Problem | Stream,
+    driver: AbstractAscent,
+    rng: np.random.Generator,
+    bar: tqdm,
+    frames: int | None = None,
+) -> tuple[Position, dict[str, Any]]:
+    """A position for all the data, from the `driver`'s fit to about `frames` of it."""
+    sample = stream.sample(rng, frames)
+    found, report = driver.solve(sample, rng, bar)
+    scale = stream.num_frames / sample.num_frames
+    statistics = jax.tree.map(lambda s: s * scale, jax.device_get(found.position.statistics))
+    memory = None if found.position.memory is None else stream.memory_for(statistics)
+    return Position(statistics, memory), report
+
+
+def single_estimate(
+    problem: Problem | Stream, best: Climb, report: dict[str, Any], features: Features | None = None
+) -> Outcome:
+    """The outcome of an ascent: `features`, or else the variational posterior and its mean."""
+    statistics = jax.device_get(best.position.statistics)
+    estimate = features or eqx.filter_jit(Problem.posterior_mean)(problem.outline, statistics)
+    occupancy = problem.outline.model.occupancy(statistics)
+    return Outcome(
+        {name: np.asarray(values)[None, None] for name, values in estimate.items()},
+        None if features else statistics,
+        best.trace[-1],
+        best.converged and report.get("search_finished", True) and "objective_fell" not in report,
+        np.array([best.trace]),
+        {} if occupancy is None else {"occupancy": occupancy[None, None]},
+        report,
+    )
+
+
+class EM(AbstractAscent):
+    """Expectation-maximisation, to the posterior mode."""
+
+    name: ClassVar[str] = "em"
+    estimator: ClassVar[Estimator] = staticmethod(at_mode)
+    max_iterations: int = 1000
+    tolerance: float | None = None
+    restarts: int | None = None
+
+    def attempt(self, problem: Problem, bar: tqdm, rng: np.random.Generator) -> Attempt:
+        start, tolerance = once(lambda: first_position(problem, rng)), self.tolerance_for(problem)
+        return climb(problem, at_mode, start, bar, self.max_iterations, tolerance), {}
+
+    def run(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Outcome:
+        best, report = self.solve(problem, rng, bar)
+        return single_estimate(problem, best, report, best.features)
+
+
+class VI(AbstractAscent):
+    """Mean-field variational Bayes, with the model's moves between stretches of ascent.
+
+    Moves may spend `move_sweeps` passes over the data; the default falls as the data grows.
+    """
+
+    name: ClassVar[str] = "vi"
+    estimator: ClassVar[Estimator] = staticmethod(mean_field)
+    max_iterations: int = 1000
+    tolerance: float | None = None
+    restarts: int | None = None
+    move_sweeps: int | None = None
+
+    def __check_init__(self) -> None:
+        check_count("move_sweeps", self.move_sweeps or 0, least=0)
+
+    def attempt(self, problem: Problem, bar: tqdm, rng: np.random.Generator) -> Attempt:
+        budget, tolerance = self.move_sweeps, self.tolerance_for(problem)
+        if budget is None:
+            work = problem.num_frames * (problem.encoding.num_features + 20)
+            budget = int(np.clip(400_000_000 // work, 100, 3000))
+
+        def ascend(position: Position, iterations: int, tolerance: float) -> Climb:
+            return climb(problem, mean_field, position, bar, iterations, tolerance)
+
+        start = once(lambda: first_position(problem, rng))
+        if not budget or not problem.model.moves():
+            return ascend(start, self.max_iterations, tolerance), {}
+        rough = max(tolerance, min(1e-3, 2e-8 * problem.num_frames))
+        found = ascend(start, min(50, self.max_iterations), rough)
+        found, report = MoveSearch(problem, rng, bar, rough).improve(found, budget)
+        final = ascend(found.position, self.max_iterations, tolerance)
+        return final._replace(trace=found.trace + final.trace), report
+
+    def run(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Outcome:
+        return single_estimate(problem, *self.solve(problem, rng, bar))

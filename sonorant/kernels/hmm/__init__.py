@@ -1,0 +1,1 @@
+"""Exact inference on a discrete chain. `inference.py` has the public functions."""

@@ -1,0 +1,313 @@
+"""Exact inference on a discrete chain.
+
+All functions take the same potentials, which need not be normalised and may be minus infinity:
+
+- `log_initial`: (states,) or (sequences, states).
+- `log_transition`: (states, states), from row to column; or one matrix per frame, as
+  (frames, states, states) or (sequences, frames, states, states). Matrix t leads into frame t, so
+  the first is never used and may be left out.
+- `log_emission`: (frames, states) or (sequences, frames, states). A missing frame is a row of
+  zeros.
+- `lengths`: frames per sequence. What lies beyond is padding and may hold anything.
+- `starts`: a Boolean per frame that begins another sequence in the same row of the batch. Results
+  that are "per sequence" then cover the whole row.
+- `parallel`: use the parallel-in-time form, whatever the `strategy`. It costs a factor `states`
+  more arithmetic, so it is for long sequences on accelerators.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from sonorant.kernels.forms import hmm_form
+from sonorant.kernels.hmm import log_space, scaled
+from sonorant.kernels.hmm import paths as hmm_paths
+from sonorant.kernels.hmm.log_space import Chains, map_rows
+from sonorant.kernels.numerics import weighted, with_derivative_of
+from sonorant.kernels.precision import in_precision_of
+from sonorant.kernels.ragged import check_lengths, frame_mask
+from sonorant.kernels.rescue import redo_unless, rescued_on_demand
+
+
+class HMMPosterior(NamedTuple):
+    """`marginals` are zero on padding; `transition_counts` are summed over the whole batch."""
+
+    log_likelihood: Float[Array, " *sequences"]
+    marginals: Float[Array, "*sequences frames states"]
+    transition_counts: Float[Array, "states states"]
+
+
+class HMMFiltered(NamedTuple):
+    """`log_predictive[t]` is log p(y_t | y_<t), and `filtered[t]` is p(z_t | y_≤t)."""
+
+    log_likelihood: Float[Array, " *sequences"]
+    filtered: Float[Array, "*sequences frames states"]
+    log_predictive: Float[Array, "*sequences frames"]
+
+
+@in_precision_of("log_emission")
+def hmm_posterior(
+    log_initial: ArrayLike,
+    log_transition: ArrayLike,
+    log_emission: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    starts: ArrayLike | None = None,
+    parallel: bool = False,
+) -> HMMPosterior:
+    """The log-likelihood, smoothed marginals and expected transition counts.
+
+    A sequence that no path explains has likelihood minus infinity and no posterior mass.
+    """
+    return _call(_posterior, log_initial, log_transition, log_emission, lengths, starts, parallel)
+
+
+@in_precision_of("log_emission")
+def hmm_log_likelihood(
+    log_initial: ArrayLike,
+    log_transition: ArrayLike,
+    log_emission: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    starts: ArrayLike | None = None,
+    parallel: bool = False,
+    pooled: bool = False,
+) -> Float[Array, " *sequences"]:
+    """The log of the sum over all paths, per sequence. Its gradient is the posterior.
+
+    `pooled` returns the total of the batch in the widest float enabled, and has a cheaper gradient.
+    """
+    kernel = _pooled_log_likelihood if pooled else _row_log_likelihood
+    return _call(kernel, log_initial, log_transition, log_emission, lengths, starts, parallel)
+
+
+@in_precision_of("log_emission")
+def hmm_filter(
+    log_initial: ArrayLike,
+    log_transition: ArrayLike,
+    log_emission: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    starts: ArrayLike | None = None,
+    parallel: bool = False,
+) -> HMMFiltered:
+    """Filtered marginals and one-step-ahead log-likelihoods, both zero on padding."""
+    return _call(_filter, log_initial, log_transition, log_emission, lengths, starts, parallel)
+
+
+@in_precision_of("log_emission")
+def hmm_viterbi(
+    log_initial: ArrayLike,
+    log_transition: ArrayLike,
+    log_emission: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    starts: ArrayLike | None = None,
+    parallel: bool = False,
+) -> Int[Array, "*sequences frames"]:
+    """The most probable path, with -1 on padding and throughout an impossible sequence."""
+    return _call(_viterbi, log_initial, log_transition, log_emission, lengths, starts, parallel)
+
+
+@in_precision_of("log_emission")
+def hmm_sample(
+    key: PRNGKeyArray,
+    log_initial: ArrayLike,
+    log_transition: ArrayLike,
+    log_emission: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    starts: ArrayLike | None = None,
+    parallel: bool = False,
+) -> Int[Array, "*sequences frames"]:
+    """A path drawn from the posterior, with -1 on padding and throughout an impossible sequence."""
+    potentials = log_initial, log_transition, log_emission
+    return _call(_sample, *potentials, lengths, starts, parallel, key)[1]
+
+
+def evidence_and_sample(key: PRNGKeyArray, **potentials: Any) -> tuple[Float[Array, ""], Array]:
+    """The pooled log-likelihood, and from the same pass `hmm_sample`."""
+    return _call(_sample, **potentials, parallel=False, key=key)
+
+
+def evidence_and_marginals(**potentials: Any) -> tuple[Float[Array, ""], Array]:
+    """The pooled log-likelihood, and from the same pass the marginals, as constants."""
+    return _call(_evidence, **potentials, parallel=False)
+
+
+def _call(
+    kernel: Callable,
+    log_initial: ArrayLike,
+    log_transition: ArrayLike,
+    log_emission: ArrayLike,
+    lengths: ArrayLike | None,
+    starts: ArrayLike | None,
+    parallel: bool,
+    key: PRNGKeyArray | None = None,
+) -> Any:
+    initial, transition, emission = map(jnp.asarray, (log_initial, log_transition, log_emission))
+    if emission.ndim not in (2, 3):
+        raise ValueError(
+            "log_emission must be (frames, states) or (sequences, frames, states), "
+            f"not {emission.shape}"
+        )
+    *rows, frames, states = emission.shape
+    if initial.shape not in ((states,), (*rows, states)):
+        raise ValueError(f"log_initial is {initial.shape}, but log_emission is {emission.shape}")
+    leading = [(), *[(*r, t) for r in ((), rows, (1,)) for t in (1, frames - 1, frames)]]
+    if transition.shape[-2:] != (states, states) or transition.shape[:-2] not in leading:
+        raise ValueError(
+            f"log_transition is {transition.shape}, but log_emission is {emission.shape}"
+        )
+    lengths = check_lengths(emission.shape[:-1], lengths)
+    arguments = kernel, parallel, initial, transition, emission, lengths, starts
+    return rescued_on_demand(_run, *arguments, *[key] * (key is not None))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    kernel: Callable,
+    parallel: bool,
+    initial: Array,
+    transition: Array,
+    emission: Array,
+    lengths: Array | None,
+    starts: Array | None,
+    *extra: Array,
+) -> Any:
+    """Bring the potentials to the shape of a `Chains`, and the result back to the caller's."""
+    dtype = jnp.promote_types(jnp.result_type(initial, transition, emission, float), jnp.float32)
+    *rows, frames, states = emission.shape
+    mask = frame_mask(emission.shape[:-1], lengths, starts)
+    valid, linked = (flags.reshape(-1, frames) for flags in mask)
+    initial, steps, emission = (part.astype(dtype) for part in (initial, transition, emission))
+    steps = jnp.expand_dims(steps, range(4 - steps.ndim))
+    if steps.shape[1] not in (1, frames):
+        steps = jnp.pad(steps, ((0, 0), (1, 0), (0, 0), (0, 0)))
+    chains = Chains(
+        initial.reshape(-1, states), steps, emission.reshape(-1, frames, states), valid, linked
+    )
+    parallel = parallel or hmm_form(len(valid), frames, states, dtype) == "parallel"
+    return kernel(chains, parallel, lambda result: result if rows else result[0], *extra)
+
+
+def _can_scale(chains: Chains, parallel: bool) -> bool:
+    """With a matrix per frame, the exponentials that scaling saves are needed anyway."""
+    return not parallel and chains.log_transition.shape[:2] == (1, 1)
+
+
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array, Array]:
+    """Log normalisers, marginals, and counts that are summed over rows only if `pooled`."""
+
+    def exact(chains: Chains) -> tuple[Array, Array, Array]:
+        normalizers, marginals, counts = map_rows(
+            partial(log_space.posterior, parallel=parallel), chains
+        )
+        marginals = jnp.where(chains.valid[..., None], marginals, 0)
+        return normalizers, marginals, counts.sum(0, keepdims=True) if pooled else counts
+
+    def fast(chains: Chains) -> tuple[Array, Array, Array]:
+        normalizers, _, marginals, counts, trusted = scaled.posterior(chains, pooled)
+        return redo_unless(trusted, (normalizers, marginals, counts), lambda: exact(chains))
+
+    return (with_derivative_of(exact, fast) if _can_scale(chains, parallel) else exact)(chains)
+
+
+def _total(per_frame: Array, chains: Chains, pooled: bool) -> Array:
+    per_frame = jnp.where(chains.valid, per_frame, 0)
+    return per_frame.sum(dtype=jnp.result_type(float)) if pooled else per_frame.sum(1)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _log_normalizer(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array]:
+    """The log-likelihood, and marginals that count as constants."""
+    normalizers, marginals, _ = _smooth(chains, parallel, True)
+    return _total(normalizers, chains, pooled), marginals
+
+
+@_log_normalizer.defjvp
+def _log_normalizer_jvp(parallel: bool, pooled: bool, primals: tuple, tangents: tuple) -> tuple:
+    (chains,), (change,) = primals, tangents
+    summed = pooled and len(chains.log_transition) == 1
+    normalizers, marginals, counts = _smooth(chains, parallel, summed)
+    value = _total(normalizers, chains, pooled)
+    scores = change._replace(valid=chains.valid, linked=chains.linked).scores()
+    emission = weighted(marginals, scores).sum((1, 2))
+    transition = weighted(counts, jnp.broadcast_to(change.log_transition, counts.shape)).sum(
+        (1, 2, 3)
+    )
+    tangent = emission.sum() + transition.sum() if pooled else emission + transition
+    return (value, marginals), (tangent.astype(value.dtype), jnp.zeros_like(marginals))
+
+
+def _evidence(chains: Chains, parallel: bool, _: Callable) -> tuple[Array, Array]:
+    return _log_normalizer(chains, parallel, True)
+
+
+def _pooled_log_likelihood(chains: Chains, parallel: bool, _: Callable) -> Array:
+    return _log_normalizer(chains, parallel, True)[0]
+
+
+def _row_log_likelihood(chains: Chains, parallel: bool, unbatch: Callable) -> Array:
+    return unbatch(_log_normalizer(chains, parallel, False)[0])
+
+
+def _posterior(chains: Chains, parallel: bool, unbatch: Callable) -> HMMPosterior:
+    normalizers, marginals, counts = _smooth(chains, parallel, pooled=True)
+    return HMMPosterior(
+        unbatch(_total(normalizers, chains, False)), unbatch(marginals), counts.sum((0, 1))
+    )
+
+
+def _filter(chains: Chains, parallel: bool, unbatch: Callable) -> HMMFiltered:
+    def exact(chains: Chains) -> tuple[Array, Array]:
+        messages, normalizers = map_rows(partial(log_space.forward, parallel=parallel), chains)
+        return jnp.exp(messages), normalizers
+
+    def fast(chains: Chains) -> tuple[Array, Array]:
+        filtered, normalizers, trusted = scaled.forward(chains)
+        return redo_unless(trusted, (filtered, normalizers), lambda: exact(chains))
+
+    forward = with_derivative_of(exact, fast) if _can_scale(chains, parallel) else exact
+    filtered, normalizers = forward(chains)
+    normalizers = jnp.where(chains.valid, normalizers, 0)
+    filtered = jnp.where(chains.valid[..., None], filtered, 0)
+    return HMMFiltered(*map(unbatch, (normalizers.sum(1), filtered, normalizers)))
+
+
+def _masked(chains: Chains, paths: Array, normalizers: Array) -> Array:
+    return jnp.where(chains.valid & (normalizers > -jnp.inf).all(1, keepdims=True), paths, -1)
+
+
+def _viterbi(chains: Chains, parallel: bool, unbatch: Callable) -> Array:
+    chains = jax.lax.stop_gradient(chains)
+    if _can_scale(chains, parallel):
+        return unbatch(_masked(chains, *hmm_paths.viterbi(chains)))
+    best, gains = map_rows(partial(log_space.forward, parallel=parallel, reduce=jnp.max), chains)
+    return unbatch(_masked(chains, map_rows(log_space.backtrack, chains, best), gains))
+
+
+def _sample(
+    chains: Chains, parallel: bool, unbatch: Callable, key: PRNGKeyArray
+) -> tuple[Array, Array]:
+    chains = jax.lax.stop_gradient(chains)
+
+    def exact() -> tuple[Array, Array]:
+        filtered, normalizers = map_rows(partial(log_space.forward, parallel=parallel), chains)
+        noise = jax.random.gumbel(key, filtered.shape, filtered.dtype)
+        return map_rows(log_space.backtrack, chains, filtered + noise), normalizers
+
+    if _can_scale(chains, parallel):
+        # Counts by row stay out of the backward loop, so the compiler can drop them.
+        fast = scaled.posterior(chains, pooled=False)
+        paths = fast.draw(jax.random.uniform(key, chains.valid.shape, fast.normalizers.dtype))
+        paths, normalizers = redo_unless(fast.trusted, (paths, fast.normalizers), exact)
+    else:
+        paths, normalizers = exact()
+    return _total(normalizers, chains, True), unbatch(_masked(chains, paths, normalizers))

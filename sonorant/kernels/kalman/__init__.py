@@ -1,0 +1,1 @@
+"""Exact inference on a Gaussian chain. `inference.py` has the public functions."""

@@ -1,0 +1,1 @@
+"""Pieces of a model that sample their own sites, and combine freely."""

@@ -1,0 +1,298 @@
+"""What an HMM's states emit, and the priors on it. Any of these combines with any transitions."""
+
+import abc
+import math
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from sonorant.data.batch import Batch
+from sonorant.data.clustering import cluster
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import (
+    Encoding,
+    innovation_variances,
+    quantize,
+    standardize,
+    symbolic,
+    with_autoregression,
+)
+from sonorant.distributions import Dirichlet, Sticks
+from sonorant.distributions import emissions as densities
+from sonorant.distributions.autoregressive import Autoregression
+from sonorant.inference.guesses import local_mean, motion_landmarks, steady_landmarks
+from sonorant.inference.model import AbstractBlock, Features
+from sonorant.inference.part import Part, check_count, check_positive
+from sonorant.models.parts.blocks import Names, ProbabilityBlock, RegressionBlock, Space
+from sonorant.runtime.notices import listing, notify
+
+MAX_SYMBOLS = 100_000
+_DEFAULT_CODEBOOK = 64
+_MOST_COEFFICIENT_STRENGTH = 20
+_LEANING_STRENGTH = 6
+
+
+class AbstractEmission(Part):
+    discrete: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+        """The parameters, with one set for each index of the named axes in `shape`."""
+
+    @abc.abstractmethod
+    def given(self, features: Features) -> densities.AbstractStateEmission: ...
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        return self, standardize(data)
+
+    def check(self, data: Dataset, encoding: Encoding) -> None:
+        """Raise if these sequences cannot have been emitted."""
+
+    def landmarks(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        """A vector for each frame, such that frames of one state tend to lie together."""
+        return steady_landmarks(np.asarray(batch.values), np.asarray(batch.valid))
+
+    def components(self, rng: np.random.Generator, batch: Batch, states: np.ndarray) -> np.ndarray:
+        """A first guess at each frame's mixture component."""
+        return np.zeros_like(states)
+
+
+class Gaussian(AbstractEmission):
+    """Normal-inverse-Wishart Gaussians, with a "diagonal" or "full" `covariance`.
+
+    In units of the data's variance, a state is expected to have variance `spread`, or that between
+    neighbouring frames if it is less. The means have variance about 1 / `mean_strength`.
+    """
+
+    covariance: str = "diagonal"
+    spread: float = 0.2
+    mean_strength: float = 0.05
+
+    def __check_init__(self) -> None:
+        if self.covariance not in ("diagonal", "full"):
+            raise ValueError(f"covariance must be 'diagonal' or 'full', not {self.covariance!r}")
+        check_positive("spread", self.spread)
+        check_positive("mean_strength", self.mean_strength)
+
+    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+        diagonal = self.covariance == "diagonal"
+        block = RegressionBlock.of(
+            Names("means", "variances" if diagonal else "covariances"),
+            shape,
+            Space.observed(encoding),
+            jnp.minimum(encoding.noise, self.spread),
+            diagonal=diagonal,
+            bias_strength=self.mean_strength,
+        )
+        return {"emission": block}
+
+    def given(self, features: Features) -> densities.AbstractStateEmission:
+        kind = (
+            densities.DiagonalGaussian if self.covariance == "diagonal" else densities.FullGaussian
+        )
+        return kind(features["emission"])
+
+
+class GaussianMixture(AbstractEmission):
+    """Each state mixes up to `num_components` Gaussians.
+
+    With `stick_breaking`, the weights are Stick(`concentration`) and the data decides how many
+    components each state uses. Otherwise they are Dirichlet.
+    """
+
+    num_components: int = 3
+    component: Gaussian = Gaussian()
+    concentration: float = 1.0
+    stick_breaking: bool = False
+
+    def __check_init__(self) -> None:
+        check_count("num_components", self.num_components, most=4096)
+        check_positive("concentration", self.concentration)
+
+    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+        shape = shape | {"component": self.num_components}
+        sizes = tuple(shape.values())
+        prior = (
+            Sticks.of(self.concentration, sizes)
+            if self.stick_breaking
+            else Dirichlet(jnp.full(sizes, self.concentration, float))
+        )
+        weights = ProbabilityBlock(prior, tuple(shape), "weights")
+        return self.component.blocks(shape, encoding) | {"weights": weights}
+
+    def given(self, features: Features) -> densities.AbstractStateEmission:
+        cells = features["emission"].swapaxes(0, 1)
+        flat = self.component.given({"emission": cells.reshape(-1, *cells.shape[2:])})
+        return densities.Mixture(features["weights"], flat)
+
+    def components(self, rng: np.random.Generator, batch: Batch, states: np.ndarray) -> np.ndarray:
+        components = np.zeros_like(states)
+        for state in np.unique(states[batch.valid]):
+            members = (states == state) & batch.valid
+            frames = np.asarray(batch.values)[members]
+            # Moves add components later, so sticks start only with those that the data can afford.
+            affordable = max(1, len(frames) // (50 + 5 * frames.shape[1]))
+            count = min(self.num_components, affordable if self.stick_breaking else len(frames))
+            if count > 1:
+                components[members] = cluster(rng, frames, count, runs=1)
+        return components
+
+
+class Categorical(AbstractEmission):
+    """Symbols with Dirichlet probabilities, independent from column to column.
+
+    A column's symbols are the whole numbers that occur in it, or given `num_symbols`, those from 0.
+    Other data is quantised by a k-means codebook of `num_symbols` (by default 64) vectors, which
+    is kept with the fit.
+    """
+
+    discrete: ClassVar[bool] = True
+    num_symbols: int | None = None
+    concentration: float = 0.5
+
+    def __check_init__(self) -> None:
+        check_count(
+            "num_symbols", 1 if self.num_symbols is None else self.num_symbols, 1, MAX_SYMBOLS
+        )
+        check_positive("concentration", self.concentration)
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        if symbols := self._symbols(data):
+            encoding = symbolic(symbols)
+            return replace(self, num_symbols=max(map(len, symbols))), encoding
+        encoding = quantize(data, self.num_symbols or _DEFAULT_CODEBOOK)
+        assert encoding.codebook is not None
+        notify(f"Frames are quantised to {len(encoding.codebook)} symbols, and scored as symbols.")
+        return replace(self, num_symbols=len(encoding.codebook)), encoding
+
+    def _symbols(self, data: Dataset) -> list[np.ndarray] | None:
+        """Each column's symbols, unless the data is measurements."""
+        if any((np.nan_to_num(frames) % 1).any() for frames in data):
+            return None
+        found = [np.unique(own[~np.isnan(own)]) for own in np.concatenate(data.sequences).T]
+        most, several = max(map(len, found)), data.num_features > 1
+        if self.num_symbols is None:
+            return found if most and (not several or most <= _DEFAULT_CODEBOOK) else None
+        listed = np.arange(self.num_symbols)
+        if several and not np.isin(np.concatenate(found), listed).all():
+            return None
+        return [listed] * data.num_features
+
+    def check(self, data: Dataset, encoding: Encoding) -> None:
+        if encoding.codebook is not None:
+            return
+        # A fit of the first release has no list, and its symbols count from 0.
+        symbols = (
+            [np.arange(self.num_symbols or 0)] if encoding.symbols is None else encoding.symbols
+        )
+        for name, frames in zip(data.names, data, strict=True):
+            for feature, values, known in zip(data.feature_names, frames.T, symbols, strict=True):
+                if (bad := ~np.isin(values, known) & ~np.isnan(values)).any():
+                    shown = listing([f"{symbol:g}" for symbol in known[~np.isnan(known)]])
+                    raise ValueError(
+                        f"{name}: frame {bad.argmax()} is {values[bad.argmax()]:g} in {feature}, "
+                        f"but its symbols are {shown}; Categorical(num_symbols) allows all from 0"
+                    )
+
+    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+        axes: tuple[str, ...]
+        if encoding.symbols is None or len(encoding.symbols) == 1:
+            axes, possible = ("symbol",), jnp.ones(self.num_symbols)
+        else:
+            axes, possible = ("feature", "symbol"), ~jnp.isnan(encoding.symbols)
+        counts = jnp.broadcast_to(self.concentration * possible, (*shape.values(), *possible.shape))
+        return {"emission": ProbabilityBlock(Dirichlet(counts), (*shape, *axes), "probabilities")}
+
+    def given(self, features: Features) -> densities.AbstractStateEmission:
+        logs = features["emission"]
+        return densities.Categorical(logs.reshape(len(logs), -1, logs.shape[-1]))
+
+    def landmarks(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        """A random vector for each symbol, averaged over a window of random width."""
+        codes = np.nan_to_num(batch.values).astype(int)
+        vectors = rng.normal(size=(codes.shape[-1], self.num_symbols or 1, 24))
+        frames: Any = sum(own[codes[..., column]] for column, own in enumerate(vectors))
+        return local_mean(frames, int(rng.choice([1, 3, 7])))
+
+
+class Autoregressive(AbstractEmission):
+    """y_t ~ N(bias + coefficients · (y_{t-1}, ..., y_{t-lags}), covariance), per state.
+
+    The prior is centred on one autoregression of all the data, with `spread` times its noise. Or,
+    given `persistence`, it expects each channel to keep that share of its last value. Coefficients
+    vary about that with variance 1 / `coefficient_strength`, by default their number in a row.
+    """
+
+    lags: int = 1
+    spread: float = 1.0
+    coefficient_strength: float | None = None
+    persistence: float | None = None
+
+    def __check_init__(self) -> None:
+        check_count("lags", self.lags, most=1000)
+        check_positive("spread", self.spread)
+        if self.coefficient_strength is not None:
+            check_positive("coefficient_strength", self.coefficient_strength)
+        if self.persistence is not None:
+            check_positive("persistence", self.persistence, or_zero=True)
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        encoding = standardize(data)
+        if self.persistence is None:
+            return self, with_autoregression(encoding, data, self.lags)
+        return self, encoding._replace(noise=innovation_variances(encoding, data))
+
+    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+        size, noise = encoding.num_features, self.spread * encoding.noise
+        strength = self.coefficient_strength
+        if strength is None:
+            strength = min(size * self.lags, _MOST_COEFFICIENT_STRENGTH)
+        center = encoding.autoregression
+        if center is None:
+            center = (0 if self.persistence is None else self.persistence) * np.eye(
+                size, size * self.lags
+            )
+        elif center.size == math.prod(shape.values()) == 1 and self.coefficient_strength is None:
+            # Least squares finds too little persistence, by (1 + 3r) / frames (Kendall, 1954), and
+            # near 1 intervals then miss. With one state r is known, so the prior leans back.
+            strength = _LEANING_STRENGTH
+            center = center + jnp.clip((1 + 3 * center) / (strength * noise[0]), -1, 1)
+        block = RegressionBlock.of(
+            Names("biases", "covariances", "coefficients"),
+            shape,
+            Space.observed(encoding),
+            noise,
+            Space(
+                "regressor", *(jnp.tile(v, self.lags) for v in (encoding.center, encoding.scale))
+            ),
+            center,
+            bias_strength=strength,
+            weight_strength=strength,
+        )
+        return {"emission": block}
+
+    def given(self, features: Features) -> densities.AbstractStateEmission:
+        return Autoregression(features["emission"], self.lags)
+
+    def landmarks(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        return motion_landmarks(rng, np.asarray(batch.values))
+
+
+EMISSIONS: dict[str, AbstractEmission] = {
+    "diagonal": Gaussian("diagonal"),
+    "full": Gaussian("full"),
+    "mixture": GaussianMixture(),
+    "stick-breaking-mixture": GaussianMixture(concentration=0.1, stick_breaking=True),
+    "categorical": Categorical(),
+    "ar": Autoregressive(),
+}
+
+
+def as_emission(value: Any) -> AbstractEmission:
+    if isinstance(value, AbstractEmission):
+        return value
+    if not isinstance(value, str) or value not in EMISSIONS:
+        raise ValueError(f"emission must be one of {', '.join(EMISSIONS)}, not {value!r}")
+    return EMISSIONS[value]

@@ -1,0 +1,1 @@
+"""Running and keeping work: threads, devices, progress, checkpoints and files."""
