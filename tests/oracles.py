@@ -8,6 +8,7 @@ from scipy.linalg import block_diag
 from scipy.optimize import linear_sum_assignment
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
+from scipy.stats import t as student_t
 
 
 def log(values):
@@ -119,6 +120,9 @@ def _state_score(parameters, state, frames, t):
     own = {name: values[state] for name, values in parameters.items()}
     if "probabilities" in own:
         return 0.0 if np.isnan(frames[t, 0]) else log(own["probabilities"][int(frames[t, 0])])
+    if "locations" in own:
+        shape = own["degrees_of_freedom"], own["locations"], own["scales"]
+        return np.nansum(student_t.logpdf(frames[t], *shape))
     if "coefficients" in own:
         mean = own["biases"] + own["coefficients"] @ frames[t - 1]
         return _gaussian(frames[t], mean, own["covariances"])
@@ -162,9 +166,10 @@ def _linear_score(parameters, path, frames):
 
 
 def given(parameters, vector):
-    """A supervector HMM's parameters for the group with this vector."""
+    """A model's parameters for the group with this vector."""
     rest = {name: values for name, values in parameters.items() if name != "loadings"}
-    return rest | {"means": parameters["means"] + parameters["loadings"] @ vector}
+    mean = "means" if "means" in rest else "emission_bias"
+    return rest | {mean: parameters[mean] + parameters["loadings"] @ vector}
 
 
 def _as_chain(parameters):
@@ -222,3 +227,35 @@ def model_log_likelihood(parameters, frames, opening=None):
     if "emission" in parameters:
         weights += [_linear_score(parameters, path, frames) for path in paths]
     return logsumexp(weights)
+
+
+def path_log_density(parameters, path, frames):
+    """log p(continuous path, frames) of a switching LDS, summed over every path of regimes.
+
+    The path's padding is standard normal.
+    """
+    count = len(parameters["initial"])
+    noise = parameters.get("emission_covariance")
+    if noise is None:
+        noise = parameters["emission_variances"][..., None] * np.eye(frames.shape[1])
+    readouts = [
+        np.broadcast_to(own, (count, *own.shape[-axes:]))
+        for own, axes in ((parameters["emission"], 2), (parameters["emission_bias"], 1), (noise, 2))
+    ]
+    scores = np.zeros((len(frames), count))
+    for t, k in np.ndindex(scores.shape):
+        moments = parameters["start_mean"], parameters["start_covariance"]
+        if t:
+            mean = parameters["dynamics"][k] @ path[t - 1] + parameters["dynamics_bias"][k]
+            moments = mean, parameters["dynamics_covariance"][k]
+        weights, bias, covariance = (own[k] for own in readouts)
+        scores[t, k] = _gaussian(path[t], *moments)
+        scores[t, k] += _gaussian(frames[t], weights @ path[t] + bias, covariance)
+    paths, weights = enumerate_paths(
+        log(parameters["initial"]), log(parameters["transition"]), scores
+    )
+    if "durations" in parameters:
+        emitted = scores[np.arange(len(frames)), paths].sum(1)
+        weights = emitted + [_visits_score(parameters, own) for own in paths]
+    padding = path[len(frames) :]
+    return logsumexp(weights) - (padding**2 + np.log(2 * np.pi)).sum() / 2

@@ -1,27 +1,27 @@
 """What every model must satisfy."""
 
-from dataclasses import replace
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers
-from numpyro.infer import log_likelihood
-from numpyro.infer.util import log_density
-from oracles import given, model_log_likelihood
+from numpyro.infer.util import constrain_fn, log_density, potential_energy
+from oracles import given, model_log_likelihood, path_log_density
 
 import sonorant
 from sonorant.data.batch import Packing, one_per_row
-from sonorant.distributions.prior import site_name
+from sonorant.distributions.gradient_sites import STATE_SITES
 from sonorant.inference import Gibbs
 from sonorant.inference.draws import Point
 from sonorant.inference.drivers.driver import keys_like
 from sonorant.inference.problem import Problem, log_predictive
+from sonorant.inference.program.program import Program
 from sonorant.kernels.numerics import weighted
 from sonorant.models import (
+    HMM,
     LDS,
     Categorical,
     ExplicitDurations,
@@ -53,9 +53,25 @@ MODELS = {
     "lattice": LatticeHMM(Lattice(3, 1)),
     "durations": GaussianHMM(2, "diagonal", ExplicitDurations(2)),
     "supervector": SupervectorHMM(2, 1),
+    "student-t": StickBreakingHMM(3, "student-t"),
+    "hdp-durations": StickyHDPHMM(3, "diagonal", durations=2),
+    "slds-speakers": SwitchingLDS(2, 1, groups=1),
+    "slds-durations": SwitchingLDS(3, 1, transitions="stick-breaking", durations=2),
+    "durations-speakers": HMM(2, "full", durations=2, groups=1),
+    "lds-speakers": LDS(1, "full", groups=1),
 }
 # These are made of the same parts as other models.
-RELATIVES = ("slds-per-regime", "ppca", "lattice")
+RELATIVES = (
+    "slds-per-regime",
+    "ppca",
+    "lattice",
+    "slds-durations",
+    "durations-speakers",
+    "lds-speakers",
+    "supervector",
+    "durations",
+    "factor-analyzer",
+)
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compile"),
     pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning"),
@@ -90,8 +106,9 @@ def sequences(name, lengths):
 def bind(name, data, packing=None):
     data = sonorant.load(data)
     model, encoding = MODELS[name].adapt(data)
-    batch = (packing or one_per_row(data.lengths)).batch([encoding.apply(s) for s in data], float)
-    return Problem(model, encoding, jax.device_put(batch), {}, {})
+    program = Program.of(model, encoding)
+    batch = program.batch(data, packing or one_per_row(data.lengths), float)
+    return Problem(program, jax.device_put(batch))
 
 
 def with_drawn_sites(process, batch, key):
@@ -107,7 +124,7 @@ def prior_point(problem, key):
     priors = problem.priors()
     keys = keys_like(key, priors)
     point = Point({block: prior.sample(keys[block]) for block, prior in priors.items()}, None)
-    process = problem.model.process(point.features(problem))
+    process = problem.process(point.features(problem))
     return point._replace(
         memory=with_drawn_sites(process, problem.batch, jax.random.fold_in(key, 99))[1]
     )
@@ -121,61 +138,101 @@ def points(name):
         return [jax.device_get(draw(problem, jax.random.key(seed))) for seed in (1, 2, 3)]
 
 
+def plain_sites(problem, point):
+    """A point in the coordinates that NumPyro gives each site of the model's own program."""
+    sites = {name: value for name, value in point.blocks.items() if value.size}
+    rows, count = problem.priors().get("transition"), problem.program.structure.num_states
+    if hasattr(rows, "sample_settings"):
+        learnt, flat = getattr(rows, "_learnt", ["stickiness"]), sites["transition"]
+        logits = flat[len(learnt) :].reshape(-1, count - 1)
+        sites |= dict(zip(learnt, flat, strict=False))
+        sites |= {"shared_weights": logits[0]} if len(logits) > count else {}
+        sites["transition"] = logits[-count:]
+    if STATE_SITES in sites:
+        own = problem.gradient_sites(STATE_SITES)
+        free = own.center + own.spread * sites.pop(STATE_SITES)
+        sites |= own.group.split(free)
+    return sites | (point.memory or {})
+
+
 def test_the_program_and_the_filter_match_enumeration(name, points):
+    data = sequences(name, [4, 2, 1])
+    problem, memory = bind(name, data), points[0].memory or {}
+
+    @jax.jit
+    def run(point):
+        values = constrain_fn(MODELS[name], (data,), {}, plain_sites(problem, point))
+        trace = handlers.trace(handlers.substitute(MODELS[name], values)).get_trace(data)
+        densities = {
+            n: trace[n]["fn"].log_prob(trace[n]["value"])
+            for n in trace.keys() & {"observations", "latent"}
+        }
+        features = point.features(problem)
+        parameters = problem.program.describe(features)
+        named = {n: trace[n]["value"] for n in parameters}
+        return (
+            parameters,
+            named,
+            densities,
+            log_predictive(problem.program, features, problem.batch),
+        )
+
+    parameters, named, densities, steps = jax.device_get(run(points[0]))
+    for parameter in parameters.keys() - ({"transition"} if name == "hdp-durations" else set()):
+        assert_allclose(named[parameter], parameters[parameter], atol=1e-12)
+    encoding = problem.program.encoding
+    opening = encoding.center, encoding.scale**2
+    expected = [model_log_likelihood(parameters, frames, opening) for frames in data]
+    filtered = steps.sum(1) + [encoding.log_jacobian(frames).sum() for frames in data]
+    if "ivector" in memory:
+        # The filter samples the vectors.
+        assert_allclose(filtered, expected, atol=0.25)
+    elif "latent" in memory:
+        # GPB2 is exact only up to two frames.
+        assert_allclose(filtered[1:], expected[1:], atol=1e-9)
+        assert_allclose(filtered[0], expected[0], rtol=0.01)
+    else:
+        assert_allclose(filtered, expected, atol=1e-9)
+    # The program is conditional on whatever it samples.
+    own = [given(parameters, w) for w in memory.get("ivector", ())] or [parameters] * len(data)
+    if "latent" not in memory:
+        expected = [model_log_likelihood(*pair, opening) for pair in zip(own, data, strict=True)]
+        assert_allclose(densities["observations"], expected, atol=1e-9)
+        return
+    triples = zip(own, memory["latent"], data, strict=True)
+    joint = densities["observations"].sum() + densities["latent"]
+    assert_allclose(joint, sum(path_log_density(*triple) for triple in triples))
+
+
+def test_the_drivers_and_numpyro_see_one_density(name, points):
     data = sequences(name, [4, 2, 1])
     problem = bind(name, data)
 
     @jax.jit
-    def run(point):
-        trace = handlers.trace(handlers.substitute(MODELS[name], point.sites())).get_trace(data)
-        parameters = {
-            n: site["value"] for n, site in trace.items() if site["type"] == "deterministic"
-        }
-        rows = log_likelihood(MODELS[name], point.sites(), data, batch_ndims=0)["observations"]
-        return (
-            parameters,
-            rows,
-            log_predictive(problem.model, point.features(problem), problem.batch),
-        )
+    def difference(point):
+        plain = potential_energy(MODELS[name], (data,), {}, plain_sites(problem, point))
+        return plain - potential_energy(problem.unconstrained, (), {}, point.sites())
 
-    parameters, rows, steps = jax.device_get(run(points[0]))
-    opening = problem.encoding.center, problem.encoding.scale**2
-    expected = [model_log_likelihood(parameters, frames, opening) for frames in data]
-    filtered = steps.sum(1) + [problem.encoding.log_jacobian(frames).sum() for frames in data]
-    if name == "supervector":
-        # The program is conditional on the vectors, and the filter samples them.
-        pairs = zip(points[0].memory["ivector"], data, strict=True)
-        assert_allclose(rows, [model_log_likelihood(given(parameters, w), f) for w, f in pairs])
-        assert_allclose(filtered, expected, atol=0.25)
-    elif name.startswith("slds"):
-        # The program is conditional on the state, and GPB2 is exact only up to two frames.
-        assert_allclose(filtered[1:], expected[1:], atol=1e-9)
-        assert_allclose(filtered[0], expected[0], rtol=0.01)
-    else:
-        assert_allclose([rows, filtered], [expected, expected], atol=1e-9)
+    differences = [difference(point) for point in points]
+    assert_allclose(differences, differences[0], atol=1e-6)
 
 
 def test_the_programs_gradient_is_that_of_prior_plus_statistics(name, points):
-    data = sequences(name, [4, 2, 1])
-    problem = bind(name, data)
+    problem = bind(name, sequences(name, [4, 2, 1]))
 
     @jax.jit
     def gradients(point):
         priors = problem.priors()
-        program = jax.grad(lambda sites: log_density(MODELS[name], (data,), {}, sites)[0])(
+        program = jax.grad(lambda sites: log_density(problem.unconstrained, (), {}, sites)[0])(
             point.sites()
         )
 
         def likelihood(features):
-            process = problem.model.process(features)
-            if point.memory is None:
-                return process.bound(problem.batch, None)[0]
-            if name == "supervector":
-                return (
-                    replace(process, vectors=point.memory["ivector"]).log_prob(problem.batch).sum()
-                )
-            evidence = process.dynamics.readout.evidence(problem.batch)
-            return process.path_log_prob(problem.batch, point.memory["latent"], evidence).sum()
+            def given_parameters():
+                process = problem.process(features).sample_sites(problem.batch)
+                numpyro.factor("observations", process.log_prob(problem.batch).sum())
+
+            return log_density(given_parameters, (), {}, point.memory or {})[0]
 
         statistics = jax.grad(likelihood)(point.features(problem))
 
@@ -186,9 +243,9 @@ def test_the_programs_gradient_is_that_of_prior_plus_statistics(name, points):
             return prior.log_prob(value) + weighted(statistics[block], prior.features(value)).sum()
 
         return [
-            (program[site_name(b)], jax.grad(posterior, 1)(b, v))
+            (program[b], jax.grad(posterior, 1)(b, v))
             for b, v in point.blocks.items()
-            if v.size
+            if v.size and b != STATE_SITES
         ]
 
     for program, conjugate in gradients(points[1]):
@@ -202,9 +259,11 @@ def test_potentials_are_affine_in_the_features(name, points):
     def scores(points):
         ends = jax.vmap(lambda point: point.features(problem))(points)
         memory, first = jax.tree.map(lambda both: both[0], (points.memory, ends))
-        assignment, _ = problem.model.process(first).draw(jax.random.key(3), problem.batch, memory)
+        assignment, _ = problem.process(first).draw(jax.random.key(3), problem.batch, memory)
         line = jax.tree.map(lambda e: jnp.stack([e[0], e[1], 0.3 * e[0] + 0.7 * e[1]]), ends)
-        return jax.vmap(lambda f: problem.model.process(f).score(problem.batch, assignment))(line)
+        if STATE_SITES in first:
+            line[STATE_SITES] = jnp.stack([first[STATE_SITES]] * 3)
+        return jax.vmap(lambda f: problem.process(f).score(problem.batch, assignment))(line)
 
     first, second, between = scores(jax.tree.map(lambda *both: np.stack(both), *points[1:]))
     assert np.isfinite([first, second]).all()
@@ -216,13 +275,13 @@ def test_packing_and_padding_change_nothing(name, points):
     # One shape, so one program: a row each, or two sequences in one row beside an empty one.
     apart = Packing((4, 9), np.arange(3), np.zeros(3, int), lengths)
     packed = Packing((4, 9), np.array([2, 0, 2]), np.array([1, 0, 0]), lengths)
-    if MODELS[name].grouped:
+    if bind(name, data).program.structure.grouped:
         packed = apart._replace(rows=np.array([3, 0, 1]))
 
     @eqx.filter_jit
     def sweep(problem):
         features = points[2].features(problem)
-        memory = problem.model.process(features).decode(problem.batch).memory
+        memory = problem.process(features).decode(problem.batch).memory
         return problem.expected_statistics(features, memory)[:2]
 
     plain, padded = (sweep(bind(name, data, packing)) for packing in (apart, packed))
@@ -231,7 +290,7 @@ def test_packing_and_padding_change_nothing(name, points):
 
 def test_bounds_never_fall(name):
     data = sequences(name, [40, 24])
-    for method in sorted({"em", "vi"} & set(MODELS[name].methods)):
+    for method in ("vi",) if "hdp" in name else ("em", "vi"):
         trace = sonorant.fit(
             MODELS[name], data, method, max_iterations=30, tolerance=0, restarts=1
         ).trace[0]
@@ -249,13 +308,13 @@ def geweke_scores(name, distort=lambda values: values, chains=3000):
 
     def summary(problem, point):
         features = point.features(problem)
-        fit = log_predictive(problem.model, features, problem.batch).sum() / 20
+        fit = log_predictive(problem.program, features, problem.batch).sum() / 20
         flat = jnp.concatenate([fit[None], *(value.ravel() for value in point.blocks.values())])
         return jnp.concatenate([jnp.tanh(flat), jnp.tanh(flat) ** 2])
 
     def cycle(point, key):
         path_key, data_key, sweep_key = jax.random.split(key, 3)
-        process = template.model.process(point.features(template))
+        process = template.process(point.features(template))
         process, memory = with_drawn_sites(process, template.batch, path_key)
         point = point._replace(memory=memory)
         values = distort(process.simulate(data_key, template.batch))

@@ -11,8 +11,8 @@ from oracles import base_data
 
 import sonorant
 from sonorant import SonorantWarning
-from sonorant.models import LDS, DirichletTransitions, Gaussian, GaussianHMM, StickBreakingHMM
-from sonorant.models.hmm import AbstractHMM
+from sonorant.distributions.emissions import FullGaussian
+from sonorant.models import LDS, Gaussian, GaussianHMM, StickBreakingHMM
 
 FRAMES = base_data()[0]
 PARAMETERS = ["initial", "transition", "means", "covariances"]
@@ -81,21 +81,17 @@ def test_an_unfinished_search_is_not_convergence():
         assert not sonorant.fit(StickBreakingHMM(8), FRAMES, move_sweeps=1, restarts=1).converged
 
 
-class NotAffine(AbstractHMM):
-    num_states: int = 3
-    emission: Gaussian = Gaussian("full")
-    transitions: DirichletTransitions = DirichletTransitions()
-
-    def process(self, features):
+def test_an_objective_that_falls_is_reported(monkeypatch):
+    def miscounted(self, batch, scores=FullGaussian.scores):
         # The values are right, but the gradient counts the squares twice.
-        terms = features["emission"]
-        excess = (terms - jax.lax.stop_gradient(terms)) * np.diag([0, 1])
-        return super().process(features | {"emission": terms + excess})
+        excess = (self.features - jax.lax.stop_gradient(self.features)) * np.diag([0, 1])
+        return scores(FullGaussian(self.features + excess), batch)
 
-
-def test_an_objective_that_falls_is_reported():
+    monkeypatch.setattr(FullGaussian, "scores", miscounted)
+    # No other test has this prior, so none shares the faulty compiled program.
+    model = GaussianHMM(3, Gaussian("full", spread=0.201))
     with pytest.warns(SonorantWarning, match="the objective fell"):
-        fit = sonorant.fit(NotAffine(), overlapping(), "em", restarts=1)
+        fit = sonorant.fit(model, overlapping(), "em", restarts=1)
     assert not fit.converged
     assert_allclose(fit.diagnostics["objective_fell"], -np.diff(fit.trace[0]).min())
 

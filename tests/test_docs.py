@@ -3,6 +3,7 @@
 import importlib
 import re
 import runpy
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import numpy as np
@@ -103,3 +104,11 @@ def test_the_manual_lists_every_public_name_and_command():
     assert [name for name in names if not re.search(rf"[`.]{name}`", api)] == []
     listed = typer.main.get_command(app).commands
     assert [name for name in listed if f"`sonorant {name} " not in commands] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    import grimp
+
+    graph = grimp.build_graph("sonorant", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) > 200

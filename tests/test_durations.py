@@ -12,7 +12,8 @@ import sonorant
 from sonorant.data.batch import Packing
 from sonorant.data.encoding import identity
 from sonorant.inference.problem import Problem
-from sonorant.models import ExplicitDurations, GaussianHMM, SwitchingLDS
+from sonorant.inference.program.program import Program
+from sonorant.models import Categorical, ExplicitDurations, GaussianHMM, SwitchingLDS
 
 pytestmark = pytest.mark.usefixtures("x64", "quick_compile")
 
@@ -36,7 +37,7 @@ def enumerated(chances, symbols):
 
 
 def test_packed_sequences_equal_enumeration_and_draws_have_the_expected_statistics():
-    rng, names = np.random.default_rng(0), ("initial", "transition", "durations", "emission")
+    rng, names = np.random.default_rng(0), ("initial", "transition", "durations", "probabilities")
     chances = [rng.dirichlet(np.ones(3), shape) for shape in ((), 3, 3, 3)]
     chances[1] *= 1 - np.eye(3)
     chances[1] /= chances[1].sum(1, keepdims=True)
@@ -44,12 +45,12 @@ def test_packed_sequences_equal_enumeration_and_draws_have_the_expected_statisti
         features = dict(zip(names, map(np.log, chances), strict=True))
     data = [rng.integers(3, size=(length, 1)) for length in (5, 1, 3)]
     packing = Packing((2, 7), np.array([0, 0, 1]), np.array([0, 5, 0]), np.array([5, 1, 3]))
-    model = GaussianHMM(3, "categorical", ExplicitDurations(2))
-    problem = Problem(model, identity(1), packing.batch(data, float), {}, {})
+    model = GaussianHMM(3, Categorical(3), ExplicitDurations(2))
+    problem = Problem(Program.of(model, identity(1)), packing.batch(data, float))
 
     @eqx.filter_jit
     def run(problem, features):
-        process, keys = model.process(features), jax.random.split(jax.random.key(0), 4000)
+        process, keys = problem.process(features), jax.random.split(jax.random.key(0), 4000)
         drawn = jax.lax.map(
             lambda k: problem.assigned_statistics(
                 features, process.draw(k, problem.batch, None)[0]
@@ -83,8 +84,8 @@ def test_planted_durations_are_recovered():
     assert np.mean((np.hstack(fit.states()) == high) == states) > 0.99
 
 
-def test_other_models_and_huge_tables_are_refused():
-    with pytest.raises(ValueError, match="SwitchingLDS has no explicit durations"):
-        SwitchingLDS(2, 2, transitions="explicit-durations")
+def test_two_kinds_of_durations_and_huge_tables_are_refused():
+    with pytest.raises(ValueError, match="durations of its own"):
+        SwitchingLDS(2, 2, transitions="explicit-durations", durations=5)
     with pytest.raises(ValueError, match="max_duration"):
         sonorant.fit(GaussianHMM(100, transitions=ExplicitDurations(1000)), np.arange(300.0))

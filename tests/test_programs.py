@@ -15,7 +15,7 @@ from scipy.special import expit, logsumexp, softmax
 
 import sonorant
 from sonorant.distributions import HiddenMarkov, LinearStateSpace
-from sonorant.inference.program.model import Program
+from sonorant.inference.fitting import make_job
 from sonorant.kernels import LinearGaussian
 from sonorant.models import GaussianHMM
 from sonorant.plots import write_report
@@ -243,8 +243,8 @@ def by_group(data):
     ],
 )
 def test_a_dirichlet_site_is_conjugate_only_where_counts_update_it(program, conjugate):
-    sites = Program.of(program, sonorant.load(FEW)).spec()["sites"]
-    assert ("concentration" in sites["transition"]) is conjugate
+    sites = make_job(program, FEW, "vi", 0).program.structure.updated("conjugate")
+    assert ("transition" in [site.name for site in sites]) is conjugate
 
 
 @pytest.mark.extended

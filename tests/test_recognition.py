@@ -280,3 +280,30 @@ def test_spellings_in_a_language_model_are_summed(tmp_path):
     model = language.read_arpa(tmp_path / "lm")
     found = model.unigrams["the"], model.log_prob("the", "</s>"), model.log_prob("the", "the")
     np.testing.assert_allclose(np.exp(found), [0.8, 0.5, 0.5])
+
+
+def test_training_in_parts_or_resumed_gives_the_same_recogniser(tones, tmp_path, monkeypatch):
+    def trained(**resources):
+        settings = {"components": 2, "rank": 2, "normalize": "none"}
+        return train(manifest, tones[0] / "lexicon", **settings, **resources)
+
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    manifest = read_manifest(tones[0] / "train.csv").where(lambda u: u.name != "blip.wav")
+    whole = load_recognizer(tones[0] / "run")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(training, "principal_belief", interrupted)
+        trained(checkpoint=tmp_path)
+    with monkeypatch.context() as patch, pytest.warns(SonorantWarning, match="Resuming"):
+        stages, climb = [], training.climb
+        patch.setattr(training, "climb", lambda *own: stages.append(own) or climb(*own))
+        resumed = trained(checkpoint=tmp_path)
+    assert len(stages) == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "climb", lambda *own: stages.append(own) or climb(*own))
+        streamed = trained(memory=0.002)
+    assert len(stages[-1][0].batches) > 1
+    np.testing.assert_array_equal(resumed.supervector.means, whole.supervector.means)
+    np.testing.assert_allclose(streamed.supervector.means, whole.supervector.means, atol=2e-3)
+    np.testing.assert_allclose(streamed.traces["supervector"], whole.traces["supervector"], 1e-4)

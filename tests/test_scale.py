@@ -16,6 +16,7 @@ from sonorant.data.synthetic import FIVE_STATES
 from sonorant.inference.drivers import ascent
 from sonorant.inference.fitting import make_job
 from sonorant.inference.jobs import sharing_programs
+from sonorant.inference.program.program import Program
 from sonorant.inference.stream import divide
 from sonorant.models import (
     DirichletTransitions,
@@ -129,12 +130,12 @@ def test_parts_hold_every_sequence_once_in_few_shapes(model, seed):
     rng = np.random.default_rng(seed)
     lengths = np.exp(rng.uniform(0, 8, 400)).astype(int)
     data = sonorant.load([np.zeros(n) for n in lengths], groups=rng.integers(40, size=400))
-    parts = divide(model, data, 100_000)
+    parts = divide(Program.of(*model.adapt(data)), data, 100_000)
     assert sorted(np.concatenate([indices for indices, _ in parts])) == list(range(400))
     assert len({packing.shape for _, packing in parts}) <= 7 < len(parts)
     for indices, packing in parts:
         assert packing.batch(data[indices].sequences, float).valid.sum() == lengths[indices].sum()
-    if model.grouped:
+    if model.groups:
         assert sum(len(data[indices].group_names) for indices, _ in parts) == 40
 
 

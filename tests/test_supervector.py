@@ -19,6 +19,7 @@ from sonorant.data.batch import one_row_per_group
 from sonorant.data.encoding import identity
 from sonorant.distributions.diagonal_regression import DiagonalRegression, Terms
 from sonorant.inference.problem import encode_parameters
+from sonorant.inference.program.program import Program
 from sonorant.models import GaussianHMM
 from sonorant.models.supervector import SupervectorHMM
 from sonorant.models.supervector_posterior import ivectors
@@ -45,8 +46,8 @@ def tiny(states, components):
     batch = one_row_per_group(np.array([3, 1]), np.zeros(2, int)).batch(
         np.split(frames, [3]), float
     )
-    features = encode_parameters(model, identity(2), parameters)
-    return model.process(features), parameters, batch
+    program = Program.of(model, identity(2))
+    return program.process(encode_parameters(program, parameters), batch), parameters, batch
 
 
 def enumerate_group(parameters, frames):
@@ -80,7 +81,7 @@ def test_with_one_path_the_bound_and_belief_are_exact():
     bound, belief, predictive = settled(process, batch)
     assert_allclose(bound, evidence)
     assert_allclose(belief["ivector"][0], mean)
-    assert_allclose(belief["covariances"][0], covariance)
+    assert_allclose(belief["ivector_covariances"][0], covariance)
     assert_allclose(predictive, evidence, atol=0.05)
 
 

@@ -22,7 +22,9 @@ from sonorant.models import (
     GaussianHMM,
     GaussianMixture,
     StickBreakingHMM,
+    StickyHDPHMM,
     SupervectorHMM,
+    SwitchingLDS,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -58,7 +60,11 @@ def test_arviz_works_on_the_export_unchanged(sampled, tmp_path):
         < 1.05
     )
     assert list(az.compare(trees).index) == ["5 states", "1 states"]
-    assert_allclose(az.loo(tree).elpd, sonorant.compare(sampled)[0].elpd, atol=0.1)
+    # `compare` takes 1,000 evenly spaced draws, however long the chains grew.
+    table = tree.log_likelihood["observations"].to_numpy().reshape(-1, len(SHORT))
+    picks = np.linspace(0, len(table) - 1, 1000).round().astype(int)
+    same = az.from_dict({"log_likelihood": {"observations": table[None, picks]}})
+    assert_allclose(az.loo(same, reff=1).elpd, sonorant.compare(sampled)[0].elpd, atol=0.05)
 
     draw = {name: tree.posterior[name].to_numpy()[1, 7] for name in fit.parameters}
     expected = model_log_likelihood(draw, SHORT[0][:4])
@@ -186,8 +192,20 @@ def test_the_commands_rank_and_report_with_names_as_text(tmp_path):
 
 
 @pytest.mark.extended
-def test_calibration_passes_and_catches_a_planted_error():
-    arguments = GaussianHMM(2, "diagonal"), 1, [8, 8], "gibbs", 100
-    settings = {"chains": 1, "warmup": 25, "draws": 50, "restarts": 1}
+@pytest.mark.parametrize(
+    "model",
+    [
+        GaussianHMM(2, "diagonal"),
+        StickBreakingHMM(3, "diagonal"),
+        StickyHDPHMM(3, "diagonal"),
+        SupervectorHMM(2, 1),
+        LDS(1),
+        SwitchingLDS(2, 1),
+    ],
+    ids=lambda model: model.name,
+)
+def test_calibration_passes_and_catches_a_planted_error(model):
+    arguments = model, 1, [8, 8], "gibbs", 100
+    settings = {"chains": 1, "warmup": 25, "draws": 50, "restarts": 1, "limit": 10}
     assert calibrate(*arguments, **settings).p_value > 0.01
     assert calibrate(*arguments, **settings, distort=lambda values: 1.5 * values).p_value < 0.001

@@ -30,10 +30,10 @@ def train_inversion(
     overwrite: Overwrite = False,
 ) -> None:
     """Learn how one speaker's sound and movements go together."""
+    from sonorant.runtime.store import INVERTER
     from sonorant.speech import articulation
-    from sonorant.speech.articulation.storage import check_destination
 
-    check_destination(out, overwrite)
+    INVERTER.check_destination(out, overwrite)
     settings = given(columns=column_names(columns), components=components, members=members)
     inverter = articulation.train_inversion(manifest, seed=seed, **settings)
     inverter.save(out, overwrite=overwrite)

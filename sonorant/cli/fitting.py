@@ -77,10 +77,14 @@ def fit(
     states: Annotated[int | None, Option(help="The number of states, or its limit.")] = None,
     state_dim: Annotated[int | None, Option(help="The size of the continuous state.")] = None,
     rank: Annotated[int | None, Option(help="The size of a group's vector.")] = None,
+    durations: Annotated[
+        int | None, Option(help="Give visits explicit durations, of up to this many frames.")
+    ] = None,
     emission: Annotated[
         str | None,
         Option(
-            help="diagonal, full, mixture, stick-breaking-mixture, categorical, ar or isotropic."
+            help="diagonal, full, mixture, stick-breaking-mixture, categorical, ar, student-t "
+            "or isotropic."
         ),
     ] = None,
     transitions: Annotated[
@@ -121,10 +125,11 @@ def fit(
     from sonorant.inference.fitting import choose_driver, make_job
     from sonorant.inference.resources import Resources
     from sonorant.inference.runs import fit_into
-    from sonorant.inference.storage import check_destination, saved_job
+    from sonorant.inference.storage import saved_job
     from sonorant.models.catalog import build_model
     from sonorant.runtime.devices import start_devices
     from sonorant.runtime.notices import listing
+    from sonorant.runtime.store import FIT
 
     resources = Resources(
         devices=start_devices(devices, coordinator, processes, process_id),
@@ -135,6 +140,7 @@ def fit(
         states=states,
         state_dim=state_dim,
         rank=rank,
+        durations=durations,
         emission=emission,
         transitions=transitions,
     )
@@ -147,7 +153,7 @@ def fit(
         draws=draws,
     )
     driver = choose_driver(chosen, method, settings)
-    check_destination(out, overwrite or saved_job(out) is not None)
+    FIT.check_destination(out, overwrite or saved_job(out) is not None)
     data = sonorant.load(
         inputs,
         features=features,
@@ -230,7 +236,7 @@ def score(
 def open_fit(run: Path) -> "Fit":
     """A saved fit that has states and scores."""
     import sonorant.models.catalog  # noqa: F401 (a model is rebuilt from its class)
-    from sonorant.inference.storage import read_fit
+    from sonorant.inference.result import read_fit
 
     return read_fit(run)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from sonorant.cli.options import Overwrite, given
+from sonorant.cli.options import CheckpointSeconds, Memory, Overwrite, given
 
 app = typer.Typer()
 
@@ -65,22 +65,32 @@ def train(
     events: Annotated[int | None, Option(help="structure: events per utterance.")] = None,
     width: Annotated[int | None, Option(help="structure: cepstra per stream.")] = None,
     seed: int = 0,
+    memory: Memory = None,
+    checkpoint_seconds: CheckpointSeconds = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a speech recogniser from transcripts, or an ldm from a column of label files."""
+    """Train a speech recogniser from transcripts, or an ldm from a column of label files.
+
+    If a supervector HMM's training is interrupted, the same command resumes it.
+    """
+    from sonorant.runtime.checkpoint import folder_beside, tidy_beside
+    from sonorant.runtime.store import RECOGNIZER
     from sonorant.speech import recognition
-    from sonorant.speech.recognition.storage import check_destination
 
     settings = given(components=components, rank=rank, states=states, iterations=iterations)
     settings |= given(context_count=context_count, normalize=normalize, group_by=group_by)
     settings |= given(state_dim=state_dim, regions=regions, dynamics=dynamics, noise=noise)
     settings |= given(durations=durations, max_duration=max_duration, passes=passes, tier=tier)
     settings |= given(events=events, width=width, features=features)
-    check_destination(out, overwrite)
+    settings |= given(memory=memory, checkpoint_seconds=checkpoint_seconds)
+    if model == "supervector-hmm":
+        settings["checkpoint"] = folder_beside(out)
+    RECOGNIZER.check_destination(out, overwrite)
     utterances = recognition.read_manifest(manifest, "train")
     typer.echo(f"Training {model} on {utterances}", err=True)
     recognizer = recognition.train(utterances, lexicon, model=model, seed=seed, **settings)
     recognizer.save(out, overwrite=overwrite)
+    tidy_beside(out, "training")
     typer.echo(f"{recognizer}\nSaved to {out}")
 
 

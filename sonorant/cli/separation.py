@@ -55,13 +55,14 @@ def train_separation(
     overwrite: Overwrite = False,
 ) -> None:
     """Adapt the melody tracker to labelled songs, for `separate --model`."""
-    from sonorant.speech.separation import storage, training
+    from sonorant.runtime.store import TRACKER
+    from sonorant.speech.separation import save_tracker, training
 
-    storage.check_destination(out, overwrite)
+    TRACKER.check_destination(out, overwrite)
     tracker = training.train_separation(
         manifest, voice_channel=voice_channel, steps=steps, seed=seed
     )
-    storage.save_tracker(tracker, out, overwrite)
+    save_tracker(tracker, out, overwrite)
     typer.echo(
         f"Trained on {tracker.training['seconds']:.0f} s of song, and saved the tracker to {out}"
     )

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -24,11 +24,23 @@ class Gaps(NamedTuple):
     columns: Int[AnyArray, "rows slots most_missing"]
 
 
+class GraphSlots(NamedTuple):
+    """Each row's sequences of one size class, with the graph of each. Unused slots have no frames.
+
+    `places` are the frames' positions in the row. Every node of a graph is a copy of a state.
+    """
+
+    places: Int[AnyArray, "rows slots frames"]
+    lengths: Int[AnyArray, "rows slots"]
+    states: Int[AnyArray, "rows slots nodes"]
+    graph: Any
+
+
 class Batch(NamedTuple):
     """Rows of frames. A row may hold several sequences end to end, which `starts` marks.
 
     `gaps` is None when no value at all is missing. `labels` holds known states, and -1 elsewhere.
-    `inputs` and `groups` are for models that read them, whose rows hold one sequence each.
+    `groups` is for models that read them, whose rows hold one sequence each.
     """
 
     values: Float[AnyArray, "rows frames features"]
@@ -38,6 +50,7 @@ class Batch(NamedTuple):
     labels: Int[AnyArray, "rows frames"] | None = None
     inputs: Float[AnyArray, "rows frames inputs"] | None = None
     groups: Int[AnyArray, " rows"] | None = None
+    graphs: tuple[GraphSlots, ...] | None = None
 
     @property
     def valid(self) -> Bool[AnyArray, "rows frames"]:
@@ -69,13 +82,21 @@ class Packing(NamedTuple):
         sequences: Sequence[np.ndarray],
         dtype: DTypeLike,
         labels: Sequence[np.ndarray] | None = None,
+        *,
+        inputs: Sequence[np.ndarray] | None = None,
+        groups: Int[np.ndarray, " sequences"] | None = None,
     ) -> Batch:
         values = self.scatter(sequences, dtype, 0)
         starts = np.zeros(self.shape, bool)
         starts[self.rows, self.offsets] = True
         lengths = np.bincount(self.rows, self.lengths, self.shape[0]).astype(np.int32)
         known = None if labels is None else self.scatter(labels, np.int32, -1)
-        return Batch(values, lengths, starts, find_gaps(values), known)
+        covariates = None if inputs is None else self.scatter(inputs, dtype, 0)
+        by_row = None
+        if groups is not None:
+            by_row = np.zeros(self.shape[0], np.int32)
+            by_row[self.rows] = groups
+        return Batch(values, lengths, starts, find_gaps(values), known, covariates, by_row)
 
 
 def one_per_row(lengths: Int[np.ndarray, " sequences"]) -> Packing:
@@ -138,7 +159,13 @@ def padded(batch: Batch, shape: tuple[int, int]) -> Batch:
     inputs, groups = (
         None if own is None else grown(own, shape) for own in (batch.inputs, batch.groups)
     )
-    return Batch(values, lengths, starts, gaps, labels, inputs, groups)
+    graphs = batch.graphs
+    if graphs is not None:
+        # Reading data needs no JAX, and only a fit gets here.
+        import jax
+
+        graphs = jax.tree.map(lambda own: grown(own, shape[:1]), graphs)
+    return Batch(values, lengths, starts, gaps, labels, inputs, groups, graphs)
 
 
 def _balance(lengths: np.ndarray, num_rows: int) -> tuple[np.ndarray, np.ndarray]:

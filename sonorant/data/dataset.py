@@ -44,6 +44,7 @@ class Dataset:
     `columns` names the features, if they have names. `times` holds each frame's time, if known.
     `groups` names each sequence's speaker, subject or device; otherwise each is its own group.
     `inputs` holds each frame's covariates, which are given and not modelled.
+    `graphs` holds the `SequenceGraph` of the paths that each sequence may take, as a transcript's.
     """
 
     sequences: tuple[Float[np.ndarray, "_frames features"], ...]
@@ -53,6 +54,7 @@ class Dataset:
     settings: LoadSettings = LoadSettings()
     groups: tuple[str, ...] | None = None
     inputs: tuple[Float[np.ndarray, "_frames inputs"], ...] | None = None
+    graphs: tuple[Any, ...] | None = None
 
     def __post_init__(self) -> None:
         if not self.sequences:
@@ -156,6 +158,16 @@ class Dataset:
         positions = {name: index for index, name in enumerate(self.group_names)}
         return np.array([positions[name] for name in self.groups])
 
+    def beginnings(self, lengths: int | Sequence[int] | np.ndarray) -> "Dataset":
+        """The first frames of each sequence."""
+        ends = np.broadcast_to(lengths, len(self))
+
+        def cut(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+            return tuple(own[:end] for own, end in zip(arrays, ends, strict=True))
+
+        inputs = self.inputs and cut(self.inputs)
+        return replace(self, sequences=cut(self.sequences), times=None, inputs=inputs)
+
     def by_group(self) -> dict[str, "Dataset"]:
         """Each group's sequences."""
         owners = self.group_index
@@ -179,6 +191,7 @@ class Dataset:
             times=self.times and tuple(self.times[i] for i in chosen),
             groups=self.groups and tuple(self.groups[i] for i in chosen),
             inputs=self.inputs and tuple(self.inputs[i] for i in chosen),
+            graphs=self.graphs and tuple(self.graphs[i] for i in chosen),
         )
 
     def __repr__(self) -> str:

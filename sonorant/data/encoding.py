@@ -25,6 +25,8 @@ class Encoding(NamedTuple):
     the variance from one frame to the next, in standard units; default priors take their scale
     from it, so that states far narrower than the data's whole range are still resolved.
     `autoregression` is that of all the data in those units, on which a prior may be centred.
+
+    Features that stay in their own units have their `mean` and `deviation` here, for priors to use.
     """
 
     center: Float[np.ndarray, " features"]
@@ -33,6 +35,8 @@ class Encoding(NamedTuple):
     codebook: Float[np.ndarray, "symbols features"] | None = None
     symbols: Float[np.ndarray, "features symbols"] | None = None
     autoregression: Float[np.ndarray, "features regressors"] | None = None
+    mean: Float[np.ndarray, " features"] | None = None
+    deviation: Float[np.ndarray, " features"] | None = None
 
     @property
     def num_features(self) -> int:
@@ -47,6 +51,12 @@ class Encoding(NamedTuple):
             return standard
         symbols = np.where(np.isnan(frames).all(1), np.nan, nearest(standard, self.codebook))
         return symbols[:, None]
+
+    def standardized(self, frames: Float[np.ndarray, "frames features"]) -> np.ndarray:
+        """In standard units, whether or not the model works in them."""
+        if self.mean is None or self.deviation is None:
+            return (frames - self.center) / self.scale
+        return (frames - self.mean) / self.deviation
 
     def invert(self, values: np.ndarray) -> np.ndarray:
         """Back to the data's units. A symbol becomes its codebook vector."""
@@ -75,8 +85,24 @@ def symbolic(symbols: Sequence[np.ndarray]) -> Encoding:
     return identity(len(symbols))._replace(symbols=table)
 
 
+def summarize(data: Dataset) -> Encoding:
+    """The Encoding that leaves the data as it is, and holds its moments."""
+    standard = _standardizing(data)[0]
+    return identity(data.num_features)._replace(
+        noise=standard.noise, mean=standard.center, deviation=standard.scale
+    )
+
+
 def standardize(data: Dataset) -> Encoding:
     """The Encoding that gives each feature mean 0 and variance 1."""
+    encoding, seen, varies, frames = _standardizing(data)
+    _report_degenerate(data.feature_names, seen, varies, frames)
+    _report_clocks(data)
+    return encoding
+
+
+def _standardizing(data: Dataset) -> tuple[Encoding, np.ndarray, np.ndarray, np.ndarray]:
+    """Also which features are seen, which vary, and a sample of the standardised frames."""
     count, total = np.zeros((2, data.num_features))
     low, high = np.full((2, data.num_features), np.nan)
     for block in _blocks(data):
@@ -97,9 +123,8 @@ def standardize(data: Dataset) -> Encoding:
         (b[::stride] - center, b[1::stride] - b[:-1:stride].astype(float)) for b in _blocks(data)
     ]
     frames, steps = (np.concatenate(parts) / scale for parts in zip(*samples, strict=True))
-    _report_degenerate(data.feature_names, count > 0, varies, frames)
-    _report_clocks(data)
-    return Encoding(center, scale, np.array([_step_variance(column) for column in steps.T]))
+    noise = np.array([_step_variance(column) for column in steps.T])
+    return Encoding(center, scale, noise), count > 0, varies, frames
 
 
 def _blocks(data: Dataset) -> Iterator[np.ndarray]:

@@ -93,6 +93,10 @@ class DiagonalRegression(AbstractConjugate):
         return residual.shape[-1] * each - half * jnp.log(math.pi * residual).sum(-1)
 
     @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return self.scatter.shape
+
+    @property
     def point_shape(self) -> tuple[int, ...]:
         *batch, rows, columns = self.scatter.shape
         return *batch, rows - columns + 1, columns

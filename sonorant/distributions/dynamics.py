@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import Scores, States
 from sonorant.distributions.quadratic import with_ones
-from sonorant.distributions.readout import AbstractReadout, Latent
+from sonorant.distributions.readout import Latent
 from sonorant.distributions.regression import regression_moments
 from sonorant.kernels.kalman import tridiagonal
 from sonorant.kernels.kalman.switching import Quadratic, Regimes
@@ -58,11 +58,10 @@ class Pieces(NamedTuple):
 
 
 class LinearDynamics(eqx.Module):
-    """x_1 ~ `opening`; x_t ~ `steps`[k] given x_{t-1}; y_t ~ `readout` given x_t."""
+    """x_1 ~ `opening`; x_t ~ `steps`[k] given x_{t-1}."""
 
     opening: Float[Array, "state+1 state+1"]
     steps: Float[Array, "regimes 2*state+1 2*state+1"]
-    readout: AbstractReadout
 
     @property
     def size(self) -> int:
@@ -181,8 +180,8 @@ class LinearDynamics(eqx.Module):
         )
         return jax.vmap(lambda row: jax.lax.scan(step, row[0][0], row)[1])(frames)
 
-    def regimes(self, log_initial: Array, log_transition: Array, dtype: jnp.dtype) -> Regimes:
+    def regimes(self, dtype: jnp.dtype) -> Regimes:
         mean, covariance = regression_moments(self.opening, self.size)
         steps = regression_moments(self.steps, self.size)
-        parts = log_initial, log_transition, mean[:, 0], covariance, *steps
+        parts = mean[:, 0], covariance, *steps
         return Regimes(*(part.astype(dtype) for part in parts))

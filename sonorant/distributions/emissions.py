@@ -30,6 +30,10 @@ class AbstractStateEmission(eqx.Module):
     def complete(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
         """The batch's values, with the missing ones drawn given the states."""
 
+    def terms(self, batch: Batch) -> Float[Array, "rows frames states #features"]:
+        """The scores of each feature apart, or together if the features are not independent."""
+        return self.scores(batch)[..., None]
+
     def simulate(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
         """New values for a batch in which every one is missing."""
         return self.complete(key, batch, states)

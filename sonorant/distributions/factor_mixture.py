@@ -62,6 +62,14 @@ class FactorMixture(AbstractProcess):
     log_weights: Float[Array, " states"]
     readout: DiagonalReadout
 
+    @property
+    def num_states(self) -> int:
+        return len(self.log_weights)
+
+    @property
+    def state_dim(self) -> int:
+        return self.readout.features.shape[-1] - 2
+
     def _each(self, function: Callable[..., Array], batch: Batch, *more: Array) -> Array:
         """`function` of the evidence and `more`, for a block of frames at a time."""
         states, _, size, _ = self.readout.features.shape

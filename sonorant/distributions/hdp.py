@@ -1,15 +1,17 @@
 """The sticky hierarchical Dirichlet process in its weak limit (Fox et al., 2008)."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpyro
 from jax.scipy.special import digamma, gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from sonorant.distributions.prior import AbstractPrior
+from sonorant.distributions.probabilities import safe_log
+from sonorant.distributions.sites import SETTING, AbstractHierarchical, Probabilities
 from sonorant.distributions.sticks import Dirichlet
 from sonorant.distributions.sticky import (
     STICKINESS,
@@ -36,12 +38,15 @@ class Settings(NamedTuple):
     stickiness: Array
 
 
-class HDPRows(AbstractPrior):
+class HDPRows(AbstractHierarchical):
     """β ~ Dir(top_concentration / L); row j ~ Dir(concentration · β + stickiness · δ_j).
 
     A setting that is None has a gamma prior, and is learnt. A point holds the logarithms of those,
     the logits of β, and then the logits of each row.
     """
+
+    nonparametric: ClassVar[bool] = True
+    has_mode: ClassVar[bool] = False
 
     num_states: int = eqx.field(static=True)
     top_concentration: float | None = None
@@ -57,6 +62,10 @@ class HDPRows(AbstractPrior):
     @property
     def _learnt(self) -> list[str]:
         return [name for name, value in self._given.items() if value is None]
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return self.num_states, self.num_states
 
     @property
     def point_shape(self) -> tuple[int, ...]:
@@ -93,6 +102,13 @@ class HDPRows(AbstractPrior):
     def _rows_given(self, logs: Array, shared: Array, statistics: Array | float) -> RowsGiven:
         rows = self._rows(logs, shared).update(jnp.asarray(statistics))
         return RowsGiven(jnp.concatenate([logs, shared]), rows)
+
+    def sample_settings(self) -> Dirichlet:
+        learnt = [_PRIORS[name].sample_site(name) for name in self._learnt]
+        settings = self._settings(jnp.log(jnp.array(learnt, float)))
+        top = Probabilities(self._top(settings), ("state",))
+        weights = numpyro.sample("shared_weights", top, infer=SETTING)
+        return Dirichlet(self._full(settings, safe_log(weights)))
 
     def features(self, point: Array) -> Array:
         logs, shared, rows = self._unpack(point)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant.distributions.gamma import log_gamma_draw
 from sonorant.distributions.prior import AbstractConjugate
-from sonorant.distributions.regression import Regression
+from sonorant.distributions.regression import Regression, regression_moments
 from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, invert_lower, matmul
 
 
@@ -64,12 +64,20 @@ class IsotropicRegression(AbstractConjugate):
         return (self._power() * point[..., -1] - jnp.exp(2 * point[..., -1]) * spread / 2).sum()
 
     @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return self.scatter.shape
+
+    @property
     def point_shape(self) -> tuple[int, ...]:
         *batch, outputs, size, _ = self.scatter.shape
         return *batch, outputs * (size - 1) + 1
 
     def features(self, point: Array) -> Array:
         return Regression(self.scatter, self.degrees, 1).features(self._unpack(point))
+
+    def point_of(self, features: Array) -> Array:
+        weights, variances = regression_moments(features, 1)
+        return self._pack(weights, 1 / variances[..., 0, 0, 0])
 
     def expected_features(self) -> Array:
         return self._marginals().expected_features()

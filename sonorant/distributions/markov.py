@@ -1,44 +1,74 @@
-"""The hidden Markov chain as a process."""
+"""The Markov chain: z_1 ~ initial; z_t ~ transition[z_{t-1}]."""
 
 from typing import Any
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant import kernels
 from sonorant.data.batch import Batch
-from sonorant.distributions.emissions import AbstractStateEmission, Scores, States
-from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior, blank
-from sonorant.kernels.hmm.inference import evidence_and_sample
+from sonorant.distributions.chain import AbstractChain, sum_where
+from sonorant.distributions.emissions import Scores, States
+from sonorant.distributions.process import Assignment, StatePosterior
+from sonorant.kernels.hmm.inference import evidence_and_marginals, evidence_and_sample
+from sonorant.kernels.kalman.switching import Moves
 from sonorant.kernels.ragged import frame_mask, preceding
 
 
-class MarkovChain(eqx.Module):
-    """A prior over paths, and the kernels applied to it."""
+class MarkovChain(AbstractChain):
+    """Its logarithms have any of the shapes that `sonorant.kernels` takes."""
 
     log_initial: Float[Array, "*rows states"]
     log_transition: Float[Array, "*frames states states"]
 
+    @property
+    def num_states(self) -> int:
+        return self.log_initial.shape[-1]
+
+    @property
+    def moves(self) -> Moves:
+        return Moves(self.log_initial, self.log_transition)
+
     def potentials(self, batch: Batch, scores: Scores) -> dict[str, Any]:
-        """The arguments of any HMM kernel, with known labels enforced."""
-        if batch.labels is not None:
-            labels = jnp.asarray(batch.labels)[..., None]
-            allowed = (labels < 0) | (labels == jnp.arange(scores.shape[-1])[None, None])
-            scores = jnp.where(allowed, scores, -jnp.inf)
+        """The arguments of any HMM kernel."""
         return {
             "log_initial": self.log_initial.astype(scores.dtype),
             "log_transition": self.log_transition.astype(scores.dtype),
-            "log_emission": scores,
+            "log_emission": self.constrained(batch, scores),
             "lengths": batch.lengths,
             "starts": batch.starts,
         }
 
-    def draw(self, key: PRNGKeyArray, batch: Batch, scores: Scores) -> tuple[States, Array]:
-        """A path with zeros on padding, and the log normaliser of the batch."""
+    def log_prob(self, batch: Batch, scores: Scores) -> Array:
+        return kernels.hmm_log_likelihood(**self.potentials(batch, scores))
+
+    def total(self, batch: Batch, scores: Scores) -> Array:
+        return kernels.hmm_log_likelihood(**self.potentials(batch, scores), pooled=True)
+
+    def infer(self, batch: Batch, scores: Scores) -> tuple[Array, Scores]:
+        return evidence_and_marginals(**self.potentials(batch, scores))
+
+    def draw(self, key: PRNGKeyArray, batch: Batch, scores: Scores) -> tuple[Assignment, Array]:
         total, states = evidence_and_sample(key, **self.potentials(batch, scores))
-        return jnp.maximum(states, 0), total
+        return Assignment(jnp.maximum(states, 0)), total
+
+    def path_score(self, batch: Batch, path: Assignment) -> Array:
+        states, steps = jnp.asarray(path.states), self.log_transition
+        mask = frame_mask(states.shape, batch.lengths, batch.starts)
+        rows, frames = np.ogrid[: len(states), : states.shape[1]]
+        places: tuple = preceding(states, 1), states
+        if steps.ndim > 2:
+            # Matrix t leads into frame t, and the first may have been left out.
+            into = frames - (steps.shape[-3] == states.shape[1] - 1)
+            places = into.clip(0, steps.shape[-3] - 1), *places
+        if steps.ndim > 3:
+            places = rows % len(steps), *places
+        opening = (states,) if self.log_initial.ndim == 1 else (rows, states)
+        return sum_where((mask.first, self.log_initial[opening]), (mask.linked, steps[places]))
+
+    def log_predictive(self, batch: Batch, scores: Scores) -> Array:
+        return kernels.hmm_filter(**self.potentials(batch, scores)).log_predictive
 
     def decode(self, batch: Batch, scores: Scores) -> StatePosterior:
         potentials = self.potentials(batch, scores)
@@ -46,54 +76,7 @@ class MarkovChain(eqx.Module):
             kernels.hmm_viterbi(**potentials), kernels.hmm_posterior(**potentials).marginals
         )
 
-    def score(self, batch: Batch, states: States) -> Float[Array, ""]:
-        mask = frame_mask(states.shape, batch.lengths, batch.starts)
-        steps = jnp.where(mask.linked, self.log_transition[preceding(states, 1), states], 0)
-        return steps.sum() + jnp.where(mask.first, self.log_initial[states], 0).sum()
-
-
-class HiddenChain(AbstractProcess):
-    """z_1 ~ initial; z_t ~ transition[z_{t-1}]; y_t ~ emission[z_t]."""
-
-    chain: MarkovChain
-    emission: AbstractStateEmission
-
-    def potentials(self, batch: Batch) -> dict[str, Any]:
-        return self.chain.potentials(batch, self.emission.scores(batch))
-
-    def log_prob(self, batch: Batch) -> Array:
-        return kernels.hmm_log_likelihood(**self.potentials(batch))
-
-    def bound(self, batch: Batch, memory: None) -> tuple[Array, None]:
-        return kernels.hmm_log_likelihood(**self.potentials(batch), pooled=True), None
-
-    def draw(self, key: PRNGKeyArray, batch: Batch, memory: None) -> tuple[Assignment, Array]:
-        path_key, rest_key = jax.random.split(key)
-        states, total = self.chain.draw(path_key, batch, self.emission.scores(batch))
-        return self.emission.augment(rest_key, batch, states), total
-
-    def score(self, batch: Batch, assignment: Assignment) -> Array:
-        frames = jnp.where(batch.valid, self.emission.assigned_scores(batch, assignment), 0)
-        return frames.sum() + self.chain.score(batch, assignment.states)
-
-    def log_predictive(self, batch: Batch) -> Array:
-        return kernels.hmm_filter(**self.potentials(batch)).log_predictive
-
-    def decode(self, batch: Batch, memory: None = None) -> StatePosterior:
-        return self.chain.decode(batch, self.emission.scores(batch))
-
-    def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:
-        path_key, value_key = jax.random.split(key)
-        states, _ = self.chain.draw(path_key, batch, self.emission.scores(batch))
-        return self.emission.complete(value_key, batch, states)
-
-    def simulate(self, key: PRNGKeyArray, batch: Batch) -> Array:
-        (path_key, value_key), empty = jax.random.split(key), blank(batch)
-        states, _ = self.chain.draw(path_key, empty, self.emission.scores(empty))
-        return self.emission.simulate(value_key, empty, states)
-
-    def expected(self, batch: Batch) -> Array | None:
-        marginals = kernels.hmm_posterior(**self.potentials(batch)).marginals
-        steady = self.chain.log_transition.ndim == 2
-        transition = jnp.exp(self.chain.log_transition) if steady else None
-        return self.emission.expected(batch, marginals, transition)
+    def likeliest_states(self, batch: Batch, marginals: Scores) -> States:
+        logs = self.log_initial, self.log_transition
+        allowed = MarkovChain(*(jnp.where(jnp.isneginf(log), log, 0) for log in logs))
+        return kernels.hmm_viterbi(**allowed.potentials(batch, jnp.log(marginals)))

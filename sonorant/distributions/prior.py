@@ -7,7 +7,7 @@ multiplies the prior by exp⟨t, S⟩.
 
 import abc
 from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -15,11 +15,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant.kernels.numerics import weighted
-
-
-def site_name(block: str) -> str:
-    """The sample site of a block. Its plain name is kept for the parameter as users know it."""
-    return f"{block}_unconstrained"
 
 
 class AbstractPosterior(eqx.Module):
@@ -39,9 +34,19 @@ class AbstractPosterior(eqx.Module):
 class AbstractPrior(eqx.Module):
     """A prior that statistics can update."""
 
+    # Of a prior on probabilities: whether it leaves outcomes unused, so that their number is only
+    # a limit, and whether it prefers those with low numbers.
+    nonparametric: ClassVar[bool] = False
+    ordered: ClassVar[bool] = False
+    has_mode: ClassVar[bool] = True
+
     @property
     @abc.abstractmethod
     def point_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def feature_shape(self) -> tuple[int, ...]: ...
 
     @abc.abstractmethod
     def features(self, point: Array) -> Array: ...
@@ -61,7 +66,7 @@ class AbstractPrior(eqx.Module):
 
     def no_statistics(self) -> Array:
         """Those of no data."""
-        return jnp.zeros_like(self.features(jnp.zeros(self.point_shape)))
+        return jnp.zeros(self.feature_shape)
 
     def mode(self, statistics: Array) -> tuple[Array, Float[Array, ""]]:
         """The point that maximises ⟨t, S⟩ plus a log prior, and that log prior."""
@@ -77,17 +82,13 @@ class AbstractPrior(eqx.Module):
         fit = weighted(jnp.where(jnp.isneginf(features), 0, statistics), features).sum()
         return features, fit - self.log_evidence(statistics).sum()
 
-    def site(self, name: str) -> Array:
-        """Sample the block in a NumPyro program, and return its features."""
-        import numpyro
+    def point_of(self, features: Array) -> Array:
+        """The inverse of `features`."""
+        raise NotImplementedError(f"{type(self).__name__} has settings that its features lack")
 
-        from sonorant.distributions.sites import Site
-
-        empty = 0 in self.point_shape
-        point = (
-            jnp.zeros(self.point_shape) if empty else numpyro.sample(site_name(name), Site(self))
-        )
-        return self.features(jnp.asarray(point))
+    def log_jacobian(self, point: Array) -> Float[Array, ""]:
+        """Of the map from a point to the value of its site, for a density over those values."""
+        return jnp.zeros(())
 
 
 class AbstractConjugate(AbstractPrior, AbstractPosterior):
@@ -111,6 +112,13 @@ class Fixed(AbstractPrior, AbstractPosterior):
     @property
     def point_shape(self) -> tuple[int, ...]:
         return (0,)
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    def point_of(self, features: Array) -> Array:
+        return jnp.zeros(0)
 
     def features(self, point: Array) -> Array:
         return self.value

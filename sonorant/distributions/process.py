@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sonorant.data.batch import Batch, Gaps
+from sonorant.kernels.numerics import weighted
 
 # What a process with two coupled chains carries from one sweep to the next; otherwise None.
 type Memory = Any
@@ -22,7 +23,8 @@ class Assignment(NamedTuple):
     """Values for the latent variables of a batch.
 
     `filled` is the batch with its gaps drawn. A continuous state is a `belief` if the next sweep
-    starts afresh, and a `memory` if it carries on from it.
+    starts afresh, and a `memory` if it carries on from it. `visits` is what a chain of segments
+    draws besides its states.
     """
 
     states: Int[Array, "rows frames"]
@@ -30,6 +32,7 @@ class Assignment(NamedTuple):
     filled: Batch | None = None
     belief: Any = None
     memory: Memory = None
+    visits: Any = None
 
 
 class StatePosterior(NamedTuple):
@@ -40,18 +43,33 @@ class StatePosterior(NamedTuple):
     memory: Memory = None
 
 
-class AbstractProcess(eqx.Module):
-    """A distribution over batches, built from the features of a model's parameters.
+class AbstractLikelihood(eqx.Module):
+    """A function of batches, built from the features of a model's parameters.
 
-    The features may be expectations, in which case the potentials sum to less than one.
+    The features may be expectations, in which case the potentials sum to less than one. This is
+    all that the optimisers need.
     """
 
-    @abc.abstractmethod
-    def log_prob(self, batch: Batch) -> Float[Array, " rows"]: ...
+    @property
+    def num_states(self) -> int | None:
+        """Of its discrete chain, if it has one."""
+        return None
+
+    @property
+    def state_dim(self) -> int:
+        """The size of its continuous state."""
+        return 0
 
     @abc.abstractmethod
     def bound(self, batch: Batch, memory: Memory) -> tuple[Float[Array, ""], Memory]:
         """The batch's log normaliser, or a bound on it. Its gradient is the expected statistics."""
+
+
+class AbstractProcess(AbstractLikelihood):
+    """A distribution over batches, which can also be sampled, decoded and predicted."""
+
+    @abc.abstractmethod
+    def log_prob(self, batch: Batch) -> Float[Array, " rows"]: ...
 
     @abc.abstractmethod
     def draw(
@@ -73,6 +91,10 @@ class AbstractProcess(eqx.Module):
     @abc.abstractmethod
     def complete(self, key: PRNGKeyArray, batch: Batch) -> Float[Array, "rows frames features"]:
         """The batch's values, with the missing ones drawn given the others."""
+
+    def emit(self, key: PRNGKeyArray, batch: Batch, assignment: Assignment) -> Array:
+        """`complete`, given the memory of a Gibbs sweep."""
+        return self.complete(key, batch)
 
     def completions(
         self, key: PRNGKeyArray, batch: Batch, count: int, keep: Callable[[Array], Array]
@@ -102,9 +124,9 @@ class AbstractProcess(eqx.Module):
 class AbstractCoupledProcess(AbstractProcess):
     """Two sets of latent variables, each tractable given the other, so that draws take sweeps."""
 
-    @abc.abstractmethod
     def first_memory(self, key: PRNGKeyArray, batch: Batch) -> Memory:
         """A start for Gibbs sweeps, near the variational posterior."""
+        return self.draw(key, batch, self.decode(batch).memory)[0].memory
 
     @abc.abstractmethod
     def emit(self, key: PRNGKeyArray, batch: Batch, assignment: Assignment) -> Array:
@@ -139,3 +161,16 @@ def blank(batch: Batch) -> Batch:
     rows = len(batch.lengths)
     none = Gaps(np.zeros((rows, 0), np.int32), np.zeros((rows, 0, 0), np.int32))
     return batch._replace(values=jnp.full_like(batch.values, jnp.nan), gaps=none)
+
+
+def one_state(batch: Batch) -> StatePosterior:
+    """The posterior of a process that has no discrete states."""
+    shape = batch.starts.shape
+    return StatePosterior(jnp.zeros(shape, jnp.int32), jnp.ones((*shape, 1)))
+
+
+def with_statistics(value: Float[Array, ""], *pairs: tuple[Array, Array]) -> Float[Array, ""]:
+    """The value, whose gradient in the second of each pair of arrays is made to be the first."""
+    for statistics, features in pairs:
+        value += weighted(statistics, features - jax.lax.stop_gradient(features)).sum()
+    return value

@@ -84,6 +84,10 @@ class Regression(AbstractConjugate):
         return self.scatter.shape[-1] - self.num_outputs
 
     @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return self.scatter.shape
+
+    @property
     def point_shape(self) -> tuple[int, ...]:
         outputs = self.num_outputs
         return *self.degrees.shape, outputs * self._num_inputs + outputs * (outputs + 1) // 2
@@ -131,6 +135,10 @@ class Regression(AbstractConjugate):
     def features(self, point: Array) -> Array:
         whitener, log_diagonal = self._unpack(point)
         return _quadratic(whitener, log_diagonal.sum(-1), self.num_outputs)
+
+    def point_of(self, features: Array) -> Array:
+        weights, covariance = regression_moments(features, self.num_outputs)
+        return self._pack(_whitener(weights, invert_lower(cholesky(covariance))))
 
     def expected_features(self) -> Array:
         outputs, inputs = self.num_outputs, self._num_inputs

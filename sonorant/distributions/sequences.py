@@ -1,64 +1,106 @@
-"""A process as a NumPyro distribution."""
+"""The argument of a program, and the distribution through which it observes a process."""
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from sonorant.data.batch import Batch, Gaps, find_gaps
+from sonorant.data.batch import Batch
 from sonorant.data.encoding import Encoding
+from sonorant.distributions.columns import observed_batch
 from sonorant.distributions.prior import map_leading
-from sonorant.distributions.process import AbstractProcess
 
 
-def observed_batch(values: Any, lengths: Any, starts: Any = None) -> Batch:
-    """The rows as a batch, with zeros on padding. NaN is missing."""
-    rows, frames, features = values.shape
-    starts = np.zeros((rows, frames), bool) if starts is None else starts
-    if isinstance(values, jax.core.Tracer) or isinstance(lengths, jax.core.Tracer):
-        # Where the gaps are is unknown until the program runs, so every frame gets a slot.
-        values = jnp.where(Batch(values, lengths, starts).valid[..., None], values, 0)
-        missing = jnp.isnan(values)
-        partial = missing & ~missing.all(-1, keepdims=True)
-        slots = frames if features > 1 else 0
-        gaps = Gaps(
-            np.broadcast_to(np.arange(slots), (rows, slots)),
-            jnp.where(partial, jnp.arange(features)[None, None], -1)[:, :slots],
-        )
-        return Batch(values, lengths, starts, gaps)
-    values, lengths = np.asarray(values), np.asarray(lengths)
-    values = np.where(Batch(values, lengths, starts).valid[..., None], values, 0)
-    return Batch(jnp.asarray(values), lengths, starts, find_gaps(values))
+class ProgramError(ValueError):
+    """A program that the drivers cannot serve."""
 
 
-class Observations(Distribution):
-    """A model's padded (sequences, frames, features) array, in the data's own units."""
+class ProgramData(eqx.Module):
+    """The argument of a program. `num_groups` is how many groups the training data has."""
 
-    pytree_data_fields = ("process", "template", "encoding")
+    batch: Batch
+    encoding: Encoding
+    num_groups: int = eqx.field(static=True, default=1)
+
+    @property
+    def units(self) -> tuple[Float[np.ndarray, "1 1 features"], Float[np.ndarray, "1 1 features"]]:
+        """The centre and scale that lead from the batch to `values`."""
+        if self.encoding.codebook is not None:
+            return np.zeros((1, 1, 1)), np.ones((1, 1, 1))
+        return self.encoding.center[None, None], self.encoding.scale[None, None]
+
+    @property
+    def values(self) -> Float[Array, "sequences frames features"]:
+        """The frames in the data's own units, with NaN where missing and as padding."""
+        center, scale = self.units
+        values = self.batch.values * scale + center
+        # Known data stays in NumPy, so that it keeps its precision and its gaps can be found.
+        where: Any = np.where if isinstance(values, np.ndarray) else jnp.where
+        return where(self.batch.valid[..., None], values, np.nan)
+
+    @property
+    def lengths(self) -> Int[Array, " sequences"]:
+        return jnp.asarray(self.batch.lengths)
+
+    @property
+    def inputs(self) -> Float[Array, "sequences frames inputs"]:
+        """The covariates of each frame, with zeros as padding."""
+        inputs = self.batch.inputs
+        return jnp.asarray(self.batch.values[..., :0] if inputs is None else inputs)
+
+    @property
+    def groups(self) -> Int[Array, " sequences"]:
+        """Each sequence's group, numbered as in the training data."""
+        groups = self.batch.groups
+        return jnp.zeros_like(self.lengths) if groups is None else jnp.asarray(groups)
+
+    @property
+    def num_frames(self) -> int:
+        """Those of the longest sequence."""
+        return self.batch.values.shape[1]
+
+    @property
+    def num_features(self) -> int:
+        return self.batch.values.shape[2]
+
+
+class Sequences(Distribution):
+    """All of `data.values`, as a process such as a `HiddenChain` gives them.
+
+    `log_prob` is per sequence, or per group if the process has a vector for each.
+    """
+
+    pytree_data_fields = ("process", "data")
     support = constraints.independent(constraints.real, 2)
 
-    def __init__(self, process: AbstractProcess, template: Batch, encoding: Encoding) -> None:
-        self.process, self.template, self.encoding = process, template, encoding
-        super().__init__(template.values.shape[:1], template.values.shape[1:], validate_args=False)
+    def __init__(self, process: Any, data: ProgramData) -> None:
+        self.process, self.data = process, data
+        shape = data.batch.values.shape
+        super().__init__(shape[:1], shape[1:], validate_args=False)
+
+    @property
+    def template(self) -> Batch:
+        return self.data.batch._replace(values=jnp.asarray(self.data.batch.values))
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         def draw(key: PRNGKeyArray) -> Array:
-            values = self.process.simulate(key, self.template)
-            values = values * self.encoding.scale[None, None] + self.encoding.center[None, None]
-            return jnp.where(self.template.valid[..., None], values, jnp.nan)
+            drawn = self.template._replace(values=self.process.simulate(key, self.template))
+            return ProgramData(drawn, self.data.encoding).values
 
         return map_leading(draw, jax.random.split(key, sample_shape), len(sample_shape))
 
     def log_prob(self, value: Any, intermediates: None = None) -> Array:
+        (center, scale), template = self.data.units, self.data.batch
+
         def density(value: Any) -> Array:
             # A NumPy value is standardised by NumPy, in float64, before JAX rounds it.
-            standard = (value - self.encoding.center[None, None]) / self.encoding.scale[None, None]
-            batch = observed_batch(standard, self.template.lengths, self.template.starts)
+            batch = observed_batch((value - center) / scale, template.lengths, template.starts)
             counted = ~jnp.isnan(batch.values) & batch.valid[..., None]
-            jacobian = jnp.where(counted, jnp.log(self.encoding.scale), 0).sum((1, 2))
-            return self.process.log_prob(batch) - jacobian
+            jacobian = jnp.where(counted, jnp.log(scale), 0).sum((1, 2))
+            return self.process.log_prob(batch._replace(inputs=template.inputs)) - jacobian
 
         return map_leading(density, value, value.ndim - 3)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +10,17 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from sonorant import kernels
+from sonorant.data.batch import Batch
+from sonorant.distributions.columns import of_columns, with_columns
 from sonorant.distributions.emissions import noise_of
 from sonorant.distributions.prior import map_leading
+from sonorant.distributions.process import (
+    AbstractProcess,
+    Assignment,
+    StatePosterior,
+    blank,
+    one_state,
+)
 from sonorant.distributions.quadratic import agreeing_with
 from sonorant.kernels.kalman.linear_gaussian import KalmanSmoothed, LinearGaussian, check_system
 from sonorant.kernels.kalman.square_root import covariance_root
@@ -72,3 +82,60 @@ class LinearStateSpace(Distribution):
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         keys = jax.random.split(key, sample_shape)
         return map_leading(lambda one: self.sample_with_states(one)[0], keys, len(sample_shape))
+
+
+class StateSpaceProcess(AbstractProcess):
+    """A `LinearStateSpace` of some `columns`, as the drivers need it."""
+
+    system: LinearGaussian
+    columns: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def state_dim(self) -> int:
+        return np.shape(self.system.dynamics)[-1]
+
+    def _over(self, batch: Batch) -> tuple[LinearStateSpace, Array]:
+        chain = LinearStateSpace(self.system, batch.starts.shape[1], jnp.asarray(batch.lengths))
+        return chain, jnp.asarray(of_columns(batch, self.columns).values)
+
+    def _filled(self, batch: Batch, estimates: Array) -> Array:
+        whole = with_columns(batch.values, self.columns, estimates)
+        return jnp.where(jnp.isnan(batch.values), whole, batch.values)
+
+    def log_prob(self, batch: Batch) -> Array:
+        chain, values = self._over(batch)
+        return chain.log_prob(values)
+
+    def bound(self, batch: Batch, memory: None) -> tuple[Array, None]:
+        return self.log_prob(batch).sum(), None
+
+    def draw(self, key: PRNGKeyArray, batch: Batch, memory: None) -> tuple[Assignment, Array]:
+        """No site is conjugate, so none needs the state's path."""
+        return Assignment(self.decode(batch).states), self.log_prob(batch).sum()
+
+    def score(self, batch: Batch, assignment: Assignment) -> Array:
+        return jnp.zeros(())
+
+    def log_predictive(self, batch: Batch) -> Array:
+        chain, values = self._over(batch)
+        return chain.log_predictive(values)
+
+    def decode(self, batch: Batch, memory: None = None) -> StatePosterior:
+        return one_state(batch)
+
+    def latent(self, batch: Batch) -> dict[str, Array]:
+        chain, values = self._over(batch)
+        posterior = chain.smooth(values)
+        return {"latent": posterior.means, "covariances": posterior.covariances}
+
+    def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:
+        (path_key, value_key), (chain, values) = jax.random.split(key), self._over(batch)
+        states = chain.sample_states(path_key, values)
+        return self._filled(batch, chain.emit(value_key, states, values))
+
+    def expected(self, batch: Batch) -> Array:
+        chain, values = self._over(batch)
+        return self._filled(batch, chain.emit(None, chain.smooth(values).means, values))
+
+    def simulate(self, key: PRNGKeyArray, batch: Batch) -> Array:
+        return self._filled(blank(batch), self._over(batch)[0].sample(key))

@@ -5,15 +5,17 @@ underflow. The fractions are independent in the posterior too, which suits NUTS 
 """
 
 import abc
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import digamma, gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant.distributions.gamma import log_gamma_draw
 from sonorant.distributions.prior import AbstractConjugate
+from sonorant.kernels.numerics import finite_or_zero
 
 # The usual mode lies on the boundary, or is undefined, when a concentration is 1 or less. EM
 # therefore keeps this many pseudo-counts, so that what was never seen stays possible.
@@ -34,11 +36,15 @@ class AbstractSticks(AbstractConjugate):
     @abc.abstractmethod
     def betas(self) -> tuple[Float[Array, "*batch size-1"], Float[Array, "*batch size-1"]]: ...
 
+    @property
+    def _free(self) -> Array:
+        a, b = self.betas()
+        return (a > 0) & (b > 0)
+
     def _free_betas(self) -> tuple[Array, Array]:
         """Fractions that structure settles are left uniform, and have no effect."""
         a, b = self.betas()
-        free = (a > 0) & (b > 0)
-        return jnp.where(free, a, 1), jnp.where(free, b, 1)
+        return jnp.where(self._free, a, 1), jnp.where(self._free, b, 1)
 
     def _log_weights(self, log_taken: Array, log_left: Array) -> Array:
         a, b = self.betas()
@@ -49,11 +55,25 @@ class AbstractSticks(AbstractConjugate):
         return before + jnp.concatenate([log_taken, zero], -1)
 
     @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return *self.point_shape[:-1], self.point_shape[-1] + 1
+
+    @property
     def point_shape(self) -> tuple[int, ...]:
         return self.betas()[0].shape
 
     def features(self, point: Array) -> Array:
         return self._log_weights(jax.nn.log_sigmoid(point), jax.nn.log_sigmoid(-point))
+
+    def point_of(self, features: Array) -> Array:
+        tails = jax.lax.cumlogsumexp(features[..., 1:], features.ndim - 1, reverse=True)
+        return jnp.where(self._free, finite_or_zero(features[..., :-1]) - finite_or_zero(tails), 0)
+
+    def log_jacobian(self, point: Array) -> Array:
+        """Of the probabilities. A settled fraction keeps its uniform density in this term."""
+        taken, left = jax.nn.log_sigmoid(point), jax.nn.log_sigmoid(-point)
+        share = jnp.where(self._free, self.features(point)[..., :-1], taken)
+        return (share + left).sum()
 
     def expected_features(self) -> Array:
         a, b = self._free_betas()
@@ -99,6 +119,9 @@ class Dirichlet(AbstractSticks):
 class Sticks(AbstractSticks):
     """The truncated stick-breaking prior, and its posteriors."""
 
+    nonparametric: ClassVar[bool] = True
+    ordered: ClassVar[bool] = True
+
     taken: Float[Array, "*batch size-1"]
     left: Float[Array, "*batch size-1"]
 
@@ -108,8 +131,15 @@ class Sticks(AbstractSticks):
         ones = jnp.ones((*shape[:-1], shape[-1] - 1))
         return cls(ones, concentration * ones)
 
+    def without_diagonal(self) -> Self:
+        """Square rows in which row j gives item j nothing, unless there is no other."""
+        rows, fractions = np.indices(self.taken.shape)
+        is_last = (rows == fractions + 1) & (rows == len(rows) - 1)
+        return type(self)(self.taken * (rows != fractions), self.left * ~is_last)
+
     def betas(self) -> tuple[Array, Array]:
         return self.taken, self.left
 
     def update(self, statistics: Array) -> Self:
-        return type(self)(self.taken + statistics[..., :-1], self.left + _tails(statistics))
+        taken = jnp.where(self.taken > 0, self.taken + statistics[..., :-1], 0)
+        return type(self)(taken, jnp.where(self.left > 0, self.left + _tails(statistics), 0))

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
 from jax.scipy.special import digamma, gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant.distributions.gamma import log_gamma_draw
-from sonorant.distributions.prior import AbstractPosterior, AbstractPrior
+from sonorant.distributions.prior import AbstractPosterior
+from sonorant.distributions.sites import SETTING, AbstractHierarchical
 from sonorant.distributions.sticks import Dirichlet, pseudo_counts
 from sonorant.kernels.numerics import diagonal
 
@@ -29,6 +32,9 @@ class GammaPrior(NamedTuple):
 
     def sample(self, key: PRNGKeyArray) -> Array:
         return log_gamma_draw(key, jnp.asarray(self.shape, float)) - jnp.log(self.rate)
+
+    def sample_site(self, name: str) -> Array:
+        return jnp.asarray(numpyro.sample(name, dist.Gamma(*self), infer=SETTING))
 
 
 STICKINESS = GammaPrior(1.0, 0.02)
@@ -87,10 +93,14 @@ class RowsGiven(AbstractPosterior):
         return self.point(self.rows.sample(key))
 
 
-class StickyRows(AbstractPrior):
+class StickyRows(AbstractHierarchical):
     """κ ~ `STICKINESS`; row j ~ Dir(`base`[j] + κ δ_j), where a base of zero forbids a move."""
 
     base: Float[Array, "states states"]
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return self.base.shape
 
     @property
     def point_shape(self) -> tuple[int, ...]:
@@ -99,6 +109,9 @@ class StickyRows(AbstractPrior):
     def _rows(self, log_stickiness: Array, base: Array | None = None) -> Dirichlet:
         base = self.base if base is None else base
         return Dirichlet(base + jnp.exp(log_stickiness) * jnp.eye(len(base)) * (base > 0))
+
+    def sample_settings(self) -> Dirichlet:
+        return self._rows(jnp.log(STICKINESS.sample_site("stickiness")))
 
     def _logits(self, point: Array) -> Array:
         return point[1:].reshape(len(self.base), len(self.base) - 1)

@@ -4,17 +4,19 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpyro
 from jaxtyping import Array, PRNGKeyArray
+from numpyro.distributions import Distribution, constraints
 
-from sonorant import kernels
 from sonorant.data.batch import Batch
+from sonorant.distributions.chain import AbstractChain
 from sonorant.distributions.dynamics import Belief, LinearDynamics, informative
 from sonorant.distributions.emissions import Scores, pick
-from sonorant.distributions.markov import MarkovChain
+from sonorant.distributions.prior import map_leading
 from sonorant.distributions.process import AbstractCoupledProcess, Assignment, StatePosterior, blank
-from sonorant.distributions.readout import Latent
-from sonorant.kernels.hmm.inference import evidence_and_marginals
+from sonorant.distributions.readout import AbstractReadout, Latent
 from sonorant.kernels.kalman.switching import Quadratic, switching_filter
+from sonorant.kernels.numerics import LOG_2PI
 from sonorant.kernels.ragged import frame_mask
 
 _DECODING_SWEEPS = 12
@@ -26,60 +28,62 @@ class SwitchingProcess(AbstractCoupledProcess):
     Given the `latent_path`, as it is inside a NumPyro program, `log_prob` is exact.
     """
 
-    chain: MarkovChain
+    chain: AbstractChain
     dynamics: LinearDynamics
+    emission: AbstractReadout
     latent_path: Latent | None = None
 
+    @property
+    def num_states(self) -> int:
+        return self.chain.num_states
+
+    @property
+    def state_dim(self) -> int:
+        return self.dynamics.size
+
     def _scores(self, batch: Batch, belief: Belief) -> Scores:
-        return self.dynamics.scores(
-            informative(batch), belief, self.dynamics.readout.evidence(batch)
-        )
+        return self.dynamics.scores(informative(batch), belief, self.emission.evidence(batch))
 
     def bound(self, batch: Batch, memory: Belief | None) -> tuple[Array, Belief | None]:
         """One sweep of structured mean field: q(regimes) given q(state), then the reverse."""
         if memory is None:
             return self.log_prob(batch).sum(), None
-        mask, evidence = informative(batch), self.dynamics.readout.evidence(batch)
+        mask, evidence = informative(batch), self.emission.evidence(batch)
         scores = jax.lax.stop_gradient(self.dynamics.scores(mask, memory, evidence))
-        total, marginals = evidence_and_marginals(**self.chain.potentials(batch, scores))
+        total, marginals = self.chain.infer(batch, scores)
         value, belief = self.dynamics.infer(mask, marginals, evidence)
         return total - (marginals * scores).sum() + value.sum(), belief
 
     def draw(self, key: PRNGKeyArray, batch: Batch, memory: Belief) -> tuple[Assignment, Array]:
-        (regime_key, path_key, gap_key), readout = jax.random.split(key, 3), self.dynamics.readout
-        states, _ = self.chain.draw(regime_key, batch, self._scores(batch, memory))
+        (regime_key, path_key, gap_key), readout = jax.random.split(key, 3), self.emission
+        path, _ = self.chain.draw(regime_key, batch, self._scores(batch, memory))
+        states = path.states
         latent, value = self.dynamics.draw(path_key, batch, states, readout.evidence(batch))
         filled = readout.fill_gaps(gap_key, batch, states, latent)
-        return Assignment(states, filled=filled, memory={"latent": latent}), value
+        return path._replace(filled=filled, memory={"latent": latent}), value
 
     def score(self, batch: Batch, assignment: Assignment) -> Array:
         scores = self._scores(assignment.filled or batch, assignment.memory)
-        return pick(scores, assignment.states).sum() + self.chain.score(batch, assignment.states)
+        return pick(scores, assignment.states).sum() + self.chain.score(batch, assignment)
 
     def _filter(self, batch: Batch) -> tuple[Array, Array]:
-        evidence = self.dynamics.readout.evidence(batch)
-        constant = jnp.broadcast_to(
-            evidence.constant, (*batch.starts.shape, len(self.dynamics.steps))
-        )
-        evidence = evidence._replace(
-            constant=self.chain.potentials(batch, constant)["log_emission"]
-        )
-        regimes = self.dynamics.regimes(
-            self.chain.log_initial, self.chain.log_transition, constant.dtype
-        )
-        return switching_filter(regimes, evidence, informative(batch).linked)
+        evidence = self.emission.evidence(batch)
+        constant = jnp.broadcast_to(evidence.constant, (*batch.starts.shape, self.num_states))
+        evidence = evidence._replace(constant=self.chain.constrained(batch, constant))
+        regimes = self.dynamics.regimes(constant.dtype)
+        return switching_filter(self.chain.moves, regimes, evidence, informative(batch).linked)
 
     def log_predictive(self, batch: Batch) -> Array:
         return jnp.where(informative(batch).valid, self._filter(batch)[0], 0)
 
     def latent(self, batch: Batch) -> Belief:
         mask = frame_mask(batch.starts.shape, batch.lengths, batch.starts)
-        evidence = self.dynamics.readout.evidence(batch)
+        evidence = self.emission.evidence(batch)
         return self.dynamics.infer(mask, self.decode(batch).marginals, evidence)[1]
 
     def _settle(self, batch: Batch) -> Belief:
         """Mean field from the filter's regimes, which start it near the right optimum."""
-        evidence = self.dynamics.readout.evidence(batch)
+        evidence = self.emission.evidence(batch)
         _, belief = self.dynamics.infer(informative(batch), self._filter(batch)[1], evidence)
         return jax.lax.fori_loop(0, _DECODING_SWEEPS, lambda _, b: self.bound(batch, b)[1], belief)
 
@@ -87,34 +91,26 @@ class SwitchingProcess(AbstractCoupledProcess):
         belief = memory or self._settle(batch)
         return self.chain.decode(batch, self._scores(batch, belief))._replace(memory=belief)
 
-    def first_memory(self, key: PRNGKeyArray, batch: Batch) -> Belief:
-        return self.draw(key, batch, self._settle(batch))[0].memory
-
     def emit(self, key: PRNGKeyArray, batch: Batch, assignment: Assignment) -> Array:
         latent = assignment.memory["latent"]
-        return self.dynamics.readout.complete(key, batch, assignment.states, latent)
+        return self.emission.complete(key, batch, assignment.states, latent)
 
     def simulate(self, key: PRNGKeyArray, batch: Batch) -> Array:
         path_key, regime_key, value_key = jax.random.split(key, 3)
         latent = self.sample_path(path_key, batch) if self.latent_path is None else self.latent_path
-        states, _ = self.chain.draw(regime_key, batch, self._path_scores(batch, latent, None))
-        return self.dynamics.readout.complete(value_key, blank(batch), states, latent)
+        path, _ = self.chain.draw(regime_key, batch, self._path_scores(batch, latent, None))
+        return self.emission.complete(value_key, blank(batch), path.states, latent)
 
     def sample_sites(self, batch: Batch) -> "SwitchingProcess":
-        import numpyro
-
-        from sonorant.distributions.sites import LatentPath
 
         return replace(self, latent_path=numpyro.sample("latent", LatentPath(self, batch)))
 
     def sample_path(self, key: PRNGKeyArray, batch: Batch) -> Latent:
         regime_key, path_key = jax.random.split(key)
         shape, dtype = batch.starts.shape, batch.values.dtype
-        states, _ = self.chain.draw(
-            regime_key, batch, jnp.zeros((*shape, len(self.dynamics.steps)), dtype)
-        )
+        path, _ = self.chain.draw(regime_key, batch, jnp.zeros((*shape, self.num_states), dtype))
         nothing = jnp.zeros((*shape, self.dynamics.size), dtype)
-        return self.dynamics.run_on(path_key, batch, states, nothing, jnp.zeros(shape, bool))
+        return self.dynamics.run_on(path_key, batch, path.states, nothing, jnp.zeros(shape, bool))
 
     def _path_scores(self, batch: Batch, latent: Latent, evidence: Quadratic | None) -> Scores:
         mask = frame_mask(batch.starts.shape, batch.lengths, batch.starts)
@@ -125,14 +121,44 @@ class SwitchingProcess(AbstractCoupledProcess):
     ) -> Array:
         """log p(path), or with the frames' `evidence`, log p(path, frames); regimes summed out."""
         scores = self._path_scores(batch, latent, evidence)
-        return kernels.hmm_log_likelihood(**self.chain.potentials(batch, scores))
+        return self.chain.log_prob(batch, scores)
 
     def log_prob(self, batch: Batch) -> Array:
         if self.latent_path is None:
             return self.log_predictive(batch).sum(1)
-        path, evidence = self.latent_path, self.dynamics.readout.evidence(batch)
+        path, evidence = self.latent_path, self.emission.evidence(batch)
         if evidence.constant.shape[-1] > 1:
             return self.path_log_prob(batch, path, evidence) - self.path_log_prob(batch, path)
         # A shared readout does not depend on the regimes.
         frames = self._path_scores(batch, path, evidence) - self._path_scores(batch, path, None)
         return frames[..., 0].sum(1)
+
+
+class LatentPath(Distribution):
+    """Every row's continuous state, with the regimes summed out. Padding is standard normal."""
+
+    pytree_data_fields = ("process", "template")
+    support = constraints.independent(constraints.real, 3)
+
+    def __init__(self, process: SwitchingProcess, template: Batch) -> None:
+        self.process, self.template = process, template
+        super().__init__(
+            event_shape=(*template.starts.shape, process.dynamics.size), validate_args=False
+        )
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        def draw(key: PRNGKeyArray) -> Array:
+            path_key, padding_key = jax.random.split(key)
+            path = self.process.sample_path(path_key, self.template)
+            return jnp.where(
+                self.template.valid[..., None], path, jax.random.normal(padding_key, path.shape)
+            )
+
+        return map_leading(draw, jax.random.split(key, sample_shape), len(sample_shape))
+
+    def log_prob(self, value: Array, intermediates: None = None) -> Array:
+        def density(path: Array) -> Array:
+            padding = jnp.where(self.template.valid[..., None], 0, path**2 + LOG_2PI).sum() / 2
+            return self.process.path_log_prob(self.template, path).sum() - padding
+
+        return map_leading(density, value, value.ndim - 3)

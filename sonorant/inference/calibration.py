@@ -12,11 +12,13 @@ from tqdm.auto import tqdm
 
 from sonorant.data.batch import one_per_row
 from sonorant.data.encoding import identity
+from sonorant.data.loading import as_dataset
 from sonorant.inference.draws import Point, draw_blocks, draw_features, spread
 from sonorant.inference.drivers.driver import new_key
 from sonorant.inference.fitting import choose_driver
 from sonorant.inference.model import AbstractModel, Features
 from sonorant.inference.problem import Problem
+from sonorant.inference.program.program import Program
 
 QUANTITIES = ("fit to the data", "fit to unrelated data", "fit to its first frames")
 _RANKED_DRAWS = 39
@@ -66,8 +68,9 @@ def calibrate(
     driver, rng = choose_driver(model, method, settings), np.random.default_rng(seed)
     empty = [np.zeros((length, num_features)) for length in lengths]
     batch, ranks = one_per_row(np.array(lengths)).batch(empty, float), []
+    program = Program.of(model, identity(num_features), as_dataset(empty))
     with jax.enable_x64(True):
-        template = Problem(model, identity(num_features), jax.device_put(batch), {}, {})
+        template = Problem(program, jax.device_put(batch))
         pairs = (
             [_simulate(template, new_key(rng)) for _ in range(2)] for _ in range(100 * replicates)
         )
@@ -95,13 +98,13 @@ def _simulate(problem: Problem, key: PRNGKeyArray) -> tuple[Features, Array]:
     """Parameters and data from the prior."""
     prior_key, data_key = jax.random.split(key)
     truth = Point(draw_blocks(problem, None, prior_key), None).features(problem)
-    values = problem.model.process(truth).simulate(data_key, problem.batch)
+    values = problem.process(truth).simulate(data_key, problem.batch)
     return truth, values * problem.batch.valid[..., None]
 
 
 @eqx.filter_jit
 def _quantities(problem: Problem, features: Features, other: Array) -> Array:
-    process, batch = problem.model.process(features), problem.batch
+    process, batch = problem.process(features), problem.batch
     both = jax.numpy.stack([batch.values, other])
     own, fresh = jax.lax.map(
         lambda values: process.log_predictive(batch._replace(values=values)), both

@@ -132,16 +132,15 @@ def check_comparable(fits: Mapping[str, Fit | Job]) -> None:
         )
         if not same or not np.array_equal(a.group_index, b.group_index):
             raise IncomparableError(f"{first_name} and {name} were fitted to different data")
-        if first.model.modelled_columns(a.num_features) != fit.model.modelled_columns(
-            b.num_features
-        ):
-            raise IncomparableError(f"{first_name} and {name} score different features")
-        codebooks = [one.encoding.codebook for one in (first, fit)]
-        if first.model.discrete != fit.model.discrete or not np.array_equal(*codebooks):  # type: ignore[arg-type]
+        own, other = first.program.structure, fit.program.structure
+        codebooks = [one.program.encoding.codebook for one in (first, fit)]
+        if own.symbolic != other.symbolic or not np.array_equal(*codebooks):  # type: ignore[arg-type]
             raise IncomparableError(
                 f"{first_name} and {name} score different things: probabilities of symbols can "
                 "be compared only with those of the same symbols"
             )
+        if sorted(own.columns) != sorted(other.columns):
+            raise IncomparableError(f"{first_name} and {name} score different features")
 
 
 def check_unseen(train: Dataset, test: Dataset) -> None:

@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from sonorant.distributions.prior import site_name
+from sonorant.distributions.blocks import reorder_states
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.inference.drivers.driver import keys_like, new_key
-from sonorant.inference.model import Features, Statistics, outline, reorder_states
+from sonorant.inference.model import Draws, Features, Statistics
 from sonorant.inference.problem import NonFiniteError, Problem
+from sonorant.inference.program.program import Program
 from sonorant.inference.stream import Stream
+
+_DRAWS_PER_BLOCK = 100
 
 
 class Point(NamedTuple):
@@ -27,12 +30,12 @@ class Point(NamedTuple):
         return {name: prior.features(self.blocks[name]) for name, prior in problem.priors().items()}
 
     def sites(self) -> dict[str, Array]:
-        """The point as the values of the program's sample sites."""
-        named = {site_name(name): value for name, value in self.blocks.items() if value.size}
+        """The point as the values of the sites of `Problem.unconstrained`."""
+        named = {name: value for name, value in self.blocks.items() if value.size}
         return named | (self.memory or {})
 
     def with_sites(self, sites: dict[str, Array]) -> "Point":
-        blocks = {name: sites.get(site_name(name), value) for name, value in self.blocks.items()}
+        blocks = {name: sites.get(name, value) for name, value in self.blocks.items()}
         return Point(blocks, self.memory and {name: sites[name] for name in self.memory})
 
 
@@ -56,7 +59,7 @@ def starting_point(
     point = Point(
         {name: prior.update(statistics[name]).mean() for name, prior in priors.items()}, None
     )
-    process = problem.model.process(point.features(problem))
+    process = problem.process(point.features(problem))
     if memory:
         # A draw remembers only values, under the names that a belief gives their means.
         drawn, _ = jax.eval_shape(lambda: process.draw(jax.random.key(0), problem.batch, memory))
@@ -86,11 +89,13 @@ def observe(
 ) -> tuple[Assignment, dict[str, Any]]:
     """Draw the latent variables at `point`, and record how its states overlap the `reference`."""
     features = point.features(problem)
-    assignment, value = problem.model.process(features).draw(key, problem.batch, point.memory)
+    assignment, value = problem.process(features).draw(key, problem.batch, point.memory)
     record = {"features": features, "log_likelihood": value}
-    occupancy = problem.model.occupancy(features)
-    if occupancy is not None:
-        overlap = jnp.zeros(occupancy.shape * 2, jnp.int32)
+    if problem.program.structure.grouped and not any(own.size for own in point.blocks.values()):
+        # With every parameter frozen, the groups' vectors are all that a draw is of.
+        record["ivector"] = point.memory["ivector"]
+    if count := problem.program.structure.num_states:
+        overlap = jnp.zeros((count, count), jnp.int32)
         record["overlap"] = overlap.at[reference, assignment.states].add(problem.batch.valid)
     return assignment, record
 
@@ -118,7 +123,7 @@ def align(
         return features, records
     occupancy = records["occupancy"] = overlap.sum(-2).astype(float)
     if not problem.pinned:
-        blocks = outline(problem.outline.model, problem.outline.encoding)
+        blocks = problem.program.block_shapes()
         # Ties leave a state where it is.
         preference = overlap + np.eye(overlap.shape[-1]) / overlap.shape[-1]
         for draw in np.ndindex(overlap.shape[:2]):
@@ -144,6 +149,31 @@ def _align_components(features: dict[str, np.ndarray], names: list[str]) -> None
         order = linear_sum_assignment(marks[0, 0, place[2]] @ marks[place].T, maximize=True)[1]
         for name in names:
             features[name][place] = features[name][place][order]
+
+
+def describe_draws(program: Program, features: dict[str, np.ndarray]) -> Draws:
+    """The parameters of (chains, draws) of features, by name and in the data's units."""
+    chains, draws = next(iter(features.values())).shape[:2]
+    flat = {
+        name: values.reshape(chains * draws, *values.shape[2:]) for name, values in features.items()
+    }
+    # Blocks of one size share a compiled program, however long the chains grow.
+    size, parts = min(chains * draws, _DRAWS_PER_BLOCK), []
+    with jax.enable_x64(True):
+        for first in range(0, chains * draws, size):
+            picks = np.arange(first, first + size).clip(max=chains * draws - 1)
+            block = {name: jnp.asarray(values[picks]) for name, values in flat.items()}
+            parts.append(jax.device_get(_describe_block(program, block)))
+    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {
+        name: values[: chains * draws].reshape(chains, draws, *values.shape[1:])
+        for name, values in joined.items()
+    }
+
+
+@eqx.filter_jit
+def _describe_block(program: Program, features: Features) -> dict[str, Array]:
+    return jax.lax.map(program.describe, features)
 
 
 def in_use(occupancy: np.ndarray) -> np.ndarray:

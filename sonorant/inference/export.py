@@ -7,8 +7,7 @@ import numpy as np
 
 from sonorant.inference import prediction
 from sonorant.inference.draws import in_use, spread
-from sonorant.inference.model import outline
-from sonorant.inference.result import Fit
+from sonorant.inference.posterior import Posterior
 
 if TYPE_CHECKING:
     import xarray
@@ -18,7 +17,7 @@ _MOST_VALUES = 30_000_000
 _MOST_PRIOR_SIMULATIONS = 100
 
 
-def to_arviz(fit: Fit, count: int, seed: int, by_value: bool) -> "xarray.DataTree":
+def to_arviz(fit: Posterior, count: int, seed: int, by_value: bool) -> "xarray.DataTree":
     import arviz_base
     import xarray
 
@@ -51,7 +50,7 @@ def to_arviz(fit: Fit, count: int, seed: int, by_value: bool) -> "xarray.DataTre
 
     unit = "group" if data.groups else "sequence"
     dims: dict[str, Any] = {"occupancy": ["state"], "sorted_occupancy": ["rank"]}
-    for block in outline(fit.model, fit.encoding).values():
+    for block in fit.program.block_shapes().values():
         dims |= {name: list(axes) for name, axes in block.dims.items()}
     framewise, names = ["frame", "feature"], list(data.feature_names)
     coords = {unit: list(data.group_names), "feature": names, "other_feature": names}
@@ -89,7 +88,7 @@ def to_arviz(fit: Fit, count: int, seed: int, by_value: bool) -> "xarray.DataTre
             {"observations": np.concatenate(data.sequences)}, framewise, sample_dims=[]
         ),
     }
-    if fit.model.generative:
+    if not fit.program.structure.reads_values:
         groups["posterior_predictive"] = group(
             {"observations": prediction.replicate(fit, picked, rng)}, framewise, draw=simulated
         )

@@ -18,12 +18,13 @@ from sonorant.inference.drivers.mcmc import NUTS, Gibbs
 from sonorant.inference.drivers.optimizers import EM, VI
 from sonorant.inference.drivers.stochastic import SVI
 from sonorant.inference.jobs import Job, run, sharing_programs
-from sonorant.inference.model import AbstractModel, AbstractStagedModel
-from sonorant.inference.part import Part, check_count
-from sonorant.inference.problem import Problem, encode_parameters
+from sonorant.inference.model import AbstractModel
+from sonorant.inference.part import AbstractStagedModel, check_count
+from sonorant.inference.problem import encode_parameters
+from sonorant.inference.program.program import Program, as_model
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
-from sonorant.inference.spikes import check_not_discrete
+from sonorant.inference.spikes import check_not_discrete, may_spike
 from sonorant.runtime.notices import listing, notify
 from sonorant.runtime.parallel import CAPACITY, side_by_side
 from sonorant.runtime.progress import progress_bar
@@ -163,33 +164,26 @@ def make_job(
 ) -> Job:
     """The arguments of `fit`, checked."""
     check_count("seed", seed, least=0)
-    if callable(model) and not isinstance(model, Part | type):
-        # It imports NumPyro, which the other models can start without.
-        from sonorant.inference.program.model import Program
-
-        data = as_dataset(data)
-        model = Program.of(model, data)
-    if not isinstance(model, AbstractModel):
-        raise TypeError(
-            f"model must be a model such as GaussianHMM(3), or a function, not {model!r}"
-        )
+    model = as_model(model)
     driver = choose_driver(model, method, settings)
     if precision not in ("auto", "float32", "float64"):
         raise ValueError(f"precision must be 'auto', 'float32' or 'float64', not {precision!r}")
     data = as_dataset(data)
-    if data.inputs and not model.takes_inputs:
-        raise ValueError(f"{model.title} takes no inputs; write a program that reads data.inputs")
-    if model.may_spike and not frozen:
-        check_not_discrete(data)
     model, encoding = model.adapt(data)
     model.check(data, encoding)
+    program = Program.of(model, encoding, data)
+    if driver.name == "em" and not program.structure.has_mode:
+        others = listing([name for name in DRIVERS if name != "em"])
+        raise ValueError(f"{model.title} cannot be fitted by 'em'; use {others}")
+    if data.inputs and not program.structure.reads_inputs:
+        raise ValueError(f"{model.title} takes no inputs; write a program that reads data.inputs")
+    if may_spike(program) and not frozen:
+        check_not_discrete(data)
     with jax.enable_x64(True):
-        fixed, first = (
-            jax.device_get(encode_parameters(model, encoding, values)) for values in (frozen, start)
-        )
-        known = _known_states(labels, data)
-        _check_label_range(Problem(model, encoding, None, {}, {}), known)  # type: ignore[arg-type]
-    return Job(model, encoding, data, driver, int(seed), precision, known, fixed, first)
+        fixed, first = (jax.device_get(encode_parameters(program, own)) for own in (frozen, start))
+    known = _known_states(labels, data)
+    _check_label_range(known, program.structure.num_states or 1)
+    return Job(program, data, driver, int(seed), precision, known, fixed, first)
 
 
 def job_of(original: Fit) -> Job:
@@ -197,7 +191,7 @@ def job_of(original: Fit) -> Job:
     settings = dict(original.settings)
     seed, precision = settings.pop("seed"), settings.pop("precision").replace("float32", "auto")
     driver = choose_driver(original.model, original.method, settings)
-    given = original.model, original.encoding, original.data, driver, seed, precision
+    given = original.program, original.data, driver, seed, precision
     return Job(*given, original.labels, original.frozen)
 
 
@@ -205,9 +199,9 @@ def choose_driver(
     model: AbstractModel, method: str | None, settings: dict[str, Any]
 ) -> AbstractDriver:
     method = method or model.default_method
-    if method not in model.methods:
+    if method not in DRIVERS:
         raise ValueError(
-            f"{model.title} cannot be fitted by {method!r}; use {listing(model.methods)}"
+            f"{model.title} cannot be fitted by {method!r}; use {listing(list(DRIVERS))}"
         )
     known = [field.name for field in dataclasses.fields(DRIVERS[method])]
     for name in settings:
@@ -234,12 +228,9 @@ def _known_states(labels: Sequence[Any] | None, data: Dataset) -> list[np.ndarra
     return known
 
 
-def _check_label_range(problem: Problem, labels: list[np.ndarray] | None) -> None:
-    if labels is not None:
-        occupancy = jax.eval_shape(lambda: problem.model.occupancy(problem.prior_mean()))
-        count, highest = 1 if occupancy is None else len(occupancy), int(max(map(np.max, labels)))
-        if highest >= count:
-            raise ValueError(f"a label is {highest}, but the states are 0 to {count - 1}")
+def _check_label_range(labels: list[np.ndarray] | None, count: int) -> None:
+    if labels is not None and (highest := int(max(map(np.max, labels)))) >= count:
+        raise ValueError(f"a label is {highest}, but the states are 0 to {count - 1}")
 
 
 def notices(result: Fit) -> Iterator[str]:
@@ -247,7 +238,7 @@ def notices(result: Fit) -> Iterator[str]:
         yield f"{result.method} did not converge {_why_not_converged(result.diagnostics)}."
     if capped := result.diagnostics.get("reached_max_treedepth"):
         yield f"{capped} draws reached max_tree_depth, which slows the chains; try raising it."
-    if result.model.truncated and result.states_used == len(result.occupancy):
+    if result.program.structure.truncated and result.states_used == len(result.occupancy):
         yield (
             f"All {result.states_used} states are in use, so the data may support more. "
             "Raise max_states (--states) to find out."

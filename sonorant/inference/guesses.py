@@ -10,18 +10,18 @@ from sonorant.data.clustering import cluster
 def guess_states(
     rng: np.random.Generator,
     batch: Batch,
-    landmarks: Float[np.ndarray, "rows frames size"],
+    descriptors: Float[np.ndarray, "rows frames size"],
     num_states: int,
     in_sequence: bool = False,
 ) -> Int[np.ndarray, "rows frames"]:
-    """Cluster the frames by their landmarks, in agreement with any known labels.
+    """Cluster the frames by their descriptors, in agreement with any known labels.
 
     If `in_sequence`, states follow each other in order, so every sequence is cut into parts.
     """
     valid = np.asarray(batch.valid)
-    points = landmarks[valid]
+    points = descriptors[valid]
     if in_sequence:
-        # The clock outweighs the landmarks by a random margin, so that restarts differ.
+        # The clock outweighs the descriptors by a random margin, so that restarts differ.
         progress = _progress(np.asarray(batch.starts)[valid])
         clock = progress * num_states * rng.uniform(0.5, 4) * np.sqrt(points.shape[1])
         found = cluster(rng, np.column_stack([points, clock]), num_states)
@@ -63,14 +63,20 @@ def local_mean(values: np.ndarray, width: int) -> np.ndarray:
     return uniform_filter1d(np.nan_to_num(values), int(width), axis=1)
 
 
-def steady_landmarks(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+def standard_frames(batch: Batch) -> Float[np.ndarray, "rows frames features"]:
+    values = np.asarray(batch.values)
+    frames = np.ma.masked_invalid(values[np.asarray(batch.valid)])
+    return (values - frames.mean(0).filled(0)) / (frames.std(0).filled(0) + 1e-300)
+
+
+def steady_descriptors(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
     """Frames in units of their steps. States last, so features that change slowly say most."""
     frames = values[valid][:20_000]
     steps, deviations = np.nansum(np.diff(frames, axis=0) ** 2, 0), np.nansum(frames**2, 0)
     return values * np.sqrt((deviations + 1e-9) / (steps + 1e-3 * deviations + 1e-9))
 
 
-def motion_landmarks(rng: np.random.Generator, values: np.ndarray) -> np.ndarray:
+def motion_descriptors(rng: np.random.Generator, values: np.ndarray) -> np.ndarray:
     """Where a window of frames lies, how fast it moves and which way it turns."""
     width = int(rng.choice([5, 11, 21]))
     steps = np.nan_to_num(np.diff(values, axis=1, prepend=values[:, :1]))

@@ -1,5 +1,6 @@
 """Immutable pieces of a model that can be written as JSON and built again."""
 
+import abc
 import dataclasses
 from typing import Any
 
@@ -23,11 +24,24 @@ class Part(eqx.Module):
         built_in = cls.__module__.startswith("sonorant.")
         return cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}"
 
+    @property
+    def built_in(self) -> bool:
+        """Whether it and all its parts are the package's own, and so need no checking."""
+        parts = (own for own in vars(self).values() if isinstance(own, Part))
+        return type(self).__module__.startswith("sonorant.") and all(p.built_in for p in parts)
+
     def spec(self) -> dict[str, Any]:
         fields = {
             field.name: to_spec(getattr(self, field.name)) for field in dataclasses.fields(self)
         }
         return {"type": self._type_name(), **fields}
+
+
+class AbstractStagedModel(Part):
+    """A model with no conjugate structure, to which `fit` hands the whole job."""
+
+    @abc.abstractmethod
+    def fit_in_stages(self, data: Any, method: str | None, seed: int, **settings: Any) -> Any: ...
 
 
 def to_spec(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Filled-in values and forecasts from the posterior predictive distribution."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,13 +11,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from sonorant.data.arrays import as_sequences
 from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
+from sonorant.distributions.sequences import ProgramError
 from sonorant.inference.draws import spread
 from sonorant.inference.drivers.driver import new_key
-from sonorant.inference.model import AbstractModel, Features
+from sonorant.inference.model import Features
 from sonorant.inference.part import check_count
-
-if TYPE_CHECKING:
-    from sonorant.inference.result import Fit
+from sonorant.inference.posterior import Posterior
+from sonorant.inference.program.program import Program
 
 _MOST_PARAMETER_DRAWS = 40
 
@@ -36,29 +36,38 @@ class Trajectory(NamedTuple):
 
 
 def trajectories(
-    fit: "Fit", features: Features, data: Dataset, packing: Packing
+    fit: Posterior, features: Features, data: Dataset, packing: Packing
 ) -> list[Trajectory]:
     _, batch = fit.pack(data, packing)
     with jax.enable_x64(True):
-        belief = _latent(fit.model, features, batch)
+        belief = _latent(fit.program, features, batch)
     parts = (packing.gather(belief[name]) for name in ("latent", "covariances"))
     return [Trajectory(*moments) for moments in zip(*parts, strict=True)]
 
 
 @eqx.filter_jit
-def _latent(model: AbstractModel, features: Features, batch: Batch) -> dict[str, Array]:
-    return model.process(features).latent(batch)
+def _latent(program: Program, features: Features, batch: Batch) -> dict[str, Array]:
+    return program.process(features, batch).latent(batch)
+
+
+def _check_generative(program: Program) -> None:
+    if program.structure.reads_values:
+        raise ProgramError(
+            "the program's chain depends on data.values, which are unknown where they would be "
+            "predicted; give covariates as inputs, or use the emission 'ar'"
+        )
 
 
 def replicate(
-    fit: "Fit", features: dict[str, np.ndarray], rng: np.random.Generator
+    fit: Posterior, features: dict[str, np.ndarray], rng: np.random.Generator
 ) -> Float[np.ndarray, "chains draws frames features"]:
     """For each of (chains, draws) of features, new data with the training data's lengths."""
+    _check_generative(fit.program)
     packing, batch = fit.pack(fit.data)
     shape = next(iter(features.values())).shape[:2]
     with jax.enable_x64(True):
         drawn = (
-            _simulate(fit.model, one, batch, new_key(rng))
+            _simulate(fit.program, one, batch, new_key(rng))
             for one in spread(features, shape[0] * shape[1])
         )
         copies = [fit.encoding.invert(np.concatenate(packing.gather(values))) for values in drawn]
@@ -66,16 +75,16 @@ def replicate(
 
 
 @eqx.filter_jit
-def _simulate(model: AbstractModel, features: Features, batch: Batch, key: PRNGKeyArray) -> Array:
-    return model.process(features).simulate(key, batch)
+def _simulate(program: Program, features: Features, batch: Batch, key: PRNGKeyArray) -> Array:
+    return program.process(features, batch).simulate(key, batch)
 
 
-def fill(fit: "Fit", data: Dataset, level: float, draws: int, seed: int) -> list[Prediction]:
+def fill(fit: Posterior, data: Dataset, level: float, draws: int, seed: int) -> list[Prediction]:
     return _predict(fit, data, [np.isnan(frames).any(1) for frames in data], level, draws, seed)
 
 
 def forecast(
-    fit: "Fit", data: Dataset, steps: int, inputs: Any, level: float, draws: int, seed: int
+    fit: Posterior, data: Dataset, steps: int, inputs: Any, level: float, draws: int, seed: int
 ) -> list[Prediction]:
     check_count("steps", steps)
     future = np.full((steps, data.num_features), np.nan)
@@ -83,7 +92,7 @@ def forecast(
     longer = replace(
         data, sequences=sequences, times=None, inputs=_with_future(data, inputs, steps)
     )
-    fit.model.check(longer, fit.encoding)
+    fit.program.check(longer)
     wanted = [np.arange(length + steps) >= length for length in data.lengths]
     whole = _predict(fit, longer, wanted, level, draws, seed)
     return [Prediction(*(part[-steps:] for part in prediction)) for prediction in whole]
@@ -105,36 +114,36 @@ def _with_future(data: Dataset, inputs: Any, steps: int) -> tuple[np.ndarray, ..
 
 @eqx.filter_jit
 def _complete(
-    model: AbstractModel,
+    program: Program,
     features: Features,
     batch: Batch,
     places: tuple,
     key: PRNGKeyArray,
     count: int,
 ) -> Array:
-    return model.process(features).completions(key, batch, count, lambda values: values[places])
+    return program.process(features, batch).completions(
+        key, batch, count, lambda values: values[places]
+    )
 
 
 @eqx.filter_jit
-def _expected(
-    model: AbstractModel, features: Features, batch: Batch, places: tuple
-) -> Array | None:
-    values = model.process(features).expected(batch)
+def _expected(program: Program, features: Features, batch: Batch, places: tuple) -> Array | None:
+    values = program.process(features, batch).expected(batch)
     return None if values is None else values[places]
 
 
-def _mean(fit: "Fit", batch: Batch, places: tuple, drawn: np.ndarray) -> np.ndarray:
+def _mean(fit: Posterior, batch: Batch, places: tuple, drawn: np.ndarray) -> np.ndarray:
     """Exact where there is a closed form, and elsewhere that of the `drawn` values."""
     parameters, total = fit.thinned(), np.zeros(())
     for features in parameters:
-        if (values := _expected(fit.model, features, batch, places)) is None:
+        if (values := _expected(fit.program, features, batch, places)) is None:
             return drawn.mean(0)
         total = total + np.asarray(values)
     return np.where(np.isnan(total), drawn.mean(0), fit.encoding.invert(total / len(parameters)))
 
 
 def _predict(
-    fit: "Fit", data: Dataset, wanted: list[np.ndarray], level: float, draws: int, seed: int
+    fit: Posterior, data: Dataset, wanted: list[np.ndarray], level: float, draws: int, seed: int
 ) -> list[Prediction]:
     """The sequences, with what is missing from the `wanted` frames summarised over draws."""
     check_count("draws", draws, least=2)
@@ -145,12 +154,13 @@ def _predict(
     known = packing.scatter(data.sequences, float, 0)
     summaries = np.stack([known] * 3)
     if len(places[0]):
+        _check_generative(fit.program)
         rng, most = np.random.default_rng(seed), min(draws, _MOST_PARAMETER_DRAWS)
         parameters = spread(fit.feature_draws(most, seed), most)
         each = -(-draws // len(parameters))
         with jax.enable_x64(True):
             drawn = [
-                _complete(fit.model, one, batch, places, new_key(rng), each) for one in parameters
+                _complete(fit.program, one, batch, places, new_key(rng), each) for one in parameters
             ]
             values = fit.encoding.invert(np.concatenate(drawn))
             mean = _mean(fit, batch, places, values)

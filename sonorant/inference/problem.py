@@ -1,4 +1,4 @@
-"""A model bound to its data, and the statistics on which every driver runs."""
+"""A program bound to its data, and the statistics on which every driver runs."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,15 +8,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from jaxtyping import Array, Float
 
 from sonorant.data.batch import Batch, padded
-from sonorant.data.encoding import Encoding
-from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
+from sonorant.distributions.gradient_sites import JOINT_SITES, STATE_SITES, AbstractGradientSites
 from sonorant.distributions.prior import AbstractPrior, Fixed
-from sonorant.distributions.process import Assignment, Memory, StatePosterior
-from sonorant.inference.drivers.gradients import LogLikelihood, gradient_sites
-from sonorant.inference.model import AbstractModel, Features, Statistics, describe
+from sonorant.distributions.process import AbstractProcess, Assignment, Memory, StatePosterior
+from sonorant.distributions.sites import Points
+from sonorant.inference.gradients import LogDensity, laplace_belief, log_joint_of
+from sonorant.inference.model import Features, Statistics
+from sonorant.inference.program.program import Program
+from sonorant.kernels.numerics import weighted
 from sonorant.runtime.devices import Sharding, to_host
 from sonorant.runtime.notices import listing
 from sonorant.runtime.parallel import heavy_step
@@ -54,16 +57,21 @@ class Outcome(NamedTuple):
 class Problem(eqx.Module):
     """`frozen` and `start` give features by block; the first stay, and the second only begin.
 
-    `center` is a belief about the gradient sites, in whose units a sampler then moves them.
+    `centers` holds beliefs about the gradient sites, in whose units a sampler then moves them.
+    With no frames, whatever needs none compiles once for all data.
     """
 
-    model: AbstractModel
-    encoding: Encoding
-    batch: Batch
-    frozen: Features
-    start: Features
+    program: Program
+    frames: Batch | None = None
+    frozen: Features = eqx.field(default_factory=dict)
+    start: Features = eqx.field(default_factory=dict)
     sharding: Sharding = eqx.field(static=True, default=Sharding())
-    center: Array | None = None
+    centers: Statistics = eqx.field(default_factory=dict)
+
+    @property
+    def batch(self) -> Batch:
+        assert self.frames is not None
+        return self.frames
 
     @property
     def num_frames(self) -> int:
@@ -95,37 +103,70 @@ class Problem(eqx.Module):
 
     @property
     def pinned(self) -> bool:
-        """Whether the user has given the states an identity."""
-        return bool(self.frozen) or self.batch.labels is not None or not self.model.exchangeable
+        """Whether the states have an identity of their own."""
+        labelled = self.batch.labels is not None
+        return bool(self.frozen) or labelled or not self.program.structure.exchangeable
 
     def priors(self) -> dict[str, AbstractPrior]:
-        priors = {name: block.prior for name, block in self.model.blocks(self.encoding).items()}
-        priors |= {name: Fixed(value) for name, value in self.frozen.items()}
-        if self.center is not None and (sites := gradient_sites(priors)):
-            priors[GRADIENT_BLOCK] = sites.centered_on(self.center)
-        return priors
+        priors = {name: block.prior for name, block in self.program.blocks().items()}
+        for name, statistics in self.centers.items():
+            priors[name] = priors[name].centered_on(statistics)  # type: ignore[attr-defined]
+        return priors | {name: Fixed(value) for name, value in self.frozen.items()}
+
+    @property
+    def gradient_blocks(self) -> list[str]:
+        return [name for name in self.program.site_groups if name not in self.frozen]
+
+    def gradient_sites(self, name: str) -> AbstractGradientSites:
+        sites = self.priors()[name]
+        assert isinstance(sites, AbstractGradientSites)
+        return sites
 
     def centered_on(self, statistics: Statistics) -> "Problem":
-        return replace(self, center=statistics.get(GRADIENT_BLOCK))
+        return replace(self, centers={name: statistics[name] for name in self.gradient_blocks})
 
-    def log_likelihood_of_sites(self, features: Features) -> LogLikelihood:
-        """As a function of the gradient sites' features, with the others as given."""
+    def process(self, features: Features) -> AbstractProcess:
+        return self.program.process(features, self.batch)
+
+    def joint_likelihood(self, features: Features) -> LogDensity:
+        """Of the joint sites' features, with the others as given and the states summed out."""
 
         def log_likelihood(own: Array) -> Array:
             with self.sharding.announced():
-                return self.model.process(features | {GRADIENT_BLOCK: own}).bound(self.batch, None)[
-                    0
-                ]
+                return self.program.bound(features | {JOINT_SITES: own}, self.batch, None)[0]
+
+        return log_likelihood
+
+    def state_likelihood(
+        self, features: Features, shares: Float[Array, "rows frames states"]
+    ) -> LogDensity:
+        """Of the state sites' features in each cell, given each frame's `shares` by state."""
+        cells, central = self.program.structure.cells, self.program.central(features)
+        weights = jnp.where(self.batch.valid[..., None], shares, 0)[..., None]
+
+        def log_likelihood(own: Array) -> Array:
+            process: Any = self.process(central | {STATE_SITES: own})
+            totals = weighted(weights, process.emission.terms(self.batch)).sum((0, 1))
+            return totals.reshape(*cells, -1).sum(-1)
 
         return log_likelihood
 
     @property
-    def outline(self) -> "Problem":
-        """The problem without its frames, so that what needs none compiles once for all data."""
-        return self.with_batch(None)  # type: ignore[arg-type]
+    def without_frames(self) -> "Problem":
+        return replace(self, frames=None)
 
     def with_batch(self, batch: Batch) -> "Problem":
-        return replace(self, batch=batch)
+        return replace(self, frames=batch)
+
+    def with_program(self, program: Program) -> "Problem":
+        return replace(self, program=program)
+
+    def parts(self, memory: Memory, rng: Any = None) -> list[tuple["Problem", Memory]]:
+        """As for a `Stream`, of which this is the case with one part."""
+        return [(self, memory)]
+
+    def rows_and_sequences(self, count: int) -> list[tuple[int, np.ndarray]]:
+        return [(len(self.batch.lengths), np.arange(count))]
 
     def placing(self, batch: Batch) -> "Problem":
         """The problem with a batch of NumPy arrays, which goes to its devices."""
@@ -137,12 +178,14 @@ class Problem(eqx.Module):
     def of_rows(self, rows: Any) -> "Problem":
         """A few rows, which are not worth sharing among devices."""
         batch = jax.tree.map(lambda array: array[rows], self.batch)
-        return replace(self, batch=batch, sharding=Sharding())
+        return replace(self, frames=batch, sharding=Sharding())
 
     def sample(self, rng: np.random.Generator, frames: int | None) -> "Problem":
         """Random rows that hold about `frames`."""
         count = (
-            -(-frames // self.batch.starts.shape[1]) if frames and self.model.divisible else None
+            -(-frames // self.batch.starts.shape[1])
+            if frames and self.program.structure.divisible
+            else None
         )
         rows = np.sort(rng.permutation(self.num_rows)[:count])
         part = self.with_batch(to_host(self.batch)).of_rows(rows)
@@ -151,33 +194,41 @@ class Problem(eqx.Module):
     @eqx.filter_jit
     def memory_for(self, statistics: Statistics) -> Memory:
         """What a sweep needs in order to begin from statistics that other data gave."""
-        return self.model.process(self.posterior_mean(statistics)).decode(self.batch).memory
+        return self.process(self.posterior_mean(statistics)).decode(self.batch).memory
 
-    def program(self) -> None:
-        """The model's NumPyro program, on the packed batch."""
-        import numpyro
-
-        features = {name: prior.site(name) for name, prior in self.priors().items()}
-        process = self.model.process(features).sample_sites(self.batch)
+    def unconstrained(self) -> None:
+        """The program for NumPyro's samplers, which move each block in its own coordinates."""
+        features = {}
+        for name, prior in self.priors().items():
+            empty = 0 in prior.point_shape
+            point = jnp.zeros(prior.point_shape) if empty else numpyro.sample(name, Points(prior))
+            features[name] = prior.features(jnp.asarray(point))
+        process = self.process(features).sample_sites(self.batch)
         with self.sharding.announced():
             numpyro.factor("observations", process.bound(self.batch, None)[0])
+
+    def _conjugate(self, features: Features) -> Features:
+        return {name: own for name, own in features.items() if name not in self.gradient_blocks}
 
     def expected_statistics(
         self, features: Features, memory: Memory
     ) -> tuple[Array, Statistics, Memory]:
-        """The log normaliser, its gradient in the features, and what the next sweep needs."""
+        """The log normaliser, its gradient in the conjugate features, and the next memory."""
 
         def of_rows(features: Features, rows: tuple[Batch, Memory]) -> tuple[tuple, Memory]:
             (value, memory), statistics = jax.value_and_grad(
-                lambda features: self.model.process(features).bound(*rows), has_aux=True
-            )(features)
+                lambda own: self.program.bound(features | own, *rows), has_aux=True
+            )(self._conjugate(features))
             return (value, statistics), memory
 
         (value, statistics), memory = self.sharding.summed(of_rows)(features, (self.batch, memory))
         return value, statistics, memory
 
     def assigned_statistics(self, features: Features, assignment: Assignment) -> Statistics:
-        return jax.grad(lambda f: self.model.process(f).score(self.batch, assignment))(features)
+        def score(own: Features) -> Array:
+            return self.process(features | own).score(self.batch, assignment)
+
+        return jax.grad(score)(self._conjugate(features))
 
     def posterior_mean(self, statistics: Statistics) -> Features:
         return {
@@ -192,7 +243,16 @@ class Problem(eqx.Module):
 @eqx.filter_jit
 def statistics_of(problem: Problem, assignment: Assignment) -> Statistics:
     """The statistics of a guess. The features only matter where they fill in gaps."""
-    return problem.assigned_statistics(problem.prior_mean(), assignment)
+    features = problem.prior_mean()
+    statistics = problem.assigned_statistics(features, assignment)
+    for name in problem.gradient_blocks:
+        sites = problem.gradient_sites(name)
+        statistics[name] = sites.no_statistics()
+        if name == STATE_SITES:
+            shares = jax.nn.one_hot(assignment.states, len(features[name]))
+            log_joint = log_joint_of(sites, problem.state_likelihood(features, shares))
+            statistics[name] = laplace_belief(log_joint, statistics[name])
+    return statistics
 
 
 expected_statistics = heavy_step(Problem.expected_statistics)
@@ -200,28 +260,24 @@ expected_statistics = heavy_step(Problem.expected_statistics)
 
 @eqx.filter_jit
 def decode(
-    model: AbstractModel, features: Features, batch: Batch, memory: Memory = None
+    program: Program, features: Features, batch: Batch, memory: Memory = None
 ) -> StatePosterior:
-    return model.process(features).decode(batch, memory)
+    return program.process(program.central(features), batch).decode(batch, memory)
 
 
 @eqx.filter_jit
-def log_predictive(model: AbstractModel, features: Features, batch: Batch) -> Array:
-    return model.process(features).log_predictive(batch)
+def log_predictive(program: Program, features: Features, batch: Batch) -> Array:
+    return program.process(program.central(features), batch).log_predictive(batch)
 
 
-def encode_parameters(
-    model: AbstractModel, encoding: Encoding, parameters: Mapping[str, Any] | None
-) -> Features:
+def encode_parameters(program: Program, parameters: Mapping[str, Any] | None) -> Features:
     """Features by block, from parameters by name in the data's units."""
     if not parameters:
         return {}
-    blocks = model.blocks(encoding)
-    shapes = jax.eval_shape(
-        lambda: describe(
-            blocks, {n: b.prior.features(jnp.zeros(b.prior.point_shape)) for n, b in blocks.items()}
-        )
-    )
+    blocks = eqx.filter_jit(Program.blocks)(program)
+    shapes: dict[str, Any] = {}
+    for block in blocks.values():
+        shapes |= jax.eval_shape(block.describe, np.zeros(block.prior.feature_shape))
     given = {name: np.asarray(values, float) for name, values in parameters.items()}
     for name, values in given.items():
         if name not in shapes:

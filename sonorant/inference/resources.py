@@ -1,17 +1,20 @@
 """What a fit may use: memory, devices, and a place for checkpoints."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
 import jax
 
-from sonorant.data.encoding import Encoding
-from sonorant.inference.model import AbstractModel
 from sonorant.inference.part import check_count, check_positive
+from sonorant.inference.program.structure import Structure
+from sonorant.runtime.checkpoint import Checkpoint
 from sonorant.runtime.devices import Devices, Sharding
 from sonorant.runtime.limits import GIGABYTE
-from sonorant.runtime.parallel import Capacity
+from sonorant.runtime.parallel import CAPACITY, Capacity
+from sonorant.runtime.resumable import SCOPE, setting
 from sonorant.runtime.threads import cores
 
 # A constant, so that a result does not depend on the machine's memory.
@@ -73,10 +76,21 @@ class Resources:
         most = self.lanes or (_MOST_LANES if fused else cores())
         return Capacity(max(1, min(most, int(self.bytes // bytes_per_run))), fused)
 
+    @contextmanager
+    def in_use(self, capacity: Capacity, digest: Callable[[], str]) -> Iterator[None]:
+        """Work within has this `capacity`, and any checkpoint is filed under its `digest`."""
+        with setting(CAPACITY, capacity), setting(SCOPE, None):
+            if self.checkpoint is None:
+                yield
+                return
+            folder, seconds = Path(self.checkpoint), self.checkpoint_seconds
+            with Checkpoint(folder, seconds, digest, self.sharding).recording():
+                yield
 
-def bytes_per_frame(model: AbstractModel, encoding: Encoding) -> int:
-    size = 4 if model.single_precision else 8
-    return _COPIES_OF_EACH_VALUE * size * model.values_per_frame(encoding)
+
+def bytes_per_frame(structure: Structure) -> int:
+    size = 4 if structure.single_precision else 8
+    return _COPIES_OF_EACH_VALUE * size * structure.values_per_frame
 
 
 def device_bytes() -> int | None:

@@ -1,7 +1,7 @@
 """The result of a fit, and what can be asked of it."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,18 +14,20 @@ from jaxtyping import Array, Float, Int
 
 from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
-from sonorant.data.encoding import Encoding
-from sonorant.data.loading import conforming
+from sonorant.distributions.chain import AbstractChain
 from sonorant.inference import prediction
-from sonorant.inference.draws import draw_features, in_use, spread
-from sonorant.inference.model import AbstractModel, Draws, Features, describe_draws
-from sonorant.inference.problem import Outcome, Problem, decode, log_predictive
+from sonorant.inference.draws import in_use, spread
+from sonorant.inference.export import to_arviz
+from sonorant.inference.model import Draws, Features
+from sonorant.inference.posterior import Posterior
+from sonorant.inference.problem import decode
+from sonorant.inference.program.program import Program
+from sonorant.inference.program.structure import parts_of
+from sonorant.inference.storage import read_posterior, save_posterior
 from sonorant.inference.stream import in_parts
 
 if TYPE_CHECKING:
     import xarray
-
-_DRAWS_FOR_AVERAGES = 100
 
 
 class Segmentation(NamedTuple):
@@ -36,21 +38,10 @@ class Segmentation(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Posterior):
     """A fitted model. Methods take anything that `sonorant.load` does, and read files as the
     training `data` was read. With no argument they use that data.
     """
-
-    model: AbstractModel
-    method: str
-    settings: dict[str, Any]
-    encoding: Encoding
-    data: Dataset
-    frozen: Features
-    outcome: Outcome
-    labels: list[np.ndarray] | None = None
-    # A digest of the data and settings, by which a rerun knows its own work.
-    job: str | None = None
 
     @property
     def converged(self) -> bool:
@@ -139,10 +130,13 @@ class Fit:
 
     def trajectories(self, data: Any = None) -> list[prediction.Trajectory]:
         """The continuous state's posterior, in the coordinates of `parameters`."""
+        return self._in_parts(data, partial(prediction.trajectories, self, self.typical_features()))
+
+    def typical_features(self) -> Features:
+        """Those of the draw from which `parameters` takes what cannot be averaged."""
         draws = self.describe(self.outcome.features)
         typical = self._most_typical(self.model.identified_quantities(draws))
-        features = {name: values[typical] for name, values in self.outcome.features.items()}
-        return self._in_parts(data, partial(prediction.trajectories, self, features))
+        return {name: values[typical] for name, values in self.outcome.features.items()}
 
     def score(self, data: Any = None) -> Float[np.ndarray, " sequences"]:
         """The log predictive density of each sequence, in the data's units."""
@@ -211,15 +205,11 @@ class Fit:
         `log_likelihood` has a term for each sequence, or `by_value` for each observed value, as
         `arviz.loo_pit` needs: its equal share of the frame's density given the earlier frames.
         """
-        from sonorant.inference.export import to_arviz
-
         return to_arviz(self, draws, seed, by_value)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write the fit to a new folder, or over an earlier fit if `overwrite` is set."""
-        from sonorant.inference.storage import save_fit
-
-        save_fit(self, Path(path), overwrite)
+        save_posterior(self, self.summary(), Path(path), overwrite)
 
     def __repr__(self) -> str:
         return (
@@ -229,73 +219,34 @@ class Fit:
             f"used, {len(self.data)} sequences of {self.data.num_frames} frames in all)"
         )
 
-    def load(self, data: Any = None, **settings: Any) -> Dataset:
-        """`data` with the features that the model was fitted to.
-
-        `columns`, `sequence_column`, `clock` and `missing` replace those of the training data.
-        """
-        if data is None or data is self.data:
-            return self.data
-        data = conforming(data, self.data, **settings)
-        self.model.check(data, self.encoding)
-        return data
-
     def _in_parts[T](self, data: Any, query: Callable[[Dataset, Packing], list[T]]) -> list[T]:
         """The answer for each sequence, from as many at a time as fit in memory."""
         data = self.load(data)
         answers: dict[int, T] = {}
-        for indices, packing in in_parts(self.model, self.encoding, data):
+        for indices, packing in in_parts(self.program, data):
             answers.update(zip(indices, query(data[indices], packing), strict=True))
         return [answers[index] for index in range(len(data))]
-
-    def pack(self, data: Dataset, packing: Packing | None = None) -> tuple[Packing, Batch]:
-        packing = packing or self.model.pack(data)
-        return packing, self.model.batch(data, self.encoding, packing, np.float64)
-
-    def feature_draws(self, count: int, seed: int, prior: bool = False) -> dict[str, np.ndarray]:
-        """Draws of each block's features, as (chains, draws, ...)."""
-        statistics = None if prior else self.outcome.statistics
-        if statistics is None and not prior:
-            return self.outcome.features
-        with jax.enable_x64(True):
-            problem = Problem(self.model, self.encoding, None, self.frozen, {})  # type: ignore[arg-type]
-            return draw_features(problem, statistics, np.random.default_rng(seed), count)
-
-    def log_likelihoods(
-        self, data: Any, draws: list[Features], packing: Packing | None = None
-    ) -> Iterator[list[np.ndarray]]:
-        """For each draw, every sequence's one-step-ahead log densities in the data's units."""
-        data = self.load(data)
-        packing, batch = self.pack(data, packing)
-        units = packing.scatter([self.encoding.log_jacobian(frames) for frames in data], float, 0)
-        for features in draws:
-            with jax.enable_x64(True):
-                scores = np.asarray(log_predictive(self.model, features, batch))
-            yield packing.gather(scores + units)
-
-    def thinned(self) -> list[Features]:
-        """The estimate, or the draws over which scores and predictions are averaged."""
-        return spread(self.outcome.features, _DRAWS_FOR_AVERAGES)
-
-    def describe(self, features: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The parameters, by name and in the data's units, of (chains, draws) of features."""
-        return describe_draws(self.model, self.encoding, features)
 
     def _decode(self, data: Dataset, packing: Packing) -> tuple[list[np.ndarray], list[np.ndarray]]:
         _, batch = self.pack(data, packing)
         draws, total = self.thinned(), 0
         with jax.enable_x64(True):
             for features in draws:
-                path, marginals, _ = jax.device_get(decode(self.model, features, batch))
+                path, marginals, _ = jax.device_get(decode(self.program, features, batch))
                 total = total + marginals
             mean = np.asarray(total) / len(draws)
-            if len(draws) > 1:
-                path = np.asarray(_likeliest_states(self.model, draws[0], mean, batch))
+            if len(draws) > 1 and self.program.structure.num_states:
+                path = np.asarray(_likeliest_states(self.program, draws[0], mean, batch))
         if (path < 0)[batch.valid].any():
             name = data.names[np.argmax([np.isneginf(score) for score in self.score(data)])]
             raise ValueError(f"{name}: is impossible under the fit's frozen parameters")
         paths = packing.gather(path)
         return [states.astype(int) for states in paths], packing.gather(mean)
+
+
+def read_fit(path: Path, function: Callable | None = None) -> Fit:
+    """The fit of a NumPyro function needs that `function`."""
+    return Fit(**vars(read_posterior(path, function)))
 
 
 def _increments(totals: np.ndarray) -> np.ndarray:
@@ -304,7 +255,7 @@ def _increments(totals: np.ndarray) -> np.ndarray:
 
 
 @eqx.filter_jit
-def _likeliest_states(
-    model: AbstractModel, features: Features, marginals: Any, batch: Batch
-) -> Array:
-    return model.likeliest_states(features, marginals, batch)
+def _likeliest_states(program: Program, features: Features, marginals: Any, batch: Batch) -> Array:
+    for chain in parts_of(program.process(features, batch), AbstractChain):
+        return chain.likeliest_states(batch, marginals)
+    return marginals.argmax(-1)

@@ -1,22 +1,22 @@
 """A fit into a folder, as the command line makes it: safe to interrupt, and to run again."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from sonorant.inference.fitting import complete
 from sonorant.inference.jobs import Job
 from sonorant.inference.resources import Resources
-from sonorant.inference.result import Fit
-from sonorant.inference.storage import check_destination, read_fit, saved_job
-from sonorant.runtime.checkpoint import discard
+from sonorant.inference.result import Fit, read_fit
+from sonorant.inference.storage import saved_job
+from sonorant.runtime.checkpoint import folder_beside, tidy_beside
 from sonorant.runtime.notices import notify
+from sonorant.runtime.store import FIT
 
 
 def fit_into(out: Path, job: Job, resources: Resources, overwrite: bool) -> Fit | None:
     """The saved fit, in the process that saves it. Until then, checkpoints lie beside `out`."""
     folder, sharding = (
-        out.resolve().with_name(f"{out.resolve().name}.checkpoint"),
+        folder_beside(out),
         resources.sharding,
     )
     earlier = None
@@ -28,7 +28,7 @@ def fit_into(out: Path, job: Job, resources: Resources, overwrite: bool) -> Fit 
             overwrite = True
     done = sharding.agreed(not sharding.leads or earlier is not None)
     if sharding.leads and not done:
-        check_destination(out, overwrite)
+        FIT.check_destination(out, overwrite)
     result = None if done else complete(job, replace(resources, checkpoint=folder))
     if not sharding.leads:
         return None
@@ -36,12 +36,5 @@ def fit_into(out: Path, job: Job, resources: Resources, overwrite: bool) -> Fit 
         result.save(out, overwrite=overwrite)
     else:
         notify(f"{out} already holds this very fit.")
-    _tidy(folder, job)
+    tidy_beside(out, job.digest)
     return result or earlier
-
-
-def _tidy(folder: Path, job: Job) -> None:
-    discard(folder, job.digest)
-    # The folder stays if it holds the checkpoint of another job.
-    with suppress(OSError):
-        folder.rmdir()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sonorant.data.dataset import Dataset
+from sonorant.inference.program.program import Program
 from sonorant.inference.result import Fit
 from sonorant.runtime.notices import listing
 
@@ -37,6 +38,14 @@ def _tied_columns(data: Dataset) -> Iterator[Tally]:
         values, counts = np.unique(own[~np.isnan(own)], return_counts=True)
         if len(values) > 1 and counts.max() >= _LEAST_TIES:
             yield Tally(column, values, counts)
+
+
+def may_spike(program: Program) -> bool:
+    """Whether a state's density could shrink onto tied values while others explain the rest."""
+    structure = program.structure
+    scaled = any(not site.probabilities for site in structure.updated("conjugate"))
+    scaled |= program.model.built_in and any(site.name == "scales" for site in structure.sites)
+    return scaled and (structure.num_states or 1) > 1
 
 
 def check_not_discrete(data: Dataset) -> None:
@@ -70,6 +79,8 @@ def check_no_spike(fit: Fit) -> None:
 def _gaussians(fit: Fit, column: int) -> Iterator[tuple[float, float]]:
     """The mean and variance in one column of every state or component that has them."""
     parameters = fit.parameters
+    if "locations" in parameters:
+        parameters = {"means": parameters["locations"], "variances": parameters["scales"] ** 2}
     if "means" not in parameters:
         return iter(())
     if "variances" in parameters:

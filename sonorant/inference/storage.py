@@ -1,22 +1,28 @@
 """Saved fits. The format is described in docs/formats.md."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
 from sonorant.data.formats.archives import read_dataset, write_dataset
-from sonorant.inference.model import AbstractModel, outline
+from sonorant.inference.model import AbstractModel, FunctionModel
 from sonorant.inference.part import from_spec, to_spec
+from sonorant.inference.posterior import Posterior
 from sonorant.inference.problem import Outcome
-from sonorant.inference.result import Fit
-from sonorant.runtime.store import SavedFormat, grouped, read_arrays, write_json
+from sonorant.inference.program.additions import OCCUPANCY
+from sonorant.inference.program.program import Program, as_model
+from sonorant.runtime.store import FIT, grouped, read_arrays, write_json
 
-FIT = SavedFormat("a saved fit", "fit.json", version=1)
-check_destination = FIT.check_destination
+# The names that format 1 gave to what are now these sites.
+_FORMER_NAMES = {
+    "probabilities": "emission",
+    "observation_equation": "emission",
+    "state_equation": "dynamics",
+}
 
 
 def saved_job(path: Path) -> str | None:
@@ -36,7 +42,7 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def save_fit(fit: Fit, path: Path, overwrite: bool) -> None:
+def save_posterior(fit: Posterior, summary: dict[str, Any], path: Path, overwrite: bool) -> None:
     outcome = fit.outcome
     groups: dict[str, dict] = {
         "features": outcome.features,
@@ -50,42 +56,53 @@ def save_fit(fit: Fit, path: Path, overwrite: bool) -> None:
         "model": to_spec(fit.model),
         "method": fit.method,
         "settings": fit.settings,
-        "converged": fit.converged,
-        "objective": fit.objective,
-        "diagnostics": fit.diagnostics,
+        "converged": bool(outcome.converged),
+        "objective": outcome.objective,
+        "diagnostics": outcome.diagnostics,
         "job": fit.job,
     }
-    if description["model"]["type"] == "Program":
+    if isinstance(fit.model, FunctionModel):
+        description["sites"] = _sites(fit.program)
         description["log_likelihood"] = _first_log_likelihood(fit)
     with FIT.writing(path, overwrite, description) as draft:
-        write_json(draft / "summary.json", fit.summary())
-        np.savez(draft / "posterior.npz", allow_pickle=False, trace=outcome.trace, **arrays)
+        write_json(draft / "summary.json", summary)
+        np.savez(draft / FIT.archive, allow_pickle=False, trace=outcome.trace, **arrays)
         description |= write_dataset(draft / "data.npz", fit.data, fit.labels)
 
 
-def _first_log_likelihood(fit: Fit) -> float:
+def _first_log_likelihood(fit: Posterior) -> float:
     """A function is not saved, so this shows whether the one given on opening is the same."""
     first = {name: draws[0, 0] for name, draws in fit.outcome.features.items()}
     return float(sum(scores.sum() for scores in next(fit.log_likelihoods(None, [first]))))
 
 
-def _built(spec: dict[str, Any], data: Dataset) -> AbstractModel:
-    if spec["type"] == "Program":
+def _sites(program: Program) -> list[list]:
+    """In order, since the values of those that are not conjugate are saved end to end."""
+    return [[site.name, list(site.shape), site.update] for site in program.structure.sites]
+
+
+def _model(spec: dict[str, Any], function: Callable | None) -> AbstractModel:
+    if "function" not in spec:
+        if function is not None and not isinstance(function, AbstractModel):
+            raise ValueError(f"it is of a {spec['type']}; open it without model=")
+        return from_spec(spec)
+    if function is None:
         raise ValueError(
-            f"it is of the program {spec['name']}; open it with load_fit(path, model=...)"
+            f"it is of the program {spec['function']}; open it with load_fit(path, model=...)"
         )
-    return from_spec(spec)
+    return as_model(function)
 
 
-def read_fit(
-    path: Path, model_of: Callable[[dict[str, Any], Dataset], AbstractModel] = _built
-) -> Fit:
-    """`model_of` builds the model from its saved description and the training data."""
+def read_posterior(path: Path, function: Callable | None) -> Posterior:
     with FIT.opening(path) as description:
         if "recordings" in description:
             raise ValueError("it analyses recordings, and has no states or scores")
-        arrays = grouped(read_arrays(path / "posterior.npz"))
+        arrays = grouped(read_arrays(path / FIT.archive))
         data, labels = read_dataset(path / "data.npz", description)
+        model = _model(description["model"], function)
+        program = Program.of(model, Encoding(**arrays["encoding"]), data)
+        if description["format_version"] == 1:
+            arrays = _from_format_1(arrays, program, description["method"])
         outcome = Outcome(
             arrays["features"],
             arrays.get("statistics"),
@@ -95,34 +112,41 @@ def read_fit(
             arrays.get("per_draw", {}),
             description["diagnostics"],
         )
-        fit = Fit(
-            model_of(description["model"], data),
-            description["method"],
-            description["settings"],
-            Encoding(**arrays["encoding"]),
-            data,
-            arrays.get("frozen", {}),
-            outcome,
-            labels,
-            description.get("job"),
+        settings, frozen = description["settings"], arrays.get("frozen", {})
+        job = description.get("job")
+        fit = Posterior(
+            program, description["method"], settings, data, frozen, outcome, labels, job
         )
-        if "arrays" not in description:
-            _check_blocks(fit)
-        saved = description.get("log_likelihood")
-        if saved is not None and not np.isclose(found := _first_log_likelihood(fit), saved, 1e-8):
-            raise ValueError(
-                f"{fit.model.title} is not the program that was fitted: it gives the data a "
-                f"log-likelihood of {found:.8g} where that gave {saved:.8g}"
-            )
+        if isinstance(model, FunctionModel):
+            _check_same_function(fit, description)
         return fit
 
 
-def _check_blocks(fit: Fit) -> None:
-    """The first release listed no arrays, so there the model says which to expect."""
-    groups = {"features": fit.outcome.features}
-    if fit.method in ("vi", "svi"):
-        groups["statistics"] = fit.outcome.statistics or {}
-    for block in outline(fit.model, fit.encoding):
-        for group, arrays in groups.items():
-            if block not in arrays:
-                raise ValueError(f"posterior.npz lacks the array {group}/{block}")
+def _check_same_function(fit: Posterior, description: dict[str, Any]) -> None:
+    refusal = f"{fit.model.title} is not the program that was fitted"
+    for site, other in zip_longest(description["sites"], _sites(fit.program)):
+        if site != other:
+            raise ValueError(f"{refusal}: they differ at the site {(site or other)[0]!r}")
+    found, saved = _first_log_likelihood(fit), description["log_likelihood"]
+    if not np.isclose(found, saved, 1e-8):
+        raise ValueError(
+            f"{refusal}: it gives the data a log-likelihood of {found:.8g} where that gave "
+            f"{saved:.8g}"
+        )
+
+
+def _from_format_1(arrays: dict[str, Any], program: Program, method: str) -> dict[str, Any]:
+    """Its blocks had other names and no tilt. It may list no arrays, so they are counted here."""
+    names = {site.name: _FORMER_NAMES.get(site.name, site.name) for site in program.structure.sites}
+    renamed = dict(arrays)
+    for group in ["features", "frozen", *["statistics"] * (method in ("vi", "svi"))]:
+        saved = arrays.get(group, {})
+        if group != "frozen" and (lost := set(names.values()) - saved.keys()):
+            raise ValueError(f"posterior.npz lacks the array {group}/{min(lost)}")
+        renamed[group] = {name: saved[former] for name, former in names.items() if former in saved}
+    if program.structure.num_states and not program.structure.entering:
+        occupancy = arrays["per_draw"]["occupancy"]
+        renamed["features"][OCCUPANCY] = np.zeros_like(occupancy)
+        if "statistics" in renamed:
+            renamed["statistics"][OCCUPANCY] = occupancy[0, 0]
+    return renamed

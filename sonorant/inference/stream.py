@@ -1,5 +1,6 @@
 """Data too large for one batch, visited in parts of a few shapes."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,10 +14,10 @@ from numpy.typing import DTypeLike
 
 from sonorant.data.batch import Packing, padded
 from sonorant.data.dataset import Dataset
-from sonorant.data.encoding import Encoding
 from sonorant.distributions.prior import AbstractPrior
-from sonorant.inference.model import AbstractModel, Features, Statistics
+from sonorant.inference.model import Features, Statistics
 from sonorant.inference.problem import Problem, expected_statistics
+from sonorant.inference.program.program import Program
 from sonorant.inference.resources import Resources, bytes_per_frame
 from sonorant.runtime.devices import to_host
 from sonorant.runtime.parallel import side_by_side
@@ -27,18 +28,18 @@ _PARTS_IN_MEMORY = 16
 SAMPLES_IN_MEMORY = 4
 
 
-def divide(
-    model: AbstractModel, data: Dataset, most_frames: int
-) -> list[tuple[np.ndarray, Packing]]:
+def divide(program: Program, data: Dataset, most_frames: int) -> list[tuple[np.ndarray, Packing]]:
     """The sequences of each part, and their packing. Parts hold sequences of similar lengths, in
     a fixed random order, and share their shapes. A sequence is never cut, nor a model's group.
     """
     frames = max(1, most_frames // _PARTS_IN_MEMORY)
-    owners = model.owners(data)
+    owners = program.owners(data)
     lengths = np.bincount(owners, data.lengths)
     # Short sequences lie end to end, so they need no buckets of their own.
     buckets = (
-        np.log2(lengths) if model.grouped else np.log2(np.maximum(lengths * 32 / frames, 1)) / 2
+        np.log2(lengths)
+        if program.structure.grouped
+        else np.log2(np.maximum(lengths * 32 / frames, 1)) / 2
     )
     buckets, parts = np.ceil(buckets), []
     for bucket in np.unique(buckets):
@@ -47,25 +48,23 @@ def divide(
         middles = lengths[members].cumsum() - lengths[members] / 2
         shares = (middles * count / lengths[members].sum()).astype(int)
         chosen = [np.flatnonzero(np.isin(owners, members[shares == n])) for n in np.unique(shares)]
-        rows = model.pack(data[chosen[0]]).shape[0]
-        packings = [model.pack(data[indices], rows) for indices in chosen]
+        rows = program.pack(data[chosen[0]]).shape[0]
+        packings = [program.pack(data[indices], rows) for indices in chosen]
         shape = tuple(map(max, zip(*(packing.shape for packing in packings), strict=True)))
         parts += [(i, p._replace(shape=shape)) for i, p in zip(chosen, packings, strict=True)]
     return parts
 
 
-def in_parts(
-    model: AbstractModel, encoding: Encoding, data: Dataset
-) -> list[tuple[np.ndarray, Packing]]:
+def in_parts(program: Program, data: Dataset) -> list[tuple[np.ndarray, Packing]]:
     """`divide` for the default memory, unless the data fits in it whole."""
     most_frames, packing = (
-        int(Resources().bytes // bytes_per_frame(model, encoding)),
-        model.pack(data),
+        int(Resources().bytes // bytes_per_frame(program.structure)),
+        program.pack(data),
     )
     # Queries work in float64, which doubles the room.
     if 2 * math.prod(packing.shape) <= most_frames:
         return [(np.arange(len(data)), packing)]
-    return divide(model, data, most_frames)
+    return divide(program, data, most_frames)
 
 
 class Stream:
@@ -73,25 +72,39 @@ class Stream:
 
     def __init__(
         self,
-        outline: Problem,
+        template: Problem,
         data: Dataset,
         labels: list[np.ndarray] | None,
         dtype: DTypeLike,
         most_frames: int,
     ) -> None:
-        self.outline, self.data, self.labels = outline, data, labels
+        self.without_frames, self.data, self.labels = template, data, labels
+        self.program = template.program
         self.dtype, self.most_frames = np.dtype(dtype), most_frames
         self.num_frames = data.num_frames
         self.num_values = self.num_frames * data.num_features
-        self.pinned = bool(outline.frozen) or labels is not None
-        self.batches = Spool()
-        for indices, packing in divide(outline.model, data, most_frames):
+        self.pinned = (
+            bool(template.frozen) or labels is not None or not self.program.structure.exchangeable
+        )
+        self.batches, self.divisions = Spool(), divide(template.program, data, most_frames)
+        for indices, packing in self.divisions:
             known = labels and [labels[index] for index in indices]
-            batch = packing.batch([outline.encoding.apply(data[i]) for i in indices], dtype, known)
+            batch = self.program.batch(data[indices], packing, dtype, known)
             self.batches.append(padded(batch, packing.shape))
 
+    def with_program(self, program: Program) -> "Stream":
+        """The same batches under other priors."""
+        other = copy.copy(self)
+        other.program, other.without_frames = program, self.without_frames.with_program(program)
+        return other
+
+    def rows_and_sequences(self, count: int) -> list[tuple[int, np.ndarray]]:
+        """For each part, the rows of its batch, and which of the `count` sequences it holds."""
+        rows_for = self.without_frames.sharding.rows_for
+        return [(rows_for(packing.shape[0]), indices) for indices, packing in self.divisions]
+
     def priors(self) -> dict[str, AbstractPrior]:
-        return self.outline.priors()
+        return self.without_frames.priors()
 
     def parts(
         self, memory: Spool | None, rng: np.random.Generator | None = None
@@ -102,7 +115,7 @@ class Stream:
             yield self._part(index), memory and memory[index]
 
     def _part(self, index: int) -> Problem:
-        return self.outline.placing(self.batches[index])
+        return self.without_frames.placing(self.batches[index])
 
     def added_up(self, work: Callable[[Problem, int], tuple[Any, Any]]) -> tuple[Any, Spool]:
         """`work(part, index)` on every part: the sum of its first results, and a list on disk of
@@ -142,10 +155,20 @@ class Stream:
         cuts = list(
             zip(order.tolist(), map(slice, firsts, firsts + sizes[: len(order)]), strict=True)
         )
-        sequences = tuple(self.outline.encoding.apply(self.data[i][cut]) for i, cut in cuts)
-        packing = self.outline.model.pack(
-            replace(self.data[order], sequences=sequences, times=None)
-        )
+        sequences = tuple(self.data[index][cut] for index, cut in cuts)
+        inputs = self.data.inputs and tuple(self.data.inputs[index][cut] for index, cut in cuts)
+        sample = replace(self.data[order], sequences=sequences, times=None, inputs=inputs)
         labels = self.labels and [self.labels[index][cut] for index, cut in cuts]
-        batch = packing.batch(sequences, self.dtype, labels)
-        return self.outline.placing(batch)
+        batch = self.program.batch(sample, self.program.pack(sample), self.dtype, labels)
+        return self.without_frames.placing(batch)
+
+
+def bind(
+    template: Problem, data: Dataset, dtype: DTypeLike, resources: Resources
+) -> Problem | Stream:
+    """The problem on this data: in one batch if that fits in memory, and otherwise in parts."""
+    program = template.program
+    packing, most_frames = program.pack(data), resources.bytes // bytes_per_frame(program.structure)
+    if math.prod(packing.shape) > most_frames:
+        return Stream(template, data, None, dtype, max(1, int(most_frames)))
+    return template.placing(program.batch(data, packing, dtype))

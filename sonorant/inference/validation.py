@@ -1,7 +1,6 @@
 """Cross-validation: what each fold trains on, and which frames it scores."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -76,14 +75,9 @@ class Validation(NamedTuple):
             rows = np.flatnonzero(self.cuts[fold] == self.cuts[fold + 1])
             return job.subset(self.data[rows], job.labels and [job.labels[row] for row in rows])
 
-        def past(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-            return [array[:end] for array, end in zip(arrays, self.cuts[fold], strict=True)]
-
-        inputs = self.data.inputs and tuple(past(self.data.inputs))
-        data = replace(
-            self.data, sequences=tuple(past(self.data.sequences)), times=None, inputs=inputs
-        )
-        return job.subset(data, job.labels and past(job.labels))
+        ends = self.cuts[fold]
+        labels = job.labels and [own[:end] for own, end in zip(job.labels, ends, strict=True)]
+        return job.subset(self.data.beginnings(ends), labels)
 
     def terms(self, fit: Fit, fold: int) -> Terms:
         """What a fold's fit adds to the terms of all the folds."""

@@ -1,9 +1,12 @@
 from .factor_density import FactorDensity
 from .factors import MixtureOfFactorAnalyzers, ProbabilisticPCA
-from .hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
+from .hmm import HMM, GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from .lattice import Lattice, LatticeHMM
 from .lds import LDS, FactorAnalyzer
+from .parts.durations import Durations
 from .parts.emissions import Autoregressive, Categorical, Gaussian, GaussianMixture
+from .parts.families import Family, StudentT
+from .parts.groups import GroupVector
 from .parts.transitions import (
     DirichletTransitions,
     ExplicitDurations,
@@ -17,17 +20,21 @@ from .supervector_posterior import ivectors
 from .tube.model import AcousticTube
 
 __all__ = [
+    "HMM",
     "LDS",
     "AcousticTube",
     "Autoregressive",
     "Categorical",
     "DirichletTransitions",
+    "Durations",
     "ExplicitDurations",
     "FactorAnalyzer",
     "FactorDensity",
+    "Family",
     "Gaussian",
     "GaussianHMM",
     "GaussianMixture",
+    "GroupVector",
     "HDPTransitions",
     "Lattice",
     "LatticeHMM",
@@ -37,6 +44,7 @@ __all__ = [
     "StickBreakingHMM",
     "StickBreakingTransitions",
     "StickyHDPHMM",
+    "StudentT",
     "SupervectorHMM",
     "SwitchingLDS",
     "ivectors",

@@ -36,6 +36,8 @@ def options_of(name: str) -> dict[str, str]:
     keywords = {field.name: field.name for field in dataclasses.fields(MODELS[name])}
     for size in keywords.keys() & {"num_states", "max_states"}:
         keywords["states"] = size
+    if "groups" in keywords:
+        keywords["rank"] = keywords.pop("groups")
     return keywords
 
 

@@ -6,72 +6,63 @@
 Any of a frame's values may be missing.
 """
 
-from dataclasses import replace
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 
 from sonorant.data.batch import Batch
 from sonorant.data.clustering import cluster
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, standardize
-from sonorant.distributions import Dirichlet
+from sonorant.distributions import Dirichlet, Probabilities, Sequences
 from sonorant.distributions.factor_mixture import FactorMixture
-from sonorant.distributions.isotropic_regression import IsotropicRegression
+from sonorant.distributions.probabilities import safe_log
 from sonorant.distributions.process import Assignment
-from sonorant.distributions.readout import DiagonalReadout
+from sonorant.distributions.sequences import ProgramData
 from sonorant.inference.guesses import agreeing_with
-from sonorant.inference.model import AbstractBlock, AbstractModel, Draws, Features, Statistics
 from sonorant.inference.part import check_count
-from sonorant.models import lds
 from sonorant.models.chain import MAX_STATES
-from sonorant.models.parts.blocks import ProbabilityBlock
+from sonorant.models.lds import AbstractLinearModel
+from sonorant.models.parts.linear import check_linear_settings, sample_readout
 
 
-class ProbabilisticPCA(AbstractModel):
+class ProbabilisticPCA(AbstractLinearModel):
     """`state_dim` factors, and one noise variance for all features in the data's own units."""
 
     name: ClassVar[str] = "ppca"
-    single_precision: ClassVar[bool] = False
-    identified: ClassVar[bool] = False
     state_dim: int
 
     def __check_init__(self) -> None:
-        lds.check_settings(self.state_dim, "diagonal")
+        check_linear_settings(self.state_dim, "diagonal")
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         return self, _one_scale(standardize(data))
 
-    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
-        return {"emission": _emission_block(encoding, self.state_dim, "isotropic", {})}
+    def program(self, data: ProgramData) -> None:
+        readout = sample_readout({}, data.encoding, self.state_dim, "isotropic")
+        process = FactorMixture(jnp.zeros(1), readout)  # type: ignore[arg-type]
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
-    def process(self, features: Features) -> FactorMixture:
-        return FactorMixture(jnp.zeros(1), DiagonalReadout(features["emission"][None]))
-
-    def identified_quantities(self, draws: Draws) -> Draws:
-        return lds.apart_from_coordinates(draws)
-
-    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         return _local_components(rng, batch, 1, self.state_dim)
 
 
-class MixtureOfFactorAnalyzers(AbstractModel):
+class MixtureOfFactorAnalyzers(AbstractLinearModel):
     """`num_states` components of `state_dim` factors each.
 
     `emission` says whether a component's noise is "diagonal", or "isotropic" as in PCA.
     """
 
     name: ClassVar[str] = "factor-mixture"
-    single_precision: ClassVar[bool] = False
-    identified: ClassVar[bool] = False
     num_states: int
     state_dim: int
     emission: str = "diagonal"
 
     def __check_init__(self) -> None:
         check_count("num_states", self.num_states, most=MAX_STATES)
-        lds.check_settings(self.state_dim, "diagonal")
+        check_linear_settings(self.state_dim, "diagonal")
         if self.emission not in ("diagonal", "isotropic"):
             raise ValueError(f"emission must be 'diagonal' or 'isotropic', not {self.emission!r}")
 
@@ -79,30 +70,16 @@ class MixtureOfFactorAnalyzers(AbstractModel):
         encoding = standardize(data)
         return self, _one_scale(encoding) if self.emission == "isotropic" else encoding
 
-    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
+    def program(self, data: ProgramData) -> None:
+        prior = Probabilities(Dirichlet(jnp.ones(self.num_states)), ("state",))
+        weights = numpyro.sample("weights", prior)
         states = {"state": self.num_states}
-        return {
-            "weights": ProbabilityBlock(
-                Dirichlet(jnp.ones(self.num_states)), ("state",), "weights"
-            ),
-            "emission": _emission_block(encoding, self.state_dim, self.emission, states),
-        }
+        readout = sample_readout(states, data.encoding, self.state_dim, self.emission)
+        process = FactorMixture(safe_log(weights), readout)  # type: ignore[arg-type]
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
-    def process(self, features: Features) -> FactorMixture:
-        return FactorMixture(features["weights"], DiagonalReadout(features["emission"]))
-
-    def identified_quantities(self, draws: Draws) -> Draws:
-        return lds.apart_from_coordinates(draws)
-
-    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         return _local_components(rng, batch, self.num_states, self.state_dim)
-
-    @property
-    def may_spike(self) -> bool:
-        return self.num_states > 1
-
-    def occupancy(self, statistics: Statistics) -> np.ndarray:
-        return statistics["weights"]
 
 
 def _one_scale(encoding: Encoding) -> Encoding:
@@ -111,15 +88,6 @@ def _one_scale(encoding: Encoding) -> Encoding:
     scale = largest * np.sqrt(np.mean((encoding.scale / largest) ** 2))
     noise = encoding.noise * (encoding.scale / scale) ** 2
     return encoding._replace(scale=np.full_like(encoding.scale, scale), noise=noise)
-
-
-def _emission_block(
-    encoding: Encoding, size: int, noise: str, states: dict[str, int]
-) -> AbstractBlock:
-    block = lds.emission_block(encoding, size, "diagonal", states)
-    if noise == "diagonal":
-        return block
-    return replace(block, prior=IsotropicRegression.tying(block.prior))  # type: ignore[arg-type]
 
 
 def _local_components(

@@ -1,153 +1,117 @@
-"""Hidden Markov models: finite, stick-breaking and sticky HDP.
+"""Hidden Markov models: the general composition of parts, and its presets.
 
-    initial, transition ~ transitions' prior
-    θ_k ~ emission's prior,        for each state k
+    initial, transition ~ transitions' prior;   θ_k ~ emission's prior, for each state k
     z_1 ~ initial;   z_t ~ transition[z_{t-1}];   y_t ~ emission(θ[z_t])
 
-They differ only in their parts.
+With `durations`, a state lasts a time drawn from its own histogram. With `groups`, each speaker or
+subject has a vector that shifts all the means.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+import numpyro
 
 from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
-from sonorant.distributions.markov import HiddenChain
+from sonorant.distributions import HiddenChain, Sequences
+from sonorant.distributions.groups import GroupedProcess
 from sonorant.distributions.process import AbstractProcess, Assignment, Memory
-from sonorant.distributions.semi_markov import HiddenSegments
-from sonorant.inference.drivers import moves
-from sonorant.inference.model import AbstractBlock, Draws, Features, Move, Statistics
+from sonorant.distributions.sequences import ProgramData
+from sonorant.inference.guesses import guess_states
+from sonorant.inference.model import Draws
 from sonorant.inference.part import check_count
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
-from sonorant.models.parts.blocks import ProbabilityBlock
-from sonorant.models.parts.emissions import AbstractEmission, Autoregressive, as_emission
+from sonorant.models.parts.durations import Durations, as_durations
+from sonorant.models.parts.emissions import AbstractEmission, Autoregressive
+from sonorant.models.parts.groups import GroupVector, as_groups, without_group_means
+from sonorant.models.parts.named_emissions import as_emission
 from sonorant.models.parts.transitions import (
     AbstractTransitions,
-    ExplicitDurations,
     HDPTransitions,
     StickBreakingTransitions,
     as_transitions,
 )
 
-# Inference holds about 150 bytes for each segment that a state might emit.
-_MOST_SEGMENTS = 20_000_000
-
 
 class AbstractHMM(AbstractChainModel):
+    """The one program of every HMM. A subclass only chooses its parts."""
+
     if TYPE_CHECKING:
 
         @property
         def emission(self) -> AbstractEmission: ...
 
-    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
-        return self.chain_blocks() | self.emission.blocks({"state": self.num_states}, encoding)
+    def __check_init__(self) -> None:
+        if self.groups and not self.emission.takes_groups:
+            name = type(self.emission).__name__
+            raise ValueError(f"a group's vector shifts Gaussian means, and {name} has none")
 
-    def process(self, features: Features) -> AbstractProcess:
-        return HiddenChain(self.chain(features), self.emission.given(features))
-
-    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
-        states = self.guess_states(rng, batch)
-        return Assignment(states, self.emission.components(rng, batch, states))  # type: ignore[arg-type]
-
-    def landmarks(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
-        return self.emission.landmarks(rng, batch)
+    def program(self, data: ProgramData) -> None:
+        chain = self.transitions.sample(self.num_states, self.durations)
+        shifts = [self.groups.regressor()] if self.groups else []
+        emission = self.emission.sample({"state": self.num_states}, data.encoding, *shifts)
+        process: AbstractProcess = HiddenChain(chain, emission)
+        if self.groups:
+            process = GroupedProcess.of(process, self.groups.rank)
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         emission, encoding = self.emission.adapt(data)
-        return replace(self, **{"emission": emission} | self._sizes(data)), encoding
-
-    def _sizes(self, data: Dataset) -> dict[str, Any]:
-        return {}
-
-    def check(self, data: Dataset, encoding: Encoding) -> None:
-        self.emission.check(data, encoding)
-
-    @property
-    def discrete(self) -> bool:
-        return self.emission.discrete
-
-    def identified_quantities(self, draws: Draws) -> Draws:
-        if "weights" not in draws:
-            return draws
-        return draws | {"state_means": (draws["weights"][..., None] * draws["means"]).sum(-2)}
-
-    def moves(self) -> Sequence[Move]:
-        by_component = moves.merge_components, moves.split_components
-        return *super().moves(), *by_component * getattr(self.emission, "stick_breaking", False)
-
-
-class GaussianHMM(AbstractHMM):
-    """The finite Bayesian HMM.
-
-    `emission` is "full", "diagonal", "mixture", "categorical", "ar", or a part with its own
-    settings. `transitions` is "dirichlet", "sticky", "left-to-right", "explicit-durations", a
-    matrix that is zero where a move is forbidden, or a part.
-    """
-
-    name: ClassVar[str] = "hmm"
-    takes_durations: ClassVar[bool] = True
-    num_states: int
-    emission: AbstractEmission = eqx.field(default="full", converter=as_emission)
-    transitions: AbstractTransitions = eqx.field(default="dirichlet", converter=as_transitions)
-
-    def __check_init__(self) -> None:
-        check_count("num_states", self.num_states, most=MAX_STATES)
-
-    @property
-    def _durations(self) -> ExplicitDurations | None:
-        return self.transitions if isinstance(self.transitions, ExplicitDurations) else None
-
-    def chain_blocks(self) -> dict[str, AbstractBlock]:
-        if not self._durations:
-            return super().chain_blocks()
-        prior = self._durations.duration_prior(self.num_states)
-        block = ProbabilityBlock(prior, ("state", "duration"), "durations")
-        return super().chain_blocks() | {"durations": block}
-
-    def process(self, features: Features) -> AbstractProcess:
-        if not self._durations:
-            return super().process(features)
-        return HiddenSegments(
-            self.chain(features), features["durations"], self.emission.given(features)
-        )
+        return self if emission == self.emission else replace(self, emission=emission), encoding  # type: ignore[call-arg]
 
     def check(self, data: Dataset, encoding: Encoding) -> None:
         super().check(data, encoding)
-        size = data.num_frames * self.num_states * getattr(self._durations, "max_duration", 0)
-        if size > _MOST_SEGMENTS:
-            raise ValueError(
-                f"frames times states times max_duration is {size:,}, but explicit durations allow "
-                f"{_MOST_SEGMENTS:,}; use less of one of them"
-            )
+        self.emission.check(data, encoding)
 
-    def loosen(self, statistics: Statistics) -> Statistics:
-        """A guess flickers between states, so its durations are blended with flat ones."""
-        if self._durations:
-            counts = statistics["durations"]
-            statistics = statistics | {"durations": (counts + counts.mean(1, keepdims=True)) / 2}
-        return super().loosen(statistics)
+    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+        descriptors = self.descriptors(rng, batch, None)
+        states = guess_states(rng, batch, descriptors, self.num_states, self.transitions.one_way())
+        if not self.groups:
+            return Assignment(states, self.emission.components(rng, batch, states))  # type: ignore[arg-type]
+        components = self.emission.components(rng, without_group_means(batch), states)
+        return Assignment(states, components, memory=self.groups.guess(rng, batch, states))  # type: ignore[arg-type]
 
-    def likeliest_states(self, features: Features, marginals: Array, batch: Batch) -> Array:
-        if self._durations:
-            stays = np.eye(self.num_states, dtype=bool)
-            features = features | {"transition": jnp.where(stays, 0, features["transition"])}
-        return super().likeliest_states(features, marginals, batch)
+    def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
+        return self.emission.descriptors(rng, without_group_means(batch) if self.groups else batch)
 
-    def occupancy(self, statistics: Statistics) -> np.ndarray:
-        """With explicit durations the chain counts visits, so observed frames are counted."""
-        if not self._durations:
-            return super().occupancy(statistics)
-        if self.discrete or "weights" in statistics:
-            return statistics["emission" if self.discrete else "weights"].sum(1)
-        return statistics["emission"][..., 0, 0].reshape(self.num_states, -1).max(1)
+    def identified_quantities(self, draws: Draws) -> Draws:
+        kept = {name: values for name, values in draws.items() if name != "loadings"}
+        if "loadings" in draws:
+            # Any rotation of the vectors is as good.
+            kept["group_variances"] = (draws["loadings"] ** 2).sum(-1)
+        if "weights" in draws and "means" in draws:
+            kept["state_means"] = (draws["weights"][..., None] * draws["means"]).sum(-2)
+        return kept
+
+
+class HMM(AbstractHMM):
+    """Any emission with any transitions, and optionally with durations and a vector per group.
+
+    Args:
+        num_states: Their number, or under a nonparametric prior the limit on it.
+        emission: "full", "diagonal", "mixture", "categorical", "ar", "student-t", or a part.
+        transitions: "dirichlet", "sticky", "left-to-right", "stick-breaking", "hdp", a matrix that
+            is zero where a move is forbidden, or a part.
+        durations: `Durations`, or its `max_duration`.
+        groups: `GroupVector`, or its `rank`.
+    """
+
+    name: ClassVar[str] = "hmm"
+
+    num_states: int
+    emission: AbstractEmission = eqx.field(default="full", converter=as_emission)
+    transitions: AbstractTransitions = eqx.field(default="dirichlet", converter=as_transitions)
+    durations: Durations | None = eqx.field(default=None, converter=as_durations)
+    groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
+
+
+class GaussianHMM(HMM):
+    """The finite Bayesian HMM, which is `HMM` with its defaults: full Gaussians, Dirichlet rows."""
 
 
 class AbstractNonparametricHMM(AbstractHMM):
@@ -155,26 +119,33 @@ class AbstractNonparametricHMM(AbstractHMM):
 
     max_states: eqx.AbstractVar[int | None]
 
-    def __check_init__(self) -> None:
-        check_count("max_states", self.num_states, most=MAX_STATES)
-        self.transitions  # noqa: B018 (building the part checks its settings)
-
     @property
     def num_states(self) -> int:
-        return 20 if self.max_states is None else self.max_states
+        check_count(
+            "max_states", 1 if self.max_states is None else self.max_states, most=MAX_STATES
+        )
+        return self.max_states or 20
 
-    def _sizes(self, data: Dataset) -> dict[str, Any]:
-        return {"max_states": self.max_states or min(50, max(20, math.isqrt(data.num_frames) // 4))}
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        model, encoding = super().adapt(data)
+        most = self.max_states or min(50, max(20, math.isqrt(data.num_frames) // 4))
+        return replace(model, max_states=most), encoding
 
 
 class StickBreakingHMM(AbstractNonparametricHMM):
     """Ding & Ou's (2010) nonparametric HMM: sticks choose the next state, and the component."""
 
     name: ClassVar[str] = "stick-breaking-hmm"
+
     max_states: int | None = None
     emission: AbstractEmission = eqx.field(default="stick-breaking-mixture", converter=as_emission)
     concentration: float = 1.0
     stickiness: float = 0.0
+    durations: Durations | None = eqx.field(default=None, converter=as_durations)
+    groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
+
+    def __check_init__(self) -> None:
+        self.transitions  # noqa: B018 (building the part checks its settings)
 
     @property
     def transitions(self) -> AbstractTransitions:
@@ -199,6 +170,11 @@ class StickyHDPHMM(AbstractNonparametricHMM):
     top_concentration: float | None = None
     concentration: float | None = None
     stickiness: float | None = None
+    durations: Durations | None = eqx.field(default=None, converter=as_durations)
+    groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
+
+    def __check_init__(self) -> None:
+        self.transitions  # noqa: B018 (building the part checks its settings)
 
     @property
     def transitions(self) -> AbstractTransitions:

@@ -11,23 +11,28 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from jaxtyping import Bool, Float, Int
 
 from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, standardize
+from sonorant.distributions import HiddenChain, Probabilities, Sequences
 from sonorant.distributions import emissions as densities
-from sonorant.distributions.markov import HiddenChain
+from sonorant.distributions.blocks import RegressionBlock, Regressor, Space
+from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import AbstractPrior, Fixed
 from sonorant.distributions.probabilities import safe_log
-from sonorant.distributions.process import Assignment, Memory
-from sonorant.inference.model import AbstractBlock, Features, Statistics
+from sonorant.distributions.process import Assignment
+from sonorant.distributions.sequences import ProgramData
+from sonorant.distributions.sites import Regressions
+from sonorant.inference.model import AbstractModel, Draws
 from sonorant.inference.part import check_count
 from sonorant.kernels.numerics import matmul
-from sonorant.models.chain import MAX_STATES, AbstractChainModel
+from sonorant.models.chain import MAX_STATES
 from sonorant.models.lattice_guesses import place_frames, place_symbols
-from sonorant.models.parts.blocks import Names, ProbabilityBlock, RegressionBlock, Space
-from sonorant.models.parts.emissions import AbstractEmission, Categorical, as_emission
+from sonorant.models.parts.emissions import AbstractEmission, Categorical
+from sonorant.models.parts.named_emissions import as_emission
 from sonorant.models.parts.transitions import AbstractTransitions
 
 
@@ -38,7 +43,6 @@ class Lattice(AbstractTransitions):
     `wrap` joins opposite walls.
     """
 
-    nonparametric: ClassVar[bool] = False
     side: int
     dimensions: int = 2
     neighbours: str = "corners"
@@ -66,7 +70,7 @@ class Lattice(AbstractTransitions):
         distance = total if self.neighbours == "faces" else furthest
         return (distance == 1) | ((distance == 0) & self.stay)
 
-    def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
+    def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
         moves = self.adjacent
         if len(moves) != num_states:
             raise ValueError(f"the lattice has {len(moves)} cells, not {num_states}")
@@ -82,19 +86,19 @@ class SharedGaussian(AbstractEmission):
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         return replace(self, num_features=data.num_features), standardize(data)
 
-    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+    def sample(
+        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+    ) -> densities.AbstractStateEmission:
         ((axis, count),) = shape.items()
-        block = RegressionBlock.of(
-            Names("center", "covariance", "offsets"),
+        prior = RegressionBlock.of(
+            ("center", "covariance"),
             {},
             Space.observed(encoding),
             jnp.minimum(encoding.noise, 0.2),
-            Space.latent(count)._replace(axis=axis),
+            Regressor("offsets", Space.latent(count, axis), 0.5),
         )
-        return {"emission": block}
-
-    def given(self, features: Features) -> densities.AbstractStateEmission:
-        terms, size = features["emission"], self.num_features or 0
+        terms = jnp.asarray(numpyro.sample("emission", Regressions(prior)))
+        size = encoding.num_features
         states = np.arange(len(terms) - 1 - size)
         # For each state, the map from (1, y) to (1, its indicator, y).
         maps = np.zeros((len(states), len(terms), 1 + size))
@@ -109,13 +113,11 @@ def _as_cell_emission(value: Any) -> AbstractEmission:
     return named[value] if isinstance(value, str) and value in named else as_emission(value)
 
 
-class LatticeHMM(AbstractChainModel):
+class LatticeHMM(AbstractModel):
     """`emission` is "shared" (Gaussians with one covariance), "categorical", or any HMM's."""
 
     name: ClassVar[str] = "lattice-hmm"
     default_method: ClassVar[str] = "em"
-    # A map is as good turned or mirrored.
-    identified: ClassVar[bool] = False
     lattice: Lattice
     emission: AbstractEmission = eqx.field(default="shared", converter=_as_cell_emission)
 
@@ -127,13 +129,20 @@ class LatticeHMM(AbstractChainModel):
     def num_states(self) -> int:
         return self.lattice.side**self.lattice.dimensions
 
-    @property
-    def transitions(self) -> AbstractTransitions:
-        return self.lattice
+    def program(self, data: ProgramData) -> None:
+        # Samplers renumber the axes called "state", but a cell's number is its place.
+        opening, rows = self.lattice.priors(self.num_states, stays=True)
+        initial = numpyro.sample("initial", Probabilities(opening, ("cell",)))
+        transition = numpyro.sample("transition", Probabilities(rows, ("cell", "next_cell")))
+        chain = MarkovChain(safe_log(initial), safe_log(transition))
+        emission = self.emission.sample({"cell": self.num_states}, data.encoding)
+        numpyro.sample(
+            "observations", Sequences(HiddenChain(chain, emission), data), obs=data.values
+        )
 
-    @property
-    def discrete(self) -> bool:
-        return self.emission.discrete
+    def identified_quantities(self, draws: Draws) -> Draws:
+        """A map is as good turned or mirrored."""
+        return {}
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         emission, encoding = self.emission.adapt(data)
@@ -144,38 +153,17 @@ class LatticeHMM(AbstractChainModel):
     def check(self, data: Dataset, encoding: Encoding) -> None:
         self.emission.check(data, encoding)
 
-    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
-        # Samplers renumber the axes called "state", but a cell's number is its place.
-        initial, rows = self.lattice.priors(self.num_states)
-        return {
-            "initial": ProbabilityBlock(initial, ("cell",), "initial"),
-            "transition": ProbabilityBlock(rows, ("cell", "next_cell"), "transition"),
-        } | self.emission.blocks({"cell": self.num_states}, encoding)
-
-    def process(self, features: Features) -> HiddenChain:
-        return HiddenChain(self.chain(features), self.emission.given(features))
-
-    def landmarks(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
-        return np.nan_to_num(batch.values)
-
-    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         valid, cells = np.asarray(batch.valid), self.lattice.coordinates
         states = np.zeros(valid.shape, np.int32)
-        if self.discrete:
+        if isinstance(self.emission, Categorical):
             symbols, starts = np.asarray(batch.values)[valid, 0], np.asarray(batch.starts)[valid]
             states[valid] = place_symbols(rng, symbols, starts, cells, self.lattice.wrap)
         else:
-            states[valid] = place_frames(rng, self.landmarks(rng, batch, None)[valid], cells)
+            states[valid] = place_frames(rng, np.nan_to_num(batch.values)[valid], cells)
         if batch.labels is not None:
             states = np.where(batch.labels >= 0, batch.labels, states)
         return Assignment(states, self.emission.components(rng, batch, states))  # type: ignore[arg-type]
-
-    def loosen(self, statistics: Statistics) -> Statistics:
-        """Every cell starts with half of its counts spread over all symbols."""
-        if not self.discrete:
-            return statistics
-        counts = statistics["emission"]
-        return statistics | {"emission": (counts + counts.mean(-1, keepdims=True)) / 2}
 
     def positions(self, marginals: Float[np.ndarray, "frames cells"]) -> np.ndarray:
         """The expected coordinates of each frame. Where walls wrap, it is the circular mean."""

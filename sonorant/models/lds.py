@@ -7,152 +7,91 @@
 Each line is a regression with a matrix-normal inverse-Wishart prior.
 """
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 
 from sonorant.data.batch import Batch
-from sonorant.data.encoding import Encoding
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding, standardize
+from sonorant.distributions import Sequences
 from sonorant.distributions.dynamics import LinearDynamics
+from sonorant.distributions.groups import GroupedProcess
 from sonorant.distributions.linear import LinearProcess
-from sonorant.distributions.process import Assignment
-from sonorant.distributions.readout import DiagonalReadout, FullReadout
+from sonorant.distributions.process import AbstractProcess, Assignment
 from sonorant.distributions.regression import regression_features
+from sonorant.distributions.sequences import ProgramData
 from sonorant.inference.guesses import guess_latent
-from sonorant.inference.model import AbstractBlock, AbstractModel, Draws, Features
-from sonorant.inference.part import check_count
-from sonorant.models.parts.blocks import Names, RegressionBlock, Space
-
-MAX_STATE_DIM = 512
-# The most noise that the priors expect, in units of the data's variance.
-_NOISE = 0.1
-
-
-def check_settings(state_dim: int, emission: str) -> None:
-    check_count("state_dim", state_dim, most=MAX_STATE_DIM)
-    if emission not in ("diagonal", "full"):
-        raise ValueError(f"emission must be 'diagonal' or 'full', not {emission!r}")
+from sonorant.inference.model import AbstractModel, Draws
+from sonorant.models.parts.groups import GroupVector, as_groups, without_group_means
+from sonorant.models.parts.linear import (
+    apart_from_coordinates,
+    check_linear_settings,
+    sample_dynamics,
+    sample_readout,
+)
 
 
-def dynamics_blocks(
-    encoding: Encoding, size: int, regimes: dict[str, int]
-) -> dict[str, AbstractBlock]:
-    """Priors for a state of unit variance that moves about as smoothly as the data does."""
-    space = Space.latent(size)
-    opening = Names("start_mean", "start_covariance")
-    steps = Names("dynamics_bias", "dynamics_covariance", "dynamics")
-    noise = jnp.full(size, jnp.minimum(_NOISE, encoding.noise.mean()))
-    return {
-        "opening": RegressionBlock.of(opening, {}, space, np.ones(size), bias_strength=1.0),
-        "dynamics": RegressionBlock.of(
-            steps,
-            regimes,
-            space,
-            noise,
-            space,
-            0.9 * np.eye(size),
-            bias_strength=4.0,
-            weight_strength=4.0 * size,
-        ),
-    }
+class AbstractLinearModel(AbstractModel):
+    """A model with a continuous state, which is identified only up to its coordinates."""
 
-
-def emission_block(
-    encoding: Encoding, size: int, emission: str, regimes: dict[str, int]
-) -> AbstractBlock:
-    diagonal = emission == "diagonal"
-    noise = "emission_variances" if diagonal else "emission_covariance"
-    return RegressionBlock.of(
-        Names("emission_bias", noise, "emission"),
-        regimes,
-        Space.observed(encoding),
-        jnp.minimum(_NOISE, encoding.noise / 2),
-        Space.latent(size),
-        diagonal=diagonal,
-        bias_strength=1.0,
-        weight_strength=float(size),
-    )
-
-
-def linear_dynamics(features: Features, emission: str) -> LinearDynamics:
-    """Blocks that regimes share get a regime axis of size one."""
-    steps, readout = features["dynamics"], features["emission"]
-    kind, own_axes = (DiagonalReadout, 3) if emission == "diagonal" else (FullReadout, 2)
-    readout = readout.reshape(-1, *readout.shape[-own_axes:])
-    return LinearDynamics(features["opening"], steps.reshape(-1, *steps.shape[-2:]), kind(readout))
-
-
-def apart_from_coordinates(draws: Draws) -> Draws:
-    """What no change of the state's coordinates can alter."""
-    plain = ("initial", "transition", "weights", "emission_variances", "emission_covariance")
-    kept = {name: draws[name] for name in plain if name in draws}
-    if "dynamics" not in draws:
-        # With no memory the state is standard normal, and only its rotation is free.
-        shared = (draws["emission"] ** 2).sum(-1)
-        return kept | {"emission_bias": draws["emission_bias"], "shared_variances": shared}
-    dynamics, readout = draws["dynamics"], draws["emission"]
-    if dynamics.shape[-1] == 1:
-        kept["dynamics"] = dynamics
-    else:
-        kept["dynamics_trace"] = np.trace(dynamics, axis1=-2, axis2=-1)
-        kept["dynamics_determinant"] = np.linalg.det(dynamics)
-    readout = readout if readout.ndim == dynamics.ndim else readout[:, :, None]
-    return kept | {"step_variances": (readout @ draws["dynamics_covariance"] * readout).sum(-1)}
-
-
-class LDS(AbstractModel):
-    """`emission` says whether the observation noise is "diagonal" or "full"."""
-
-    name: ClassVar[str] = "lds"
-    single_precision: ClassVar[bool] = False
-    identified: ClassVar[bool] = False
-    state_dim: int
-    emission: str = "diagonal"
-
-    def __check_init__(self) -> None:
-        check_settings(self.state_dim, self.emission)
-
-    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
-        readout = emission_block(encoding, self.state_dim, self.emission, {})
-        return dynamics_blocks(encoding, self.state_dim, {}) | {"emission": readout}
-
-    def process(self, features: Features) -> LinearProcess:
-        return LinearProcess(linear_dynamics(features, self.emission))
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        return self, standardize(data)
 
     def identified_quantities(self, draws: Draws) -> Draws:
         return apart_from_coordinates(draws)
 
-    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+
+class LDS(AbstractLinearModel):
+    """`emission` says whether the observation noise is "diagonal" or "full".
+
+    With `groups`, a `GroupVector` or its rank, each speaker or subject shifts the observations.
+    """
+
+    name: ClassVar[str] = "lds"
+
+    state_dim: int
+    emission: str = "diagonal"
+    groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
+
+    def __check_init__(self) -> None:
+        check_linear_settings(self.state_dim, self.emission)
+
+    def program(self, data: ProgramData) -> None:
+        dynamics = sample_dynamics({}, data.encoding, self.state_dim)
+        readout = sample_readout({}, data.encoding, self.state_dim, self.emission, self.groups)
+        process: AbstractProcess = LinearProcess(dynamics, readout)
+        if self.groups:
+            process = GroupedProcess.of(process, self.groups.rank)
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
+
+    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         states = np.zeros(batch.starts.shape, np.int32)
-        return Assignment(states, belief=guess_latent(rng, batch, self.state_dim))  # type: ignore[arg-type]
+        vectors = self.groups and self.groups.guess(rng, batch, states)
+        latent = guess_latent(rng, without_group_means(batch) if vectors else batch, self.state_dim)
+        return Assignment(states, belief=latent, memory=vectors)  # type: ignore[arg-type]
 
 
-class FactorAnalyzer(AbstractModel):
+class FactorAnalyzer(AbstractLinearModel):
     """An LDS with no memory: x_t ~ N(0, I) at every frame."""
 
     name: ClassVar[str] = "factor-analyzer"
-    single_precision: ClassVar[bool] = False
-    identified: ClassVar[bool] = False
+
     state_dim: int
 
     def __check_init__(self) -> None:
-        check_settings(self.state_dim, "diagonal")
+        check_linear_settings(self.state_dim, "diagonal")
 
-    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
-        return {"emission": emission_block(encoding, self.state_dim, "diagonal", {})}
-
-    def process(self, features: Features) -> LinearProcess:
+    def program(self, data: ProgramData) -> None:
         size = self.state_dim
-        opening, steps = (
-            regression_features(jnp.zeros((size, n)), jnp.eye(size)) for n in (1, size + 1)
-        )
-        standard = {"opening": opening, "dynamics": steps}
-        return LinearProcess(linear_dynamics(standard | features, "diagonal"), static=True)
+        opening = regression_features(jnp.zeros((size, 1)), jnp.eye(size))
+        steps = regression_features(jnp.zeros((size, size + 1)), jnp.eye(size))
+        readout = sample_readout({}, data.encoding, size, "diagonal")
+        process = LinearProcess(LinearDynamics(opening, steps[None]), readout, static=True)
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
-    def identified_quantities(self, draws: Draws) -> Draws:
-        return apart_from_coordinates(draws)
-
-    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
-        states = np.zeros(batch.starts.shape, np.int32)
-        return Assignment(states, belief=guess_latent(rng, batch, self.state_dim))  # type: ignore[arg-type]
+    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+        return LDS(self.state_dim).guess(rng, batch)

@@ -13,75 +13,79 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import numpy as np
+import numpyro
 from tqdm.auto import tqdm
 
 from sonorant.data.batch import Batch
-from sonorant.data.encoding import Encoding, identity
-from sonorant.distributions.process import Assignment, Memory
+from sonorant.data.encoding import identity
+from sonorant.distributions import Sequences
+from sonorant.distributions.groups import GroupedProcess
+from sonorant.distributions.process import AbstractProcess, Assignment, Memory
+from sonorant.distributions.sequences import ProgramData
 from sonorant.distributions.switching import SwitchingProcess
 from sonorant.inference.drivers.optimizers import VI
-from sonorant.inference.guesses import guess_latent, motion_landmarks
-from sonorant.inference.model import AbstractBlock, Draws, Features
-from sonorant.inference.part import check_count
+from sonorant.inference.guesses import guess_latent, motion_descriptors
 from sonorant.inference.problem import Problem, decode
-from sonorant.models import lds
-from sonorant.models.chain import MAX_STATES, AbstractChainModel
-from sonorant.models.hmm import GaussianHMM
+from sonorant.inference.program.program import Program
+from sonorant.models.chain import AbstractChainModel
+from sonorant.models.hmm import HMM
+from sonorant.models.lds import AbstractLinearModel
+from sonorant.models.parts.durations import Durations, as_durations
 from sonorant.models.parts.emissions import Autoregressive
+from sonorant.models.parts.groups import GroupVector, as_groups, without_group_means
+from sonorant.models.parts.linear import check_linear_settings, sample_dynamics, sample_readout
 from sonorant.models.parts.transitions import AbstractTransitions, as_transitions
 
 _SMOOTH_MOTION = Autoregressive(coefficient_strength=20.0, persistence=0.9)
 
 
-class SwitchingLDS(AbstractChainModel):
+class SwitchingLDS(AbstractChainModel, AbstractLinearModel):
     """`num_states` regimes move a state of `state_dim` numbers.
 
     `emission` says whether the observation noise is "diagonal" or "full". Unless
-    `shared_emission`, each regime reads the state in its own way. `transitions` is as for
-    `GaussianHMM`; with "stick-breaking" or "hdp", `num_states` is only a limit.
+    `shared_emission`, each regime reads the state in its own way. `transitions`, `durations` and
+    `groups` are as for `HMM`; with "stick-breaking" or "hdp", `num_states` is only a limit.
     """
 
     name: ClassVar[str] = "slds"
-    single_precision: ClassVar[bool] = False
-    identified: ClassVar[bool] = False
+
     num_states: int
     state_dim: int
     emission: str = "diagonal"
     shared_emission: bool = True
     transitions: AbstractTransitions = eqx.field(default="sticky", converter=as_transitions)
+    durations: Durations | None = eqx.field(default=None, converter=as_durations)
+    groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
 
     def __check_init__(self) -> None:
-        check_count("num_states", self.num_states, most=MAX_STATES)
-        lds.check_settings(self.state_dim, self.emission)
+        check_linear_settings(self.state_dim, self.emission)
 
-    def blocks(self, encoding: Encoding) -> dict[str, AbstractBlock]:
-        regimes = {"state": self.num_states}
+    def program(self, data: ProgramData) -> None:
+        regimes, size = {"state": self.num_states}, self.state_dim
+        chain = self.transitions.sample(self.num_states, self.durations)
+        dynamics = sample_dynamics(regimes, data.encoding, size)
         readers = {} if self.shared_emission else regimes
-        return (
-            self.chain_blocks()
-            | lds.dynamics_blocks(encoding, self.state_dim, regimes)
-            | {"emission": lds.emission_block(encoding, self.state_dim, self.emission, readers)}
-        )
+        readout = sample_readout(readers, data.encoding, size, self.emission, self.groups)
+        process: AbstractProcess = SwitchingProcess(chain, dynamics, readout)
+        if self.groups:
+            process = GroupedProcess.of(process, self.groups.rank)
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
-    def process(self, features: Features) -> SwitchingProcess:
-        return SwitchingProcess(self.chain(features), lds.linear_dynamics(features, self.emission))
-
-    def identified_quantities(self, draws: Draws) -> Draws:
-        return lds.apart_from_coordinates(draws)
-
-    def initialize(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         """Principal components as the state, segmented by an autoregressive HMM."""
+        vectors = {}
+        if self.groups:
+            vectors = self.groups.guess(rng, batch, np.zeros(batch.starts.shape, int))
+            batch = without_group_means(batch)
         belief = guess_latent(rng, batch, self.state_dim)
         scores = batch._replace(values=belief["latent"], gaps=None)
         steps = np.diff(belief["latent"][batch.valid], axis=0, prepend=0)
         encoding = identity(self.state_dim)._replace(noise=np.median(steps**2, 0) + 1e-10)
-        helper = GaussianHMM(self.num_states, _SMOOTH_MOTION, self.transitions)
-        problem = Problem(helper, encoding, jax.device_put(scores), {}, {})
-        found, _ = VI(max_iterations=100, tolerance=1e-4, restarts=None).solve(
-            problem, rng, tqdm(disable=True)
-        )
+        helper = Program.of(HMM(self.num_states, _SMOOTH_MOTION, self.transitions), encoding)
+        problem = Problem(helper, jax.device_put(scores))
+        found, _ = VI(max_iterations=100, tolerance=1e-4).solve(problem, rng, tqdm(disable=True))
         states = np.maximum(decode(helper, found.features, problem.batch).states, 0)
-        return Assignment(states, memory=belief)  # type: ignore[arg-type]
+        return Assignment(states, memory=belief | vectors)  # type: ignore[arg-type]
 
-    def landmarks(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
-        return motion_landmarks(rng, np.asarray(memory["latent"]))
+    def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
+        return motion_descriptors(rng, np.asarray(memory["latent"]))

@@ -8,14 +8,18 @@ The first term is the voice: glottal spectra near the melody, through a mix of s
 second is the accompaniment. Every free entry has a gamma prior.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 from jaxtyping import Array, Bool, Float
 
+from sonorant.inference.drivers.multiplicative import multiplicative_sweep
 from sonorant.kernels.numerics import matmul
 
 # Spectra have this many bins, this many Hz apart: the sine window lasts 80 ms.
@@ -89,19 +93,17 @@ class SourceFilterNMF(eqx.Module):
             raise ValueError("concentration must be at least 1, and rate and floor above 0")
 
     def __call__(self, sources: Sources, frames: int, power: Array | None = None) -> None:
-        import numpyro
-        import numpyro.distributions as dist
-
         prior = dist.Gamma(self.concentration, self.rate)
         factors = Factors(*(
             jnp.asarray(numpyro.sample(name, prior.expand(shape).to_event(2)))
             for name, shape in self.shapes(frames, sources.shape[-2]).items()
         ))  # fmt: skip
         voice, accompaniment = self.variances(factors, sources)
-        numpyro.deterministic("mask", voice / (voice + accompaniment))
+        mean = numpyro.deterministic("mean", voice + accompaniment)
+        numpyro.deterministic("mask", voice / mean)
         with numpyro.plate("frames", frames):
             observed = None if power is None else power + self.floor
-            likelihood = dist.Exponential(1 / (voice + accompaniment)).to_event(1)
+            likelihood = dist.Exponential(1 / mean).to_event(1)
             numpyro.sample("power", likelihood, obs=observed)
 
     def shapes(self, frames: int, sources: int) -> dict[str, tuple[int, int]]:
@@ -139,30 +141,16 @@ class SourceFilterNMF(eqx.Module):
     def update(
         self, factors: Factors, sources: Sources, power: Array, observed: Bool[Array, " frames"]
     ) -> Factors:
-        """One sweep of multiplicative steps towards the posterior's mode.
-
-        Each entry is multiplied by the ratio of the two parts of its gradient, which are the
-        transposed model applied to S/D² and to 1/D.
-        """
-        for names in _GROUPS:
-
-            def mean(group: dict[str, Array], others: Factors = factors) -> Array:
-                return jnp.add(*self.variances(others._replace(**group), sources))
-
-            group = {name: getattr(factors, name) for name in names}
-            model, transposed = jax.vjp(mean, group)
-            weight = observed[:, None] / model
-            (up,), (down,) = transposed((power + self.floor) / model * weight), transposed(weight)
-            factors = factors._replace(**{
-                name: (value * up[name] + (self.concentration - 1)) / (down[name] + self.rate)
-                for name, value in group.items()
-            })  # fmt: skip
-        return factors
+        """One sweep towards the posterior's mode. Frames that are not `observed` are ignored."""
+        program = partial(self, sources, len(power), power)
+        return Factors(
+            **multiplicative_sweep(program, factors._asdict(), _GROUPS, observed[:, None])
+        )
 
     def fit(
         self, start: Factors, sources: Sources, power: Array, observed: Bool[Array, " frames"]
     ) -> Factors:
-        """The factors after `iterations` sweeps. Frames that are not `observed` are ignored."""
+        """The factors after `iterations` sweeps."""
         return jax.lax.fori_loop(
             0, self.iterations, lambda _, now: self.update(now, sources, power, observed), start
         )

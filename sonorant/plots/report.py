@@ -73,14 +73,14 @@ def _has_transitions(fit: Fit) -> bool:
 def _pictures(fit: Fit) -> Iterator[_Picture]:
     if len(fit.occupancy) > 1:
         yield _draw("The states of the first sequence.", states.segmentation, fit, wide=True)
-    if fit.model.has_continuous_state:
+    if fit.program.structure.state_dim:
         yield _draw("The continuous state, with 90% bands.", states.trajectories, fit, wide=True)
     if _has_transitions(fit):
         yield _draw("How often each move is made, by area.", transition_diagram, fit)
         yield _draw(
             "Moves that make up over a tenth of a state's departures.", transition_graph, fit
         )
-    if fit.model.generative:
+    if not fit.program.structure.reads_values:
         yield from _predictive_checks(fit)
     yield _draw("The objective during the fit.", checks.objective_trace, fit)
     if fit.method in ("gibbs", "nuts", "guide") and len(fit.occupancy) > 1:
@@ -90,7 +90,7 @@ def _pictures(fit: Fit) -> Iterator[_Picture]:
 def _predictive_checks(fit: Fit) -> Iterator[_Picture]:
     count = int(np.clip(_SIMULATED_VALUES // (fit.data.num_frames * fit.data.num_features), 5, 60))
     caption = f"The first feature's {{}}, and the 90% band of {count} simulated data sets."
-    checked = fit, fit.simulate(count), fit.model.modelled_columns(fit.data.num_features)[0]
+    checked = fit, fit.simulate(count), min(fit.program.structure.columns)
     yield _draw(caption.format("distribution"), checks.distribution_check, *checked)
     yield _draw(caption.format("autocorrelation"), checks.autocorrelation_check, *checked)
 

@@ -38,7 +38,9 @@ def _of_one[T](
 ) -> tuple[Dataset, T]:
     """One sequence, and the query's answer for it."""
     data = fit.load(data)
-    return data[[index]], query(data[[index]])[0] if fit.model.divisible else query(data)[index]
+    return data[[index]], query(data[[index]])[0] if fit.program.structure.divisible else query(
+        data
+    )[index]
 
 
 def segmentation(axes: Axes, fit: Fit, data: Dataset | None = None, index: int = 0) -> None:
@@ -51,7 +53,7 @@ def segmentation(axes: Axes, fit: Fit, data: Dataset | None = None, index: int =
         image, times = audio.log_mel(frames), frame_times(one)[0][: len(frames)]
         axes.set(xlabel="time (s)", ylabel="mel band")
     elif one.num_features > _MOST_LINES:
-        image, times = (frames - fit.encoding.center) / fit.encoding.scale, np.arange(len(frames))
+        image, times = fit.encoding.standardized(frames), np.arange(len(frames))
         axes.set(xlabel="frame", ylabel="feature, standardised")
     else:
         return states_over_signal(axes, frames, states)

@@ -1,4 +1,4 @@
-"""The journal of a running fit, kept in a file."""
+"""The records of a fit's loops, kept in a file. `resumable.py` says how they are used."""
 
 import functools
 import hashlib
@@ -10,7 +10,7 @@ import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ class Checkpoint:
                     write_member(archive, name, array)
                     return name
 
-                archive.writestr("journal.json", json.dumps(_encode(self.records, store)))
+                archive.writestr("records.json", json.dumps(_encode(self.records, store)))
         except OSError as error:
             if self.sharding.spans_processes:
                 raise
@@ -95,7 +95,7 @@ class Checkpoint:
     def _read(self) -> None:
         try:
             with self.path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-                self.records = _decode(json.loads(archive["journal.json"]), archive)
+                self.records = _decode(json.loads(archive["records.json"]), archive)
         except DAMAGE as error:
             notify(f"{self.path} is damaged ({error}), so the fit starts afresh.")
         else:
@@ -107,6 +107,18 @@ def discard(folder: str | Path | None, digest: str) -> None:
     if folder is not None:
         for path in Path(folder).glob(f"*{digest}-*"):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def folder_beside(out: Path) -> Path:
+    """Where a command keeps its checkpoints until `out` is saved."""
+    return out.resolve().with_name(f"{out.resolve().name}.checkpoint")
+
+
+def tidy_beside(out: Path, digest: str) -> None:
+    discard(folder_beside(out), digest)
+    # The folder stays if it holds the checkpoint of another job.
+    with suppress(OSError):
+        folder_beside(out).rmdir()
 
 
 @functools.cache

@@ -1,7 +1,15 @@
-"""Loops that can be stopped and taken up again.
+"""Loops that can be stopped and taken up again, which is how a checkpoint works.
 
-A fit is a function of its seed. So it is enough to record where each loop in progress stands, with
-the random generator's state: running the same code again then skips what the record covers.
+Every long loop in the package has this form:
+
+    state = iterate(step, state, finished)
+
+After each step, its state and that of the random generator are recorded. A checkpoint is those
+records in a file. To resume, the same code runs again from the top: each loop finds its record,
+by the order in which the loops began, and carries on from it. A loop that had finished returns at
+once. Loops may nest, and when an outer step ends, the records of the loops within it are dropped.
+
+So a step may change nothing but its own state and the fit's generator.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""Saved results: a folder of arrays, with a versioned JSON description."""
+"""Every kind of saved result: a folder of arrays, with a versioned JSON description."""
 
 import json
 import zipfile
@@ -27,10 +27,11 @@ DAMAGE = (
 
 
 class SavedFormat(NamedTuple):
-    """`noun` is what messages call it, with its article, and `description` names its JSON file."""
+    """`noun` is what messages call it, with its article. The next two fields name its files."""
 
     noun: str
     description: str
+    archive: str
     version: int
 
     def check_destination(self, path: Path, overwrite: bool) -> None:
@@ -46,6 +47,18 @@ class SavedFormat(NamedTuple):
             arrays = {file.name: _array_names(file) for file in sorted(draft.glob("*.npz"))}
             whole = {"format_version": self.version} | description | {"arrays": arrays}
             write_json(draft / self.description, whole)
+
+    def save(
+        self, path: Path, overwrite: bool, description: dict[str, Any], arrays: dict[str, Any]
+    ) -> None:
+        with self.writing(path, overwrite, description) as draft:
+            np.savez(draft / self.archive, allow_pickle=False, **arrays)
+
+    @contextmanager
+    def opening_arrays(self, path: Path) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+        """`opening`, with the arrays of the main archive."""
+        with self.opening(path) as description:
+            yield description, read_arrays(path / self.archive)
 
     def describe(self, path: Path) -> dict[str, Any]:
         """The description alone, whatever the state of the arrays."""
@@ -83,6 +96,12 @@ class SavedFormat(NamedTuple):
             elif isinstance(error, zipfile.BadZipFile | zlib.error | EOFError):
                 cause = f"its arrays are cut short or damaged ({error})"
             raise ValueError(f"{path}: cannot be opened as {self.noun}: {cause}") from None
+
+
+FIT = SavedFormat("a saved fit", "fit.json", "posterior.npz", version=2)
+RECOGNIZER = SavedFormat("a recogniser", "recognizer.json", "acoustics.npz", version=1)
+INVERTER = SavedFormat("an inversion model", "inverter.json", "inverter.npz", version=1)
+TRACKER = SavedFormat("a separation model", "separation.json", "tracker.npz", version=1)
 
 
 def _array_names(path: Path) -> list[str]:

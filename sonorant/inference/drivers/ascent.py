@@ -1,7 +1,7 @@
 """Coordinate ascent on the statistics: the loop under `em` and `vi`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
-from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
+from sonorant.distributions.gradient_sites import JOINT_SITES
 from sonorant.distributions.prior import AbstractPrior
-from sonorant.distributions.process import Assignment, Memory
-from sonorant.inference.drivers.gradients import gradient_sites, newton_step
+from sonorant.distributions.process import Memory
+from sonorant.inference.gradients import log_joint_of, newton_step
 from sonorant.inference.model import Features, Statistics
-from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem, statistics_of
+from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem
 from sonorant.inference.stream import Stream
 from sonorant.kernels.rescue import WITHOUT_RESCUE
 from sonorant.runtime.parallel import heavy_step
@@ -26,23 +26,9 @@ from sonorant.runtime.resumable import iterate
 type Estimator = Callable[[AbstractPrior, Array], tuple[Array, Array]]
 
 _MOST_STEPS_PER_CALL = 50
-_DRAWS_FOR_A_START, _STEPS_FOR_A_START = 5, 20
 _FRAMES_PER_CALL = 500_000
 # The rounding error, in nats per frame, past which float32 gives way to float64.
 _MOST_ROUNDING = 2e-3
-
-
-class Climbable(Protocol):
-    """What the loop needs of a `Problem`. Unless it is a `Stream`, it must be a pytree."""
-
-    @property
-    def num_frames(self) -> int: ...
-
-    def priors(self) -> dict[str, AbstractPrior]: ...
-
-    def expected_statistics(
-        self, features: Features, memory: Memory
-    ) -> tuple[Array, Statistics, Memory]: ...
 
 
 def at_mode(prior: AbstractPrior, statistics: Array) -> tuple[Array, Array]:
@@ -64,24 +50,23 @@ def estimate(
 
 
 def stepped(
-    problem: Any, estimator: Estimator, statistics: Statistics, weight: ArrayLike = 1.0
+    problem: Problem, estimator: Estimator, statistics: Statistics, weight: ArrayLike = 1.0
 ) -> Statistics:
     """The statistics of any gradient sites after one step, with the likelihood times `weight`."""
-    if GRADIENT_BLOCK not in statistics or not (
-        sites := gradient_sites(priors := problem.priors())
-    ):
-        return {}
-    others = {name: prior for name, prior in priors.items() if name != GRADIENT_BLOCK}
-    log_likelihood = problem.log_likelihood_of_sites(estimate(estimator, others, statistics)[0])
+    steps: Statistics = {}
     variational = estimator is mean_field
-    step = newton_step(
-        sites,
-        statistics[GRADIENT_BLOCK],
-        lambda own: weight * log_likelihood(own),
-        variational,
-        variational,
-    )
-    return {GRADIENT_BLOCK: step}
+    for name in problem.gradient_blocks:
+        features = estimate(estimator, problem.priors(), statistics | steps)[0]
+        if name == JOINT_SITES:
+            log_likelihood = problem.joint_likelihood(features)
+        else:
+            marginals = problem.program.averaged(
+                lambda process: process.decode(problem.batch).marginals, features, problem.batch
+            )
+            log_likelihood = problem.state_likelihood(features, marginals)
+        log_joint = log_joint_of(problem.gradient_sites(name), log_likelihood, variational, weight)
+        steps[name] = newton_step(log_joint, statistics[name], variational)
+    return steps
 
 
 class Position(NamedTuple):
@@ -93,45 +78,6 @@ class Position(NamedTuple):
     gain: Float[np.ndarray, ""] = np.array(np.inf)
 
 
-def first_position(problem: Problem, rng: np.random.Generator) -> Position:
-    guess = problem.extended(problem.model.initialize(rng, problem.trimmed(problem.batch)))
-    statistics = problem.model.loosen(jax.device_get(statistics_of(problem, guess)))
-    first = {}
-    if GRADIENT_BLOCK in statistics and GRADIENT_BLOCK not in problem.frozen:
-        first = {GRADIENT_BLOCK: _first_belief(problem, guess, rng.random(_DRAWS_FOR_A_START))}
-    if problem.start or problem.frozen:
-        statistics, memory = _sweep_from_given(problem, statistics | first)
-        return Position(statistics | first, memory)
-    return Position(statistics | first, guess.memory)
-
-
-@eqx.filter_jit
-def _first_belief(problem: Problem, guess: Assignment, picks: Float[np.ndarray, " picks"]) -> Array:
-    """The gradient sites near the median of a few prior draws, and then fitted to the guess."""
-    sites, features = gradient_sites(problem.priors()), problem.prior_mean()
-    assert sites
-    if GRADIENT_BLOCK in problem.start:
-        return sites.near(sites.coordinates_of(problem.start[GRADIENT_BLOCK]))
-    belief = sites.near(jnp.median(sites.typical[(picks * len(sites.typical)).astype(int)], 0))
-    if problem.model.occupancy(features) is None:
-        return belief
-
-    def score(own: Array) -> Array:
-        return problem.model.process(features | {GRADIENT_BLOCK: own}).score(problem.batch, guess)
-
-    def step(_: int, belief: Array) -> Array:
-        return newton_step(sites, belief, score, variational=False, jacobian=True)
-
-    return jax.lax.fori_loop(0, _STEPS_FOR_A_START, step, belief)
-
-
-@eqx.filter_jit
-def _sweep_from_given(problem: Problem, statistics: Statistics) -> tuple[Statistics, Memory]:
-    features = problem.posterior_mean(statistics) | problem.start | problem.frozen
-    memory = problem.model.process(features).decode(problem.batch).memory
-    return problem.expected_statistics(features, memory)[1:]
-
-
 def _advance(*arguments: Any) -> tuple[Position, Array, Array, Features]:
     """`_sweeps`, which compiles the kernels' rescue only once it is needed."""
     result = _sweeps(*arguments, True)
@@ -140,7 +86,7 @@ def _advance(*arguments: Any) -> tuple[Position, Array, Array, Features]:
 
 @heavy_step
 def _sweeps(
-    problem: Climbable, estimator: Estimator, position: Position, limits: np.ndarray, hasty: bool
+    problem: Problem, estimator: Estimator, position: Position, limits: np.ndarray, hasty: bool
 ) -> tuple[Position, Array, Array, Features]:
     """Sweep until a limit is met. Returns the objectives, their number, and the last features."""
     steps, least_gain, target, horizon = limits
@@ -162,14 +108,16 @@ def _sweeps(
 
     # The loop needs features of the right shapes, and conjugate statistics have those.
     features = dict(position.statistics)
-    if sites := gradient_sites(priors):
-        features[GRADIENT_BLOCK] = estimator(sites, features[GRADIENT_BLOCK])[0]
+    for name in problem.gradient_blocks:
+        features[name] = estimator(priors[name], features[name])[0]
     start = position, jnp.zeros(_MOST_STEPS_PER_CALL), jnp.int32(0), features
     with WITHOUT_RESCUE(hasty):
         return jax.lax.while_loop(unfinished, sweep, start)
 
 
-def _swept(problem: Climbable, position: Position, features: Features, penalty: Any) -> Position:
+def _swept(
+    problem: Problem | Stream, position: Position, features: Features, penalty: Any
+) -> Position:
     value, statistics, memory = problem.expected_statistics(features, position.memory)
     return Position(statistics, memory, value + penalty, value + penalty - position.objective)
 
@@ -185,7 +133,9 @@ def _advance_stream(
     stream: Any, estimator: Estimator, position: Position, limits: np.ndarray
 ) -> tuple[Position, Any, Any, Features]:
     """One sweep, whose parts are too many to lie inside a compiled loop."""
-    features, penalty = jax.device_get(estimate_for(stream.outline, estimator, position.statistics))
+    features, penalty = jax.device_get(
+        estimate_for(stream.without_frames, estimator, position.statistics)
+    )
     position = _swept(stream, position, features, penalty)
     return position, [position.objective], 1, features
 
@@ -198,7 +148,7 @@ class Climb(NamedTuple):
 
 
 def climb(
-    problem: Climbable,
+    problem: Problem | Stream,
     estimator: Estimator,
     position: Position,
     bar: tqdm,
@@ -237,7 +187,8 @@ def climb(
 def rounding_error(problem: Problem | Stream, result: Climb) -> float:
     """The objective is a sum of features times statistics, whose size before cancelling sets it."""
     features, statistics = jax.device_get((result.features, result.position.statistics))
-    features.pop(GRADIENT_BLOCK, None)
+    for name in problem.without_frames.gradient_blocks:
+        del features[name]
     size = sum(
         abs(np.nan_to_num(features[name], neginf=0) * statistics[name]).sum() for name in features
     )

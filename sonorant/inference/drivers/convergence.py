@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.data.encoding import Encoding
-from sonorant.inference.draws import in_use
-from sonorant.inference.model import STATE_AXES, AbstractModel, describe_draws, outline
+from sonorant.distributions.blocks import STATE_AXES
+from sonorant.inference.draws import describe_draws, in_use
+from sonorant.inference.program.program import Program
 
 MOST_R_HAT = 1.01
 LEAST_EFFECTIVE_DRAWS = 400
@@ -21,21 +21,20 @@ type Quantities = Float[np.ndarray, "chains draws quantities"]
 
 
 def watched(
-    model: AbstractModel,
-    encoding: Encoding,
+    program: Program,
     features: dict[str, np.ndarray],
     trace: Float[np.ndarray, "chains draws"],
     occupancy: np.ndarray | None,
 ) -> Quantities:
     """The log-likelihood, the states' occupancy, and whatever the parameters identify."""
-    named = model.identified_quantities(describe_draws(model, encoding, features))
-    dims = {
-        n: axes for block in outline(model, encoding).values() for n, axes in block.dims.items()
-    }
+    named = program.model.identified_quantities(describe_draws(program, features))
+    dims = {n: axes for block in program.block_shapes().values() for n, axes in block.dims.items()}
     if occupancy is not None:
         named["occupancy"], dims["occupancy"] = occupancy, ("state",)
     arrays = list(named.values())
-    if occupancy is not None and model.moves():
+    if occupancy is not None and (
+        program.structure.truncated or program.structure.growing_mixtures
+    ):
         used = in_use(occupancy)
         arrays = [used.sum(-1), *_of_states(named, dims, used.mean((0, 1)) > 0.95)]
     flat = np.concatenate([a.reshape(*trace.shape, -1) for a in [trace, *arrays]], -1, dtype=float)

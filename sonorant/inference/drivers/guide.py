@@ -58,9 +58,9 @@ class Guide(AbstractDriver):
             raise ValueError("every parameter is frozen, so there is nothing to fit")
         start = numpyro.infer.init_to_value(values=point.sites())
         family = getattr(numpyro.infer.autoguide, _FAMILIES[self.family])
-        guide = family(problem.program, init_loc_fn=start, init_scale=0.03)
+        guide = family(problem.unconstrained, init_loc_fn=start, init_scale=0.03)
         trainer = numpyro.infer.SVI(
-            problem.program, guide, optax.adam(rate, b2=0.99), numpyro.infer.Trace_ELBO()
+            problem.unconstrained, guide, optax.adam(rate, b2=0.99), numpyro.infer.Trace_ELBO()
         )
         with HANDLER_STACK:
             return trainer, trainer.init(key)

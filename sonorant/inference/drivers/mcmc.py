@@ -13,15 +13,17 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
-from sonorant.distributions.gradient_sites import GRADIENT_BLOCK
+from sonorant.distributions.blocks import reorder_states
+from sonorant.distributions.gradient_sites import JOINT_SITES, STATE_SITES
 from sonorant.distributions.process import Memory
 from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
 from sonorant.inference.drivers.ascent import Position
 from sonorant.inference.drivers.convergence import diagnose, has_converged, has_mixed, watched
 from sonorant.inference.drivers.driver import AbstractDriver, keys_like, new_key
-from sonorant.inference.drivers.gradients import gradient_sites, hamiltonian_step
+from sonorant.inference.drivers.ordering import swap_neighbours
 from sonorant.inference.drivers.starts import starts_of_chains
-from sonorant.inference.model import Statistics, reorder_states
+from sonorant.inference.gradients import hamiltonian_step, langevin_steps, log_joint_of
+from sonorant.inference.model import Statistics
 from sonorant.inference.part import check_count
 from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.stream import Stream
@@ -166,8 +168,7 @@ def _aligned(
 
 def _diagnostics(problem: Problem | Stream, chains: list[_Chain]) -> dict[str, Any]:
     features, trace, per_draw = _aligned(problem, chains)
-    model, encoding = problem.outline.model, problem.outline.encoding
-    return diagnose(watched(model, encoding, features, trace, per_draw.get("occupancy")), per_draw)
+    return diagnose(watched(problem.program, features, trace, per_draw.get("occupancy")), per_draw)
 
 
 @eqx.filter_jit
@@ -188,7 +189,8 @@ def _advance(
 class Gibbs(AbstractSampler):
     """Blocked Gibbs: whole paths given the parameters, then the parameters given the paths.
 
-    Sites that are not conjugate take a Hamiltonian step first, with the paths summed out.
+    Sites that are not conjugate take Langevin steps given the paths if each belongs to a state,
+    and otherwise a Hamiltonian step with the paths summed out.
 
     Each draw takes `thin` sweeps: by default up to ten on small data, where they cost little,
     and otherwise one.
@@ -208,8 +210,8 @@ class Gibbs(AbstractSampler):
         check_count("thin", 1 if self.thin is None else self.thin)
 
     def runners(self, problem: Problem | Stream, starts: list[Position]) -> list[_Runner]:
-        # A sweep with a Hamiltonian step already costs about ten.
-        most = 2 if GRADIENT_BLOCK in starts[0].statistics else 10
+        # A sweep with gradient steps already costs about ten.
+        most = 2 if problem.without_frames.gradient_blocks else 10
         thin = self.thin or int(np.clip(_VALUES_PER_DRAW // problem.num_values, 1, most))
         if not isinstance(problem, Stream):
             return AbstractSampler.runners(replace(self, thin=thin), problem, starts)
@@ -233,16 +235,16 @@ class Gibbs(AbstractSampler):
     def sweep(
         self, problem: Problem, state: Point, reference: Array, key: PRNGKeyArray
     ) -> tuple[Point, dict[str, Any]]:
-        if GRADIENT_BLOCK in state.blocks and (sites := gradient_sites(problem.priors())):
-            key, site_key = jax.random.split(key)
-            log_likelihood = problem.log_likelihood_of_sites(state.features(problem))
+        joint_key, path_key, block_key = jax.random.split(key, 3)
+        if JOINT_SITES in problem.gradient_blocks:
+            sites = problem.gradient_sites(JOINT_SITES)
+            log_likelihood = problem.joint_likelihood(state.features(problem))
             moved = hamiltonian_step(
-                site_key,
+                joint_key,
                 lambda own: sites.log_prob(own) + log_likelihood(sites.features(own)),
-                state.blocks[GRADIENT_BLOCK],
+                state.blocks[JOINT_SITES],
             )
-            state = state._replace(blocks=state.blocks | {GRADIENT_BLOCK: moved})
-        path_key, block_key = jax.random.split(key)
+            state = state._replace(blocks=state.blocks | {JOINT_SITES: moved})
         (statistics, totals), memory = _draw_paths(problem, state, reference, path_key)
         blocks = _draw_blocks(problem, problem.pinned, state.blocks, statistics, block_key)
         return Point(blocks, memory), totals | {"features": state.features(problem)}
@@ -251,10 +253,21 @@ class Gibbs(AbstractSampler):
 def _draw_paths(
     problem: Problem, point: Point, reference: Array, key: PRNGKeyArray
 ) -> tuple[tuple[Statistics, dict[str, Any]], Memory]:
-    """What adds up over parts of the data, and what the next sweep needs."""
+    """What adds up over parts of the data, and what the next sweep needs.
+
+    In place of statistics, the state sites have their coordinates as drawn given the paths.
+    """
+    path_key, site_key = jax.random.split(key)
     with problem.sharding.announced():
-        assignment, record = observe(problem, point, reference, key)
-        statistics = problem.assigned_statistics(record.pop("features"), assignment)
+        assignment, record = observe(problem, point, reference, path_key)
+        features = record.pop("features")
+        statistics = problem.assigned_statistics(features, assignment)
+        if STATE_SITES in problem.gradient_blocks:
+            sites = problem.gradient_sites(STATE_SITES)
+            shares = jax.nn.one_hot(assignment.states, len(features[STATE_SITES]))
+            log_joint = log_joint_of(sites, problem.state_likelihood(features, shares))
+            coordinates = sites.coordinates_at(point.blocks[STATE_SITES])
+            statistics[STATE_SITES] = langevin_steps(site_key, log_joint, coordinates)
     return (statistics, record), assignment.memory
 
 
@@ -266,14 +279,19 @@ def _draw_blocks(
     key: PRNGKeyArray,
 ) -> dict[str, Array]:
     (order_key, block_key), priors = jax.random.split(key), problem.priors()
-    order = None if pinned else problem.model.relabel(order_key, priors, statistics)
-    if order is not None:
-        statistics = reorder_states(problem.model.blocks(problem.encoding), statistics, order)
-    keys = keys_like(block_key, priors)
-    return {
-        name: prior.resample(keys[name], statistics[name], blocks[name])
-        for name, prior in priors.items()
-    }
+    structure = problem.program.structure
+    if structure.ordered and structure.can_edit_states and not pinned:
+        # The prior depends on the order of the states, so that is sampled too.
+        chances = jax.random.uniform(order_key, (len(statistics["transition"]) - 1,))
+        order = swap_neighbours(priors, statistics, jnp.log(chances))
+        statistics = reorder_states(problem.program.blocks(), statistics, order)
+    keys, drawn = keys_like(block_key, priors), dict(blocks)
+    for name, own in statistics.items():
+        if name in problem.gradient_blocks:
+            drawn[name] = problem.gradient_sites(name).point_at(own)
+        else:
+            drawn[name] = priors[name].resample(keys[name], own, blocks[name])
+    return drawn
 
 
 def _stream_start(stream: Stream, start: Position) -> tuple[Point, Spool]:
@@ -289,7 +307,7 @@ def _stream_sweeps(
     stream: Stream, references: Spool, thin: int, point: Point, key: PRNGKeyArray
 ) -> tuple[Point, dict[str, Any]]:
     """One draw, from sweeps over all the parts."""
-    outline = stream.outline
+    template = stream.without_frames
 
     def paths(point: Point, keys: PRNGKeyArray, part: Problem, index: int) -> tuple[Any, Memory]:
         own = Point(point.blocks, point.memory[index])
@@ -297,9 +315,9 @@ def _stream_sweeps(
 
     for keys in jax.random.split(key, (thin, len(references) + 1)):
         (statistics, record), memories = stream.added_up(partial(paths, point, keys))
-        record["features"] = eqx.filter_jit(Point.features)(Point(point.blocks, None), outline)
+        record["features"] = eqx.filter_jit(Point.features)(Point(point.blocks, None), template)
         blocks = eqx.filter_jit(_draw_blocks)(
-            outline, stream.pinned, point.blocks, statistics, keys[0]
+            template, stream.pinned, point.blocks, statistics, keys[0]
         )
         point = Point(blocks, memories)
     return point, jax.tree.map(lambda value: np.asarray(value)[None], record)
@@ -327,7 +345,7 @@ class NUTS(AbstractSampler):
 
         def potential(sites: dict[str, Array]) -> Array:
             with HANDLER_STACK:
-                return potential_energy(problem.program, (), {}, sites)
+                return potential_energy(problem.unconstrained, (), {}, sites)
 
         kernel = numpyro.infer.NUTS(
             potential_fn=potential,

@@ -14,16 +14,28 @@ from jaxtyping import Array, Float
 
 from sonorant.data.batch import runs
 from sonorant.data.clustering import cluster
+from sonorant.distributions.blocks import STATE_AXES, reorder_states
 from sonorant.inference.drivers.ordering import swap_neighbours
-from sonorant.inference.drivers.search import Incumbent
-from sonorant.inference.model import STATE_AXES, Statistics, reorder_states
+from sonorant.inference.drivers.search import Incumbent, Move
+from sonorant.inference.model import Statistics
 from sonorant.inference.problem import Problem
+from sonorant.inference.program.structure import Structure
 
 _EMPTY = 0.5
 _TRIES = 5
 _LEAST_FRAMES_TO_SPLIT = 8
 # How many nats, on top of its labels' entropy, the transitions might repay a merge.
 _MERGE_ALLOWANCE = 100
+
+
+def moves_for(structure: Structure) -> tuple[Move, ...]:
+    """Those that suit a program's nonparametric priors, if it has any."""
+    moves: tuple[Move, ...] = ()
+    if structure.truncated:
+        moves += reorder, merge, delete, split, split_by_context
+    if structure.growing_mixtures:
+        moves += merge_components, split_components
+    return moves if structure.can_edit_states else ()
 
 
 def reorder(best: Incumbent) -> Iterator[Statistics]:
@@ -121,8 +133,8 @@ def _splittable(best: Incumbent) -> Iterator[tuple[int, int]]:
 
 
 def _halves(best: Incumbent, members: np.ndarray) -> np.ndarray:
-    landmarks = best.model.landmarks(best.rng, best.batch, best.memory)
-    return cluster(best.rng, landmarks[members], 2, runs=1) == 1
+    descriptors = best.problem.program.model.descriptors(best.rng, best.batch, best.memory)
+    return cluster(best.rng, descriptors[members], 2, runs=1) == 1
 
 
 def _after_split(best: Incumbent, path: np.ndarray, state: int, empty: int) -> Statistics:
@@ -166,14 +178,14 @@ def _pool_components(best: Incumbent, statistics: Statistics, states: object) ->
 
 def _tidy(best: Incumbent, statistics: Statistics) -> Statistics:
     """Sort components and states by size, then let the prior adjust the order of the states."""
-    statistics, model = dict(statistics), best.model
-    if "weights" in statistics:
+    statistics, program = dict(statistics), best.problem.program
+    if _mixture_blocks(best):
         order = np.argsort(-statistics["weights"].round(1), axis=1, kind="stable")
         for name in _mixture_blocks(best):
             statistics[name] = statistics[name][np.arange(len(order))[:, None], order]
-    if best.problem.pinned or not model.transitions.ordered:
+    if best.problem.pinned or not program.structure.ordered:
         return statistics
-    by_size = np.argsort(-np.round(model.occupancy(statistics), 1), kind="stable")
+    by_size = np.argsort(-np.round(np.asarray(program.occupancy(statistics)), 1), kind="stable")
     statistics = reorder_states(best.blocks, statistics, by_size)
     return reorder_states(
         best.blocks, statistics, np.asarray(_preferred_order(best.problem, statistics))
@@ -183,20 +195,20 @@ def _tidy(best: Incumbent, statistics: Statistics) -> Statistics:
 @eqx.filter_jit
 def _preferred_order(problem: Problem, statistics: Statistics) -> Array:
     return swap_neighbours(
-        problem.priors(), statistics, jnp.full(4 * len(statistics["initial"]), 0.01)
+        problem.priors(), statistics, jnp.full(4 * len(statistics["transition"]), 0.01)
     )
 
 
 @eqx.filter_jit
 def _emission_gains(problem: Problem, statistics: Statistics) -> Float[Array, "states states"]:
     """What the evidence of the states' own parameters gains if two states share them."""
-    blocks, priors = problem.model.blocks(problem.encoding), problem.priors()
+    blocks, priors = problem.program.blocks(), problem.priors()
     own = [
         n
         for n, b in blocks.items()
         if b.axes[:1] == ("state",) and n not in ("initial", "transition")
     ]
-    num_states = len(statistics["initial"])
+    num_states = len(statistics["transition"])
 
     def evidence(partner: Array) -> Array:
         """Of each state pooled with `partner`, or alone if that is past the last state."""

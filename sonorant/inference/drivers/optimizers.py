@@ -17,11 +17,12 @@ from sonorant.inference.drivers.ascent import (
     at_mode,
     check_rounding,
     climb,
-    first_position,
     mean_field,
     rounding_error,
 )
 from sonorant.inference.drivers.driver import AbstractDriver
+from sonorant.inference.drivers.first_position import first_position
+from sonorant.inference.drivers.moves import moves_for
 from sonorant.inference.drivers.search import MoveSearch
 from sonorant.inference.model import Features
 from sonorant.inference.part import check_count, check_positive
@@ -120,8 +121,10 @@ def single_estimate(
 ) -> Outcome:
     """The outcome of an ascent: `features`, or else the variational posterior and its mean."""
     statistics = jax.device_get(best.position.statistics)
-    estimate = features or eqx.filter_jit(Problem.posterior_mean)(problem.outline, statistics)
-    occupancy = problem.outline.model.occupancy(statistics)
+    estimate = features or eqx.filter_jit(Problem.posterior_mean)(
+        problem.without_frames, statistics
+    )
+    occupancy = problem.program.occupancy(statistics)
     return Outcome(
         {name: np.asarray(values)[None, None] for name, values in estimate.items()},
         None if features else statistics,
@@ -170,18 +173,19 @@ class VI(AbstractAscent):
     def attempt(self, problem: Problem, bar: tqdm, rng: np.random.Generator) -> Attempt:
         budget, tolerance = self.move_sweeps, self.tolerance_for(problem)
         if budget is None:
-            work = problem.num_frames * (problem.encoding.num_features + 20)
+            work = problem.num_frames * (problem.program.encoding.num_features + 20)
             budget = int(np.clip(400_000_000 // work, 100, 3000))
 
         def ascend(position: Position, iterations: int, tolerance: float) -> Climb:
             return climb(problem, mean_field, position, bar, iterations, tolerance)
 
         start = once(lambda: first_position(problem, rng))
-        if not budget or not problem.model.moves():
+        moves = moves_for(problem.program.structure)
+        if not budget or not moves:
             return ascend(start, self.max_iterations, tolerance), {}
         rough = max(tolerance, min(1e-3, 2e-8 * problem.num_frames))
         found = ascend(start, min(50, self.max_iterations), rough)
-        found, report = MoveSearch(problem, rng, bar, rough).improve(found, budget)
+        found, report = MoveSearch(problem, moves, rng, bar, rough).improve(found, budget)
         final = ascend(found.position, self.max_iterations, tolerance)
         return final._replace(trace=found.trace + final.trace), report
 

@@ -14,7 +14,7 @@ def swap_neighbours(
     """Visit neighbouring pairs in turn, and swap them if the log evidence of the counts gains more
     than that step's threshold. Zeros climb; logarithms of uniforms make Metropolis steps.
     """
-    num_states = len(statistics["initial"])
+    num_states = len(statistics["transition"])
 
     def evidence(order: Array) -> Array:
         counts = statistics["transition"][order][:, order]

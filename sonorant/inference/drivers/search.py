@@ -1,5 +1,6 @@
 """Trying a model's moves, and keeping those that raise the bound."""
 
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from sonorant.data.batch import Batch
+from sonorant.distributions.blocks import AbstractBlock
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.inference.drivers.ascent import Climb, Position, climb, mean_field
-from sonorant.inference.model import AbstractBlock, Statistics, outline
+from sonorant.inference.model import Statistics
 from sonorant.inference.problem import Problem, decode, statistics_of
 from sonorant.runtime.resumable import iterate, once
 
@@ -30,10 +32,6 @@ class Incumbent:
         self.problem, self.blocks, self.best, self.rng = problem, blocks, best, rng
         self.statistics: Statistics = jax.device_get(best.position.statistics)
 
-    @property
-    def model(self) -> Any:
-        return self.problem.model
-
     @cached_property
     def batch(self) -> Batch:
         return self.problem.trimmed(self.problem.batch)
@@ -44,14 +42,14 @@ class Incumbent:
 
     @cached_property
     def occupancy(self) -> np.ndarray:
-        return np.asarray(self.problem.model.occupancy(self.statistics))
+        return np.asarray(self.problem.program.occupancy(self.statistics))
 
     @cached_property
     def path(self) -> np.ndarray:
         """The most probable states, with -1 on padding."""
         problem, memory = self.problem, self.best.position.memory
         return problem.trimmed(
-            decode(problem.model, self.best.features, problem.batch, memory).states
+            decode(problem.program, self.best.features, problem.batch, memory).states
         )
 
     def statistics_of(self, states: np.ndarray, components: np.ndarray | None = None) -> Statistics:
@@ -60,6 +58,9 @@ class Incumbent:
         drawn = self.problem.extended(Assignment(states, components))  # type: ignore[arg-type]
         assignment = drawn._replace(memory=self.best.position.memory)
         return jax.device_get(statistics_of(self.problem, assignment))
+
+
+type Move = Callable[[Incumbent], Iterator[Statistics]]
 
 
 class _Round(NamedTuple):
@@ -76,10 +77,15 @@ class MoveSearch:
     """Rounds of moves, until none helps or a budget of sweeps over the data is spent."""
 
     def __init__(
-        self, problem: Problem, rng: np.random.Generator, bar: tqdm, tolerance: float
+        self,
+        problem: Problem,
+        moves: Sequence[Move],
+        rng: np.random.Generator,
+        bar: tqdm,
+        tolerance: float,
     ) -> None:
         self.problem, self.rng, self.bar, self.tolerance = problem, rng, bar, tolerance
-        self.blocks, self.moves = outline(problem.model, problem.encoding), problem.model.moves()
+        self.blocks, self.moves = problem.program.block_shapes(), moves
         self.incumbent: Incumbent | None = None
 
     def improve(self, best: Climb, budget: int) -> tuple[Climb, dict[str, Any]]:

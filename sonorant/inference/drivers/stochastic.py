@@ -92,11 +92,15 @@ class SVI(AbstractDriver):
     ) -> tuple[Position, Features, int]:
         """Steps in each part of the data, in a random order, and then the full bound."""
         statistics, memory = position[:2]
-        parts = problem.parts(memory, rng) if isinstance(problem, Stream) else [(problem, memory)]
+        parts = problem.parts(memory, rng)
         least = 1 if isinstance(problem, Stream) else _LEAST_STEPS_PER_CHECK
         for part, local in parts:
             rows, frames = part.num_rows, part.batch.starts.shape[1]
-            size = min(rows, -(-self.batch_frames // frames)) if part.model.divisible else rows
+            size = (
+                min(rows, -(-self.batch_frames // frames))
+                if part.program.structure.divisible
+                else rows
+            )
             steps = max(least, rows // size)
             picks = np.array([rng.choice(rows, size, replace=False) for _ in range(steps)])
             picks.sort()
@@ -104,7 +108,7 @@ class SVI(AbstractDriver):
             scale = np.array(problem.num_frames / part.num_frames * rows / size)
             statistics, local = _steps(part, statistics, local, picks, rates, scale)
             done += steps
-        features, penalty = estimate_for(problem.outline, mean_field, statistics)
+        features, penalty = estimate_for(problem.without_frames, mean_field, statistics)
         if isinstance(problem, Stream):
             value, _, memory = problem.expected_statistics(features, memory)
         else:

@@ -1,1 +1,1 @@
-"""A plain NumPyro function as a model."""
+"""From a NumPyro program to what the drivers need of it."""

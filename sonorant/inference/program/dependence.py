@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from sonorant.distributions import probabilities
+
 _REARRANGING = frozenset(
     {
         "broadcast_in_dim",
@@ -30,14 +32,15 @@ _INDEXING = frozenset({"gather", "dynamic_slice"})
 
 
 class Sources(NamedTuple):
-    """The inputs whose entries arrive unchanged, and those that act in any other way."""
+    """The inputs whose entries arrive unchanged, as their logarithms, and in any other way."""
 
     copied: frozenset[str] = frozenset()
+    logged: frozenset[str] = frozenset()
     mixed: frozenset[str] = frozenset()
 
     @property
     def all(self) -> frozenset[str]:
-        return self.copied | self.mixed
+        return self.copied | self.logged | self.mixed
 
 
 def sources_of(
@@ -49,6 +52,11 @@ def sources_of(
     return jax.tree.unflatten(jax.tree.structure(shapes), found), operations
 
 
+def _is_safe_log(equation: Any) -> bool:
+    where = equation.params["jaxpr"].jaxpr.debug_info
+    return (where.func_name, where.func_filename) == ("safe_log", probabilities.__file__)
+
+
 def _follow(jaxpr: Any, inputs: list[Sources]) -> list[Sources]:
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -57,15 +65,19 @@ def _follow(jaxpr: Any, inputs: list[Sources]) -> list[Sources]:
 
     for equation in jaxpr.eqns:
         name, arguments = equation.primitive.name, list(map(read, equation.invars))
-        if name == "jit":
+        if name == "log" or (name == "jit" and _is_safe_log(equation)):
+            (own,) = arguments
+            results = [Sources(logged=own.copied, mixed=own.logged | own.mixed)]
+        elif name == "jit":
             results = _follow(equation.params["jaxpr"].jaxpr, arguments)
         else:
             widens = name == "convert_element_type" and equation.params["new_dtype"] == np.float64
             kept = len(arguments) if name in _REARRANGING or widens else int(name in _INDEXING)
             copied = frozenset().union(*(own.copied for own in arguments[:kept]))
+            logged = frozenset().union(*(own.logged for own in arguments[:kept]))
             mixed = frozenset().union(
                 *(own.mixed for own in arguments), *(own.all for own in arguments[kept:])
             )
-            results = [Sources(copied, mixed)] * len(equation.outvars)
+            results = [Sources(copied, logged, mixed)] * len(equation.outvars)
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))

@@ -1,288 +1,269 @@
-"""What a program is made of: its sites, which are conjugate, what it observes and what it reads."""
+"""Checking a user's program, whose sites may be used in any way at all."""
 
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
-from sonorant.distributions import HiddenMarkov
+from sonorant.distributions.chain import AbstractChain
+from sonorant.distributions.families import DistributionEmission
 from sonorant.distributions.probabilities import check_probabilities
+from sonorant.distributions.sequences import ProgramData, ProgramError, Sequences
+from sonorant.distributions.sites import AbstractConjugateSite, AbstractHierarchical
+from sonorant.distributions.state_space import StateSpaceProcess
 from sonorant.inference.program.dependence import Sources, sources_of
-from sonorant.inference.program.running import (
-    ProgramData,
-    ProgramError,
-    Trace,
-    log_density,
-    run,
-    unwrapped,
+from sonorant.inference.program.running import Trace, log_densities, run
+from sonorant.inference.program.sites import draw_from_prior
+from sonorant.inference.program.structure import (
+    Site,
+    Structure,
+    abstractly,
+    cells_of,
+    parts_of,
+    structure_of,
 )
-from sonorant.inference.program.sites import Site, coordinates_in, draw_from_prior
-from sonorant.inference.program.symmetry import find_state_axes
+from sonorant.inference.program.symmetry import cells_are_independent, find_state_axes
 
-MOST_COORDINATES = 1000
-_PRIOR_DRAWS = 31
+_PRIOR_DRAWS = 15
 # Sites cannot have these names, since their values are kept in one dictionary with them.
-_VALUES, _GROUPS, _OBSERVED = "data.values", "data.groups", "data.observed"
+_VALUES, _GROUPS, _INPUTS, _OBSERVED = "data.values", "data.groups", "data.inputs", "data.observed"
+_LENGTHS = "data.lengths"
 
 
-class Structure(NamedTuple):
-    """All that compiled code depends on. The `digest` is of the program's operations.
-
-    `columns` are the features that the chain observes. `num_states` is None for a continuous
-    state. The states are `exchangeable` if renumbering the sites' state axes changes nothing. If
-    not `divisible`, some site has an entry for each training sequence or frame.
-    """
-
-    function: Callable
-    digest: str
-    sites: tuple[Site, ...]
-    columns: tuple[int, ...]
-    num_states: int | None
-    num_groups: int
-    exchangeable: bool
-    divisible: bool
-    reads_values: bool
-    reads_groups: bool
-    symbolic: bool
-
-    @property
-    def gradient_sites(self) -> tuple[Site, ...]:
-        return tuple(site for site in self.sites if not site.conjugate)
-
-
-class Inspection(NamedTuple):
-    """`typical` has the gradient sites' coordinates in some draws from the prior."""
-
-    structure: Structure
-    concentrations: dict[str, np.ndarray]
-    typical: Float[np.ndarray, "draws coordinates"]
-
-
-def inspect(function: Callable, data: Dataset, batch: Batch) -> Inspection:
-    """Run the program on the training data, and raise if the drivers cannot serve it."""
-    try:
-        signature(function).bind(data)
-    except TypeError:
-        raise ProgramError("a program takes one argument, its data") from None
-    training = ProgramData.of(batch, len(data.group_names))
-    outline = _outline(function, training)
-    sources, digest = _dependence(function, training, batch, outline)
-    sites = tuple(
-        Site(
-            name,
-            shape.shape,
-            (),
-            name in outline.dirichlet and _is_conjugate(name, sources, outline),
-        )
-        for name, shape in outline.values.items()
-    )
-    others = tuple(site for site in sites if not site.conjugate)
-    for name in outline.factors:
+def inspect(program: Callable, data: Dataset, training: ProgramData) -> Structure:
+    """Run the program on some of its data, and raise if the drivers cannot serve it."""
+    structure = abstractly(lambda trace: _checked_structure(trace, training), program, training)
+    sources, digest = _dependence(program, training, structure)
+    sites = _with_updates(structure.sites, sources)
+    likelihood = sources["likelihood"].all
+    priors = frozenset().union(*(own.all for own in sources["priors"].values()))
+    for name in sources["priors"].keys() - {site.name for site in sites}:
         if _VALUES in sources["priors"][name].all:
             raise ProgramError(
                 f"the factor {name!r} reads data.values, which only the chain may score"
             )
-    keys = jax.random.split(jax.random.key(0), _PRIOR_DRAWS)
-    draws, typical, concentrations = jax.device_get(_draw(function, others, training, keys))
-    if typical.shape[1] > MOST_COORDINATES:
-        raise ProgramError(
-            f"the sites that are not conjugate hold {typical.shape[1]:,} numbers, and the limit is "
-            f"{MOST_COORDINATES:,}; run the program with NumPyro's own samplers"
-        )
-    # Vague priors overflow now and then, and the draw nearest their medians is safe to look at.
-    typical = np.where(np.isfinite(typical), typical, np.sign(np.nan_to_num(typical)) * 30).clip(
-        -1e30, 1e30
+    abstractly(lambda trace: _check_settings(trace, sites), program, training)
+    values, other_values = _typical_values(program, training)
+    columns = _check_values(program, training, values, structure, data)
+    if _VALUES in likelihood:
+        _check_causal(program, training, values, columns)
+    structure = structure._replace(
+        sites=sites, columns=columns, cells=cells_of(sites), digest=digest
     )
-    ranks = typical.argsort(0).argsort(0) - _PRIOR_DRAWS // 2
-    values = {name: own[(ranks**2).sum(1).argmin()] for name, own in draws.items()}
-    observed, supported, probabilities = jax.device_get(_look(function, training, values))
-    for name, own in probabilities.items():
-        check_probabilities(f"the chain's {name}", own)
-    columns = _columns_of(outline.observed, observed, supported, data, batch)
-    reads_values = _VALUES in sources["chain"].all | sources["scores"].all
-    if reads_values:
-        _check_causal(function, training, values, columns)
-    own_batch = batch._replace(values=batch.values[..., list(columns)])
-    axes = outline.num_states and find_state_axes(
-        function, training, own_batch, values, outline.num_states
+    axes = find_state_axes(program, training, structure, values)
+    sites = tuple(_with_axes(site, axes) for site in sites)
+    if structure.cells and not cells_are_independent(
+        program, training, structure, values, other_values
+    ):
+        sites = _all_joint(sites)
+    shapes_hold = _same_on_more_data(program, training)
+    reads = (likelihood | priors) & {_VALUES, _GROUPS, _INPUTS, _LENGTHS}
+    return structure._replace(
+        sites=sites,
+        cells=cells_of(sites),
+        entering=(),
+        exchangeable=axes is not None,
+        packs=structure.packs and not reads and shapes_hold[1],
+        divisible=shapes_hold[0],
+        reads_values=_VALUES in likelihood,
+        reads_groups=_GROUPS in likelihood,
+        reads_inputs=True,
     )
-    structure = Structure(
-        function,
-        digest,
-        tuple(
-            site._replace(axes=_axis_names(site, (axes or {}).get(site.name, ()))) for site in sites
-        ),
-        columns,
-        outline.num_states,
-        training.num_groups,
-        exchangeable=bool(axes),
-        divisible=_is_divisible(function, training, outline),
-        reads_values=reads_values,
-        reads_groups=_GROUPS in sources["chain"].all | sources["scores"].all,
-        symbolic=outline.symbolic,
-    )
-    conjugate = {site.name: concentrations[site.name][0] for site in sites if site.conjugate}
-    return Inspection(structure, conjugate, typical)
 
 
-class _Outline(NamedTuple):
-    """What can be known without computing. `values` has the latent sites' shapes, in order."""
-
-    values: dict[str, jax.ShapeDtypeStruct]
-    dirichlet: set[str]
-    factors: list[str]
-    observed: str
-    width: int
-    num_states: int | None
-    symbolic: bool
-
-
-def _outline(function: Callable, training: ProgramData) -> _Outline:
-    found = []
-
-    def look(training: ProgramData) -> None:
-        found.append(_outline_of(draw_from_prior(function, training, jax.random.key(0)), training))
-
-    try:
-        jax.eval_shape(look, training)
-    except jax.errors.JAXTypeError as error:
-        raise ProgramError(
-            "the program is compiled, so it must compute with jax.numpy, and take sizes from "
-            f"shapes or data.num_groups: {str(error).splitlines()[0]}"
-        ) from error
-    except NotImplementedError as error:
-        raise ProgramError(
-            "the program has a prior that cannot be sampled; give it a proper one"
-        ) from error
-    return found[0]
-
-
-def _outline_of(trace: Trace, training: ProgramData) -> _Outline:
-    name, chain = trace.observed["name"], trace.chain
-    if (shape := jnp.shape(trace.observed["value"])) != (
-        len(training.lengths),
-        *chain.event_shape,
-    ) or shape[1] != training.num_frames:
+def _checked_structure(trace: Trace, training: ProgramData) -> Structure:
+    name, chain, whole = trace.observed["name"], trace.chain, training.batch.values.shape
+    shape = jnp.shape(trace.observed["value"])
+    if shape != (whole[0], *chain.event_shape) or shape[1] != training.num_frames:
         raise ProgramError(
             f"the site {name!r} observes the shape {shape} by a chain of {chain.event_shape}, but "
-            f"both must cover all of data.values, {training.values.shape}, or some of its features"
+            f"both must cover all of data.values, {whole}, or some of its features"
         )
     if not trace.latent:
         raise ProgramError("the program samples no site, so there is nothing to fit")
-    markov = isinstance(chain, HiddenMarkov)
-    symbols = (
-        dist.CategoricalProbs,
-        dist.CategoricalLogits,
-        dist.BernoulliProbs,
-        dist.BernoulliLogits,
-    )
-    return _Outline(
-        {n: jax.ShapeDtypeStruct(jnp.shape(s["value"]), float) for n, s in trace.latent.items()},
-        {
-            n
-            for n, s in trace.latent.items()
-            if type(unwrapped(s["fn"])) is dist.Dirichlet and s["scale"] is None
-        },
-        list(trace.factors),
-        name,
-        int(np.prod(shape[2:])),
-        chain.num_states if markov else None,
-        markov and isinstance(unwrapped(chain.emission), symbols),
-    )
+    return structure_of(trace)
+
+
+def _check_settings(trace: Trace, sites: tuple[Site, ...]) -> None:
+    for site in sites:
+        prior = trace.latent[site.name]["fn"]
+        learns = isinstance(prior, AbstractConjugateSite) and isinstance(
+            prior.prior, AbstractHierarchical
+        )
+        if learns and site.update != "conjugate":
+            raise ProgramError(
+                f"the site {site.name!r} has settings to learn, so it must reach the chain as it is"
+            )
 
 
 def _dependence(
-    function: Callable, training: ProgramData, batch: Batch, outline: _Outline
+    program: Callable, training: ProgramData, structure: Structure
 ) -> tuple[dict[str, Any], str]:
-    """What reaches the chain's probabilities, the rest of it, and each prior; and a digest."""
+    """What reaches each prior and each part of the likelihood; and a digest of the operations.
+
+    The likelihood is affine in its "slots", which are the arrays of the package's own chains and
+    emissions. What NumPyro's distributions score is the "rest".
+    """
+    batch = training.batch
+    units = {name: own for name, own in training.encoding._asdict().items() if own is not None}
+
+    def flat(tree: Any) -> Array:
+        arrays = jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array))
+        return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, arrays)])
 
     def parts(given: dict[str, Array]) -> dict[str, Any]:
-        trace = run(
-            function, replace(training, values=given[_VALUES], groups=given[_GROUPS]), given
+        read = batch._replace(
+            values=given[_VALUES],
+            lengths=given[_LENGTHS],
+            inputs=given[_INPUTS],
+            groups=given[_GROUPS],
         )
-        chain, flat = (
-            trace.chain,
-            lambda tree: jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(tree)]),
+        fields: Any = {name: given[f"data.{name}"] for name in units}
+        encoding = training.encoding._replace(**fields)
+        trace = run(program, replace(training, batch=read, encoding=encoding), given)
+        process = trace.process(structure.columns)
+        observed = Batch(given[_OBSERVED], np.asarray(batch.lengths), batch.starts)
+        own, foreign = eqx.partition(
+            process, lambda node: not _is_foreign(node), is_leaf=_is_foreign
         )
-        if isinstance(chain, HiddenMarkov):
-            scores = chain.scores(batch._replace(values=given[_OBSERVED], gaps=None))
-            steps = flat(chain.probabilities or chain.chain)
-            # The logarithms of a site are not the probabilities whose counts would update it.
-            steps = steps if chain.probabilities else jnp.exp(steps)
-        else:
-            scores, steps = flat(chain.system), jnp.zeros(0)
-        priors = {name: log_density(site) for name, site in (trace.latent | trace.factors).items()}
-        return {"chain": steps, "scores": scores, "priors": priors}
+        rest = flat(
+            [
+                node.system if isinstance(node, StateSpaceProcess) else node.scores(observed)
+                for node in jax.tree.leaves(foreign, is_leaf=_is_foreign)
+            ]
+        )
+        priors = {
+            name: flat(site["fn"].prior)
+            if isinstance(site["fn"], AbstractConjugateSite)
+            else log_densities(site)
+            for name, site in (trace.latent | trace.factors).items()
+        }
+        both = jnp.concatenate([flat(own), rest])
+        return {"slots": flat(own), "rest": rest, "likelihood": both, "priors": priors}
 
-    observed = jax.ShapeDtypeStruct((*batch.starts.shape, outline.width), float)
-    inputs = {_VALUES: training.values, _GROUPS: training.groups, _OBSERVED: observed}
-    sources, operations = sources_of(parts, outline.values | inputs)
+    inputs = {site.name: jax.ShapeDtypeStruct(site.shape, float) for site in structure.sites}
+    inputs[_OBSERVED] = jax.ShapeDtypeStruct((*batch.starts.shape, len(structure.columns)), float)
+    inputs |= {f"data.{name}": own for name, own in units.items()}
+    read = batch.values, training.lengths, training.inputs, training.groups
+    sources, operations = sources_of(
+        parts, inputs | dict(zip((_VALUES, _LENGTHS, _INPUTS, _GROUPS), read, strict=True))
+    )
     digest = hashlib.sha256(operations.pretty_print(use_color=False).encode())
     for constant in operations.consts:
         digest.update(np.ascontiguousarray(constant))
     return sources, digest.hexdigest()[:24]
 
 
-def _is_conjugate(name: str, sources: dict[str, Any], outline: _Outline) -> bool:
-    """A Dirichlet site is if its entries are themselves the chain's probabilities, and do nothing
-    else. Only then are the log potentials affine in their logarithms.
-    """
-    priors: dict[str, Sources] = sources["priors"]
-    elsewhere = [sources["scores"], *(own for other, own in priors.items() if other != name)]
-    fixed_prior = priors[name].all & outline.values.keys() == {name}
-    unmixed = name not in sources["chain"].mixed and all(name not in own.all for own in elsewhere)
-    return outline.num_states is not None and fixed_prior and unmixed
+def _is_foreign(node: Any) -> bool:
+    return isinstance(node, DistributionEmission | StateSpaceProcess)
 
 
-def _draw(
-    function: Callable, others: tuple[Site, ...], training: ProgramData, keys: Array
-) -> tuple:
-    """Each site's values, the coordinates of the `others`, and any Dirichlet's concentrations."""
+def _with_updates(sites: tuple[Site, ...], sources: dict[str, Any]) -> tuple[Site, ...]:
+    names, priors = {site.name for site in sites}, sources["priors"]
+    slots: Sources = sources["slots"]
 
-    def one(training: ProgramData, key: Array) -> tuple:
-        trace = draw_from_prior(function, training, key)
-        values = {name: site["value"] for name, site in trace.latent.items()}
-        priors = {name: unwrapped(site["fn"]) for name, site in trace.latent.items()}
-        concentrations = {
-            name: jnp.broadcast_to(prior.concentration, values[name].shape).astype(float)
-            for name, prior in priors.items()
-            if isinstance(prior, dist.Dirichlet)
-        }
-        return values, coordinates_in(trace, others), concentrations
+    def elsewhere(name: str) -> bool:
+        """Whether it acts on another prior, or another site on its own."""
+        on_others = any(name in own.all for other, own in priors.items() if other != name)
+        return on_others or bool(priors[name].all & names - {name})
 
-    return jax.jit(lambda training, keys: jax.lax.map(partial(one, training), keys))(training, keys)
+    def updated(site: Site) -> Site:
+        # The log potentials are affine in a site's features only if those reach them unchanged.
+        changed = slots.mixed | (slots.copied if site.probabilities else slots.logged)
+        has_family = site.probabilities or site.update == "conjugate"
+        affine = site.name not in changed | sources["rest"].all and not elsewhere(site.name)
+        if has_family and affine and site.name in slots.all:
+            return site._replace(update="conjugate")
+        return site._replace(update="joint") if site.update == "conjugate" else site
+
+    sites = tuple(map(updated, sites))
+    by_state = {site.name for site in sites if site.update == "by state"}
+    joint = {site.name for site in sites if site.update == "joint"}
+    beyond = [slots, *(own for name, own in priors.items() if name not in by_state)]
+    within = [sources["rest"], *(priors[name] for name in by_state)]
+    if any(own.all & by_state for own in beyond) or any(own.all & joint for own in within):
+        return _all_joint(sites)
+    return sites
 
 
-def _look(function: Callable, training: ProgramData, values: dict[str, np.ndarray]) -> tuple:
-    """What is observed, which of it the emission can give, and the chain's probabilities."""
+def _all_joint(sites: tuple[Site, ...]) -> tuple[Site, ...]:
+    return tuple(s._replace(update="joint") if s.update == "by state" else s for s in sites)
 
-    def look(training: ProgramData, values: dict[str, Array]) -> tuple:
-        trace = run(function, training, values)
-        chain, observed = trace.chain, jnp.asarray(trace.observed["value"])
-        if not isinstance(chain, HiddenMarkov):
-            return observed, jnp.ones(observed.shape[:2], bool), {}
-        logs = {"initial": chain.chain.log_initial, "transition": chain.chain.log_transition}
-        return observed, chain.supports(observed), jax.tree.map(jnp.exp, logs)
 
-    return jax.jit(look)(training, values)
+def _with_axes(site: Site, state_axes: dict[str, tuple[int, ...]] | None) -> Site:
+    found = dict(zip((state_axes or {}).get(site.name, ()), ("state", "next_state"), strict=False))
+    return site._replace(axes=tuple(found.get(axis, own) for axis, own in enumerate(site.axes)))
+
+
+def _typical_values(program: Callable, training: ProgramData) -> list[dict[str, np.ndarray]]:
+    """Two draws of the sites. Vague priors overflow now and then, so these are the most central."""
+
+    def values(key: Array) -> dict[str, Array]:
+        latent = draw_from_prior(program, training, key).latent
+        return {name: site["value"] for name, site in latent.items()}
+
+    keys = jax.random.split(jax.random.key(0), _PRIOR_DRAWS)
+    draws = jax.device_get(jax.jit(lambda keys: jax.lax.map(values, keys))(keys))
+    flat = np.hstack([own.reshape(_PRIOR_DRAWS, -1) for own in draws.values()])
+    ranks = flat.argsort(0).argsort(0) - _PRIOR_DRAWS // 2
+    central = (ranks**2).sum(1).argsort()[:2]
+    return [{name: own[draw] for name, own in draws.items()} for draw in central]
+
+
+def _check_values(
+    program: Callable,
+    training: ProgramData,
+    values: dict[str, np.ndarray],
+    structure: Structure,
+    data: Dataset,
+) -> tuple[int, ...]:
+    """The features that are observed, once they and the chain's probabilities are found valid."""
+    names = []
+
+    @jax.jit
+    def look(batch: Batch, values: dict[str, Array]) -> tuple:
+        trace = run(program, replace(training, batch=batch), values)
+        names.append((trace.observed["name"], isinstance(trace.chain, Sequences)))
+        process = trace.process(structure.columns)
+        observed = jnp.reshape(trace.observed["value"], (*batch.starts.shape, -1))
+        supported = jnp.ones(batch.starts.shape, bool)
+        for emission in parts_of(process, DistributionEmission):
+            supported &= emission.supports(observed)
+        logs = [(c.log_initial, c.log_transition) for c in parts_of(process, AbstractChain)]
+        return observed, supported, jax.tree.map(jnp.exp, logs)
+
+    observed, supported, chains = jax.device_get(look(training.batch, values))
+    for chain in chains:
+        for name, own in zip(("initial", "transition"), chain, strict=True):
+            check_probabilities(f"the chain's {name}", own)
+    site, in_any_units = names[0]
+    standardized = training.encoding.mean is None
+    if standardized and not in_any_units:
+        raise ProgramError(
+            f"the site {site!r} scores the data's own units, so the model must not standardise it"
+        )
+    return _columns_of(site, observed, supported, data, np.asarray(training.values), training.batch)
 
 
 def _columns_of(
-    site: str, observed: np.ndarray, supported: np.ndarray, data: Dataset, batch: Batch
+    site: str,
+    observed: np.ndarray,
+    supported: np.ndarray,
+    data: Dataset,
+    values: np.ndarray,
+    batch: Batch,
 ) -> tuple[int, ...]:
     """The features that are observed. A function of them would need a Jacobian to be scored."""
     valid = np.asarray(batch.valid)
-    frames, columns = np.asarray(batch.values)[valid], []
+    frames, columns = values[valid], []
     for own in observed[valid].reshape(len(frames), -1).T:
         same = (np.isclose(own[:, None], frames, 1e-6, 0) | np.isnan(frames)).all(0)
         if not (matches := [int(c) for c in np.flatnonzero(same) if c not in columns]):
@@ -291,7 +272,7 @@ def _columns_of(
                 "scores would not be in the data's units; transform the data, or the emission"
             )
         columns.append(matches[0])
-    seen = valid & ~np.isnan(np.asarray(batch.values)[..., columns]).any(-1)
+    seen = valid & ~np.isnan(values[..., columns]).any(-1)
     if (outside := seen & ~supported).any():
         row, frame = np.argwhere(outside)[0]
         raise ValueError(
@@ -302,49 +283,50 @@ def _columns_of(
 
 
 def _check_causal(
-    function: Callable,
-    training: ProgramData,
-    values: dict[str, Any],
-    columns: tuple[int, ...],
+    program: Callable, training: ProgramData, values: dict[str, Any], columns: tuple[int, ...]
 ) -> None:
     """A chain may read earlier frames. If it read the ones that it scores, it would be no density.
 
     So the later half of one sequence is changed where the program reads it, and not where observed.
     """
-    row, changed = int(training.lengths.argmax()), np.array(training.values)
-    half = training.num_frames // 2
+    batch = training.batch
+    row, changed, half = (
+        int(batch.lengths.argmax()),
+        np.array(batch.values),
+        training.num_frames // 2,
+    )
     swings = 10 * (1 + np.nanmax(abs(changed))) * (-2.0) ** (np.arange(len(changed[row])) % 2)
     changed[row, half:, list(columns)] += swings[half:]
-    observed = run(function, training, values).observed
+    names = []
 
     @jax.jit
     def scores(read: Array) -> Array:
-        chain = run(function, replace(training, values=read), values).chain
-        return chain.log_predictive(observed["value"]).at[row, half + 1 :].set(0)
+        trace = run(program, replace(training, batch=batch._replace(values=read)), values)
+        names.append(trace.observed["name"])
+        return trace.process(columns).log_predictive(batch).at[row, half + 1 :].set(0)
 
-    if not np.allclose(scores(training.values), scores(changed), 1e-9, equal_nan=True):
+    if not np.allclose(scores(batch.values), scores(changed), 1e-9, equal_nan=True):
         raise ProgramError(
-            f"the chain of the site {observed['name']!r} depends on more of data.values than each "
+            f"the chain of the site {names[0]!r} depends on more of data.values than each "
             "frame's past; compute a mean or scale outside the program, or use it in a prior"
         )
 
 
-def _is_divisible(function: Callable, training: ProgramData, outline: _Outline) -> bool:
-    """Whether the sites keep their shapes on more sequences and frames."""
-    rows, frames = len(training.lengths) + 1, training.num_frames + 1
+def _same_on_more_data(program: Callable, training: ProgramData) -> tuple[bool, bool]:
+    """Whether the sites, and the likelihood's arrays, keep their shapes on a larger batch."""
+    batch = training.batch._replace(gaps=None)
     larger = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(
-            (rows, frames, x.shape[2]) if x.ndim > 1 else (rows,), x.dtype
-        ),
-        training,
+        lambda x: np.broadcast_to(x.dtype.type(1), (*np.add(x.shape[:2], 1), *x.shape[2:])), batch
     )
+
+    def shapes(trace: Trace) -> list[list]:
+        values = [site["value"] for site in trace.latent.values()]
+        return [list(map(np.shape, jax.tree.leaves(own))) for own in (values, trace.process(()))]
+
+    own = abstractly(shapes, program, training)
     try:
-        return _outline(function, larger).values == outline.values
+        other = abstractly(shapes, program, replace(training, batch=larger))
     except (ValueError, TypeError):
         # It holds arrays of its own that are as long as the data.
-        return False
-
-
-def _axis_names(site: Site, state_axes: tuple[int, ...]) -> tuple[str, ...]:
-    names = dict(zip(state_axes, ("state", "next_state"), strict=False))
-    return tuple(names.get(axis, f"{site.name}_dim_{axis}") for axis in range(len(site.shape)))
+        return False, False
+    return own[0] == other[0], own == other

@@ -1,113 +1,161 @@
-"""A program's sites that are not conjugate: their coordinates, their prior and their block."""
+"""A program's sites that are not conjugate: their coordinates, their prior and their blocks."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
-from sonorant.distributions.gradient_sites import AbstractGradientSites, Gaussian, Unpacked, Vector
-from sonorant.inference.model import STATE_AXES, AbstractBlock
-from sonorant.inference.program.running import Message, ProgramData, Trace, log_density, run
+from sonorant.distributions.blocks import STATE_AXES, AbstractBlock
+from sonorant.distributions.gradient_sites import AbstractGradientSites, Normals, Unpacked, Vectors
+from sonorant.distributions.sequences import ProgramData, ProgramError
+from sonorant.inference.program.running import Message, Trace, log_densities, run, stand_in
+from sonorant.inference.program.structure import Site
+
+MOST_COORDINATES = 1000
+_PRIOR_DRAWS = 31
 
 
-class Site(NamedTuple):
-    """`axes` names those of its value; the states' are "state" and "next_state"."""
+class SiteGroup(NamedTuple):
+    """Sites that share the leading axes `cells`. In each cell, their values lie end to end."""
 
-    name: str
-    shape: tuple[int, ...]
-    axes: tuple[str, ...]
-    conjugate: bool
+    sites: tuple[Site, ...]
+    cells: tuple[int, ...]
 
+    def split[T: (np.ndarray, Array)](self, features: T) -> dict[str, T]:
+        values, first = {}, 0
+        for site in self.sites:
+            size = math.prod(site.shape[len(self.cells) :])
+            values[site.name] = features[..., first : first + size].reshape(site.shape)
+            first += size
+        return values
 
-def split[T: (np.ndarray, Array)](sites: tuple[Site, ...], features: T) -> dict[str, T]:
-    """The values of `sites` by name, from all of them end to end."""
-    values, first = {}, 0
-    for site in sites:
-        size = math.prod(site.shape)
-        values[site.name] = features[first : first + size].reshape(site.shape)
-        first += size
-    return values
+    def joined(self, values: Mapping[str, Array | np.ndarray]) -> Array:
+        parts = [jnp.reshape(values[site.name], (*self.cells, -1)) for site in self.sites]
+        return jnp.concatenate(parts, -1)
 
-
-def joined(sites: tuple[Site, ...], values: Mapping[str, Array | np.ndarray]) -> Array:
-    return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(values[site.name]) for site in sites)])
-
-
-def coordinates_in(trace: Trace, sites: tuple[Site, ...]) -> Vector:
-    """The unconstrained coordinates of the values that the `sites` took."""
-    own = (trace.latent[site.name] for site in sites)
-    return joined(sites, {s["name"]: biject_to(s["fn"].support).inv(s["value"]) for s in own})
+    def unconstrained(self, trace: Trace) -> Vectors:
+        """NumPyro's coordinates of the values that the sites took."""
+        own = (trace.latent[site.name] for site in self.sites)
+        return self.joined({s["name"]: biject_to(s["fn"].support).inv(s["value"]) for s in own})
 
 
-def draw_from_prior(function: Callable, data: ProgramData, key: PRNGKeyArray) -> Trace:
-    return run(handlers.seed(function, key), data, lambda _: None)
+def draw_from_prior(program: Callable, data: ProgramData, key: PRNGKeyArray) -> Trace:
+    try:
+        return run(handlers.seed(program, key), data, lambda _: None)
+    except NotImplementedError as error:
+        raise ProgramError(
+            "the program has a prior that cannot be sampled; give it a proper one"
+        ) from error
+
+
+def _draw(program: Callable, data: ProgramData, group: SiteGroup, key: PRNGKeyArray) -> Vectors:
+    return group.unconstrained(draw_from_prior(program, data, key))
+
+
+class PriorScale(NamedTuple):
+    """The prior's median and spread in each coordinate, and some draws in those units."""
+
+    center: Float[np.ndarray, "*cells coordinates"]
+    spread: Float[np.ndarray, "*cells coordinates"]
+    draws: Float[np.ndarray, "draws *cells coordinates"]
+
+
+@eqx.filter_jit
+def _draws(program: Callable, data: ProgramData, group: SiteGroup) -> Array:
+    keys = jax.random.split(jax.random.key(0), _PRIOR_DRAWS)
+    return jax.lax.map(lambda key: _draw(program, data, group, key), keys)
+
+
+def prior_scale(program: Callable, data: ProgramData, group: SiteGroup) -> PriorScale:
+    size = eqx.filter_eval_shape(_draws, program, data, group).shape[-1]
+    if size > MOST_COORDINATES:
+        raise ProgramError(
+            f"the sites that are not conjugate hold {size:,} numbers, and the limit is "
+            f"{MOST_COORDINATES:,}; run the program with NumPyro's own samplers"
+        )
+    draws = np.nan_to_num(_draws(program, data, group), posinf=30, neginf=-30).clip(-1e30, 1e30)
+    # States share their units, so that their statistics can be moved among them.
+    pooled = (0, 1) if group.cells else (0,)
+    center = np.median(draws, pooled, keepdims=True)
+    spread = np.median(abs(draws - center), pooled, keepdims=True) + 1e-12
+    center, spread = (np.broadcast_to(own[0], draws.shape[1:]).copy() for own in (center, spread))
+    return PriorScale(center, spread, (draws - center) / spread)
 
 
 class ProgramSites(AbstractGradientSites):
-    """Priors are those of the program run on its `training` data, which they may depend on.
+    """Priors are those of the program run on its `training` data, which they may depend on."""
 
-    No prior depends on a conjugate site, so those take any `stand_ins`.
-    """
-
-    typical: Float[Array, "draws coordinates"]
-    basis: Gaussian | None
+    spread: Vectors
+    basis: Normals | None
+    center: Vectors
+    program: Callable
     training: ProgramData
-    stand_ins: dict[str, Array]
-    function: Callable = eqx.field(static=True)
-    sites: tuple[Site, ...] = eqx.field(static=True)
+    group: SiteGroup = eqx.field(static=True)
 
-    def unpack(self, coordinates: Vector) -> Unpacked:
-        shapes = {site.name: site.shape for site in self.sites}
-        used, log_jacobian = 0, jnp.zeros(())
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        cells = self.group.cells
+        return *cells, sum(math.prod(site.shape[len(cells) :]) for site in self.group.sites)
+
+    def unpack(self, coordinates: Vectors) -> Unpacked:
+        cells, shapes = self.group.cells, {site.name: site.shape for site in self.group.sites}
+        unconstrained = self.center + self.spread * coordinates
+        used, log_jacobian = 0, jnp.log(self.spread).sum(-1)
+
+        def by_cell(terms: Array) -> Array:
+            return jnp.reshape(terms, (*cells, -1)).sum(-1)
 
         def value_of(site: Message) -> Array:
             # A support may depend on earlier sites, so it is known only as the program runs.
             nonlocal used, log_jacobian
-            if site["name"] in self.stand_ins:
-                return self.stand_ins[site["name"]]
+            if site["name"] not in shapes:
+                return stand_in(site)
             transform = biject_to(site["fn"].support)
             shape = transform.inverse_shape(shapes[site["name"]])
-            free = coordinates[used : used + math.prod(shape)].reshape(shape)
+            size = math.prod(shape[len(cells) :])
+            free = unconstrained[..., used : used + size].reshape(shape)
             value = transform(free)
-            used += free.size
-            log_jacobian += jnp.sum(transform.log_abs_det_jacobian(free, value))
+            used += size
+            log_jacobian += by_cell(transform.log_abs_det_jacobian(free, value))
             return value
 
-        trace = run(self.function, self.training, value_of)
+        trace = run(self.program, self.training, value_of)
         own = [trace.latent[name] for name in shapes]
-        log_prior = sum(map(log_density, [*own, *trace.factors.values()]), jnp.zeros(()))
-        features = joined(self.sites, {site["name"]: site["value"] for site in own})
+        factors = [] if cells else list(trace.factors.values())
+        log_prior = sum((by_cell(log_densities(site)) for site in own + factors), jnp.zeros(cells))
+        features = self.group.joined({site["name"]: site["value"] for site in own})
         return Unpacked(features, log_prior, log_jacobian)
 
-    def coordinates_of(self, features: Array) -> Vector:
-        values = self.stand_ins | split(self.sites, features)
-        return coordinates_in(run(self.function, self.training, values), self.sites)
+    def coordinates_of(self, features: Array) -> Vectors:
+        trace = run(self.program, self.training, self.group.split(features))
+        return (self.group.unconstrained(trace) - self.center) / self.spread
 
-    def draw_coordinates(self, key: PRNGKeyArray) -> Vector:
-        return coordinates_in(draw_from_prior(self.function, self.training, key), self.sites)
+    def draw_coordinates(self, key: PRNGKeyArray) -> Vectors:
+        return (_draw(self.program, self.training, self.group, key) - self.center) / self.spread
 
 
 class SitesBlock(AbstractBlock):
-    """Its features are the sites' own values, end to end."""
+    """Its features are the sites' own values."""
 
     prior: ProgramSites
-    axes: tuple[str, ...] = ()
+    axes: tuple[str, ...]
 
     @property
     def dims(self) -> dict[str, tuple[str, ...]]:
-        return {site.name: site.axes for site in self.prior.sites}
+        return {site.name: site.axes for site in self.prior.group.sites}
 
     def describe(self, features: Array) -> dict[str, Array]:
-        return split(self.prior.sites, features)
+        return self.prior.group.split(features)
 
     def encode(self, parameters: Mapping[str, np.ndarray]) -> Array:
-        features = joined(self.prior.sites, parameters)
+        features = self.prior.group.joined(parameters)
         if not jnp.isfinite(self.prior.coordinates_of(features)).all():
             raise ValueError(
                 f"a value of {' or '.join(self.dims)} lies outside its prior's support"
@@ -115,9 +163,11 @@ class SitesBlock(AbstractBlock):
         return features
 
     def reordered[T: (np.ndarray, Array)](self, features: T, order: T) -> T:
-        places = split(self.prior.sites, np.arange(len(features)))
-        moved = []
-        for site in self.prior.sites:
+        group = self.prior.group
+        if group.cells or not any("state" in site.axes for site in group.sites):
+            return super().reordered(features, order)
+        places, moved = group.split(np.arange(len(features))), []
+        for site in group.sites:
             own = places[site.name]
             for axis in (axis for axis, label in enumerate(site.axes) if label in STATE_AXES):
                 own = own.take(order, axis)

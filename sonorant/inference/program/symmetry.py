@@ -1,70 +1,120 @@
-"""Which axes of a program's sites number its states, so that draws can be given one numbering."""
+"""How a program's sites belong to its states, found by trying values."""
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from sonorant.data.batch import Batch
-from sonorant.inference.program.running import ProgramData, log_density, run
+from sonorant.distributions.blocks import STATE_AXES
+from sonorant.distributions.hidden_chain import HiddenChain
+from sonorant.distributions.sequences import ProgramData
+from sonorant.distributions.sites import AbstractConjugateSite
+from sonorant.inference.program.running import log_densities, run
+from sonorant.inference.program.structure import Site, Structure
 
 _MOST_TRIALS = 2000
 _FRAMES_COMPARED = 50
 
 type StateAxes = dict[str, tuple[int, ...]]
+type Values = dict[str, np.ndarray]
+
+
+@eqx.filter_jit
+def _evaluate(
+    program: Callable, training: ProgramData, structure: Structure, values: Values
+) -> tuple[dict[str, Array], Any]:
+    """The log priors, and for a plain chain its moves and its emission's terms."""
+    trace = run(program, training, values)
+    process, sites = trace.process(structure.columns), trace.latent | trace.factors
+    # Sticks prefer low numbers, and the drivers know it.
+    priors = {
+        name: log_densities(site)
+        for name, site in sites.items()
+        if not isinstance(site["fn"], AbstractConjugateSite)
+    }
+    if not isinstance(process, HiddenChain):
+        return priors, None
+    terms = process.emission.terms(training.batch)[:, :_FRAMES_COMPARED]
+    return priors, (terms, *process.chain.moves[:2])
 
 
 def find_state_axes(
-    function: Callable,
-    training: ProgramData,
-    batch: Batch,
-    values: dict[str, np.ndarray],
-    num_states: int,
+    program: Callable, training: ProgramData, structure: Structure, values: Values
 ) -> StateAxes | None:
     """The axes whose renumbering renumbers the chain and leaves the prior as it was.
 
     There are none if the program tells its states apart, as an ordered prior does. An axis may
     have the states' size by chance, so each choice is tried at `values`, which are a random draw.
     """
-
-    @jax.jit
-    def evaluate(training: ProgramData, frames: Array, values: dict[str, Array]) -> tuple:
-        trace = run(function, training, values)
-        chain = trace.chain
-        scores = chain.scores(batch._replace(values=frames))[:, :_FRAMES_COMPARED]
-        log_prior = sum(map(log_density, (trace.latent | trace.factors).values()), jnp.zeros(()))
-        return log_prior, scores, chain.chain.log_initial, chain.chain.log_transition
-
-    frames = jnp.asarray(batch.values)
-    log_prior, scores, initial, transition = jax.device_get(evaluate(training, frames, values))
+    count = structure.num_states
+    if count is None:
+        return None
+    priors, chain = jax.device_get(_evaluate(program, training, structure, values))
+    if chain is None:
+        return {} if len(structure.updated("conjugate")) == len(structure.sites) else None
+    terms, initial, transition = chain
 
     def holds(axes: StateAxes, order: np.ndarray) -> bool:
         moved = dict(values)
         for name, own in axes.items():
             for axis in own:
                 moved[name] = moved[name].take(order, axis)
-        expected = (
-            log_prior,
-            scores[..., order],
-            initial[..., order],
-            transition[..., order, :][..., order],
+        found, chain = jax.device_get(_evaluate(program, training, structure, moved))
+        pairs = zip(
+            (sum(map(np.sum, found.values())), *chain),
+            (
+                sum(map(np.sum, priors.values())),
+                terms[:, :, order],
+                initial[..., order],
+                transition[..., order, :][..., order],
+            ),
+            strict=True,
         )
-        found = evaluate(training, frames, moved)
-        return all(np.allclose(a, b, 1e-9, 1e-9) for a, b in zip(found, expected, strict=True))
+        return all(np.allclose(a, b, 1e-9, 1e-9) for a, b in pairs)
 
     # A cycle and one swap generate every order.
-    orders = np.roll(np.arange(num_states), 1), np.r_[1, 0, 2:num_states][-num_states:]
-    choices = [_choices(own.shape, num_states) for own in values.values()]
-    for choice in itertools.islice(itertools.product(*choices), _MOST_TRIALS):
-        axes = dict(zip(values, choice, strict=True))
+    orders = np.roll(np.arange(count), 1), np.r_[1, 0, 2:count][-count:]
+    choices = {site.name: _choices(site, count) for site in structure.sites}
+    for choice in itertools.islice(itertools.product(*choices.values()), _MOST_TRIALS):
+        axes = dict(zip(choices, choice, strict=True))
         if all(holds(axes, order) for order in orders):
             return axes
     return None
 
 
-def _choices(shape: tuple[int, ...], num_states: int) -> list[tuple[int, ...]]:
-    axes = [axis for axis, size in enumerate(shape) if size == num_states]
-    return [own for count in (1, 2, 0) for own in itertools.combinations(axes, count)]
+def _choices(site: Site, num_states: int) -> list[tuple[int, ...]]:
+    named = tuple(axis for axis, label in enumerate(site.axes) if label in STATE_AXES)
+    axes = [axis for axis, size in enumerate(site.shape) if size == num_states]
+    found = [own for count in (1, 2, 0) for own in itertools.combinations(axes, count)]
+    return [own for own in found if set(named) <= set(own)]
+
+
+def cells_are_independent(
+    program: Callable, training: ProgramData, structure: Structure, values: Values, others: Values
+) -> bool:
+    """Whether changing one cell leaves the scores and the priors of all the others as they were."""
+    names, cells = [site.name for site in structure.updated("by state")], structure.cells
+
+    def by_cell(values: Values) -> np.ndarray | None:
+        priors, chain = jax.device_get(_evaluate(program, training, structure, values))
+        if chain is None or chain[0].shape[2 : 2 + len(cells)] != cells:
+            return None
+        parts = [np.moveaxis(chain[0], (0, 1), (-2, -1)), *(priors[name] for name in names)]
+        return np.concatenate([own.reshape(*cells, -1) for own in parts], -1)
+
+    if (before := by_cell(values)) is None:
+        return False
+    for cell in np.ndindex(cells):
+        changed = np.zeros(cells, bool)
+        changed[cell] = True
+        moved = {name: values[name].copy() for name in names}
+        for name in names:
+            moved[name][cell] = others[name][cell]
+        after: Any = by_cell(values | moved)
+        if not np.allclose(before[~changed], after[~changed], 1e-9, 1e-9, equal_nan=True):
+            return False
+    return True

@@ -19,11 +19,21 @@ class Quadratic(NamedTuple):
     square: Float[Array, "#rows #frames #regimes state state"]
 
 
-class Regimes(NamedTuple):
-    """x_t ~ N(steps[k] · (1, x_{t-1}), step_covariances[k]) in regime k = z_t."""
+class Moves(NamedTuple):
+    """How regimes follow each other.
+
+    Given `hazards[k, a]`, the chance that a visit to k ends after a + 1 frames, `log_transition`
+    says only where it leads. A visit that outlasts them all goes through them again.
+    """
 
     log_initial: Float[Array, " regimes"]
     log_transition: Float[Array, "regimes regimes"]
+    hazards: Float[Array, "regimes ages"] | None = None
+
+
+class Regimes(NamedTuple):
+    """x_t ~ N(steps[k] · (1, x_{t-1}), step_covariances[k]) in regime k = z_t."""
+
     initial_mean: Float[Array, " state"]
     initial_covariance: Float[Array, "state state"]
     steps: Float[Array, "regimes state state+1"]
@@ -31,16 +41,31 @@ class Regimes(NamedTuple):
 
 
 def switching_filter(
-    regimes: Regimes, evidence: Quadratic, linked: Bool[Array, "rows frames"]
+    moves: Moves, regimes: Regimes, evidence: Quadratic, linked: Bool[Array, "rows frames"]
 ) -> tuple[Float[Array, "rows frames"], Float[Array, "rows frames regimes"]]:
     """log p(y_t | y_<t) and p(z_t | y_≤t), where `evidence` is each frame's log density.
 
     One Gaussian is kept per regime. Every one is advanced under every regime, and the results are
     collapsed by matching moments (Bar-Shalom & Li, 1993). It is exact for one regime, identical
-    regimes or two frames, and is otherwise an approximation, not a bound.
+    regimes or two frames, and is otherwise an approximation, not a bound. With hazards, each
+    regime also keeps the distribution of its visit's age.
     """
     count, size = regimes.steps.shape[:2]
     rows, dtype = len(linked), evidence.linear.dtype
+
+    log_initial, log_transition, hazards = jax.tree.map(lambda part: part.astype(dtype), moves)
+    stays, newborn = jnp.eye(count, dtype=bool)[..., None], jnp.zeros((count, 0, rows), dtype)
+    if hazards is not None:
+        newborn = jnp.zeros((*hazards.shape, rows), dtype).at[:, 0].set(1)
+
+    def by_age(ages: Array) -> tuple[Array, Array]:
+        """Each row's log transitions, and the ages of the visits that go on."""
+        if hazards is None:
+            return log_transition[..., None], ages
+        going_on = jnp.roll(ages * (1 - hazards[..., None]).clip(0), 1, 1)
+        stay, leave = going_on.sum(1, keepdims=True), (ages * hazards[..., None]).sum(1)
+        steps = jnp.where(stays, jnp.log(stay), log_transition[..., None] + jnp.log(leave)[:, None])
+        return steps, going_on / jnp.where(stay > 0, stay, 1)
 
     def pairs(values: Array) -> Array:
         """From trailing axes (#from, #to, #rows) to one batch axis."""
@@ -54,7 +79,7 @@ def switching_filter(
     noise = by_destination(regimes.step_covariances)
 
     def step(state: tuple[Array, ...], frame: Array) -> tuple[tuple, tuple]:
-        log_weights, means, covariances = state
+        log_weights, means, covariances, ages = state
         constant, linear, square = (
             pairs(
                 jnp.moveaxis(part[:, frame if part.shape[1] > 1 else 0], (0, 1), (-1, -2))[
@@ -77,10 +102,9 @@ def switching_filter(
         value = (
             constant + ((linear + curve) * mean + slope * shift / 2).sum(0) - (before + after) / 2
         )
-        moves = jnp.where(
-            linked[:, frame], regimes.log_transition[..., None], regimes.log_initial[None, :, None]
-        )
-        joint = log_weights[:, None] + moves + value.reshape(count, count, rows)
+        steps, older = by_age(ages)
+        steps = jnp.where(linked[None, None, :, frame], steps, log_initial[None, :, None])
+        joint = log_weights[:, None] + steps + value.reshape(count, count, rows)
         shares, arrived = softmax(joint, 0), logsumexp(joint, 0)
         total = logsumexp(arrived, 0)
         updated = (mean + shift).reshape(size, count, count, rows)
@@ -88,13 +112,16 @@ def switching_filter(
         apart = (updated - means[:, None]).reshape(size, -1)
         second = (covariance + outer(apart, apart)).reshape(size, size, count, count, rows)
         log_weights = arrived - finite_or_zero(total)[None]
-        state = log_weights, means, (shares[None, None] * second).sum(2)
+        stayed = jnp.where(stays & linked[None, None, :, frame], shares, 0).sum(0)[:, None]
+        ages = stayed * older + (1 - stayed) * newborn
+        state = log_weights, means, (shares[None, None] * second).sum(2), ages
         return state, (total, jnp.exp(log_weights))
 
     start = (
         jnp.full((count, rows), -jnp.log(count), dtype),
         jnp.zeros((size, count, rows), dtype),
         jnp.zeros((size, size, count, rows), dtype),
+        newborn,
     )
     totals, filtered = lax.scan(jax.checkpoint(step), start, jnp.arange(linked.shape[1]))[1]
     return totals.T, filtered.transpose(2, 0, 1)

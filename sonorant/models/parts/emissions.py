@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 
 from sonorant.data.batch import Batch
 from sonorant.data.clustering import cluster
@@ -22,10 +23,11 @@ from sonorant.data.encoding import (
 from sonorant.distributions import Dirichlet, Sticks
 from sonorant.distributions import emissions as densities
 from sonorant.distributions.autoregressive import Autoregression
-from sonorant.inference.guesses import local_mean, motion_landmarks, steady_landmarks
-from sonorant.inference.model import AbstractBlock, Features
+from sonorant.distributions.blocks import RegressionBlock, Regressor, Space
+from sonorant.distributions.probabilities import safe_log
+from sonorant.distributions.sites import Probabilities, Regressions
+from sonorant.inference.guesses import local_mean, motion_descriptors, steady_descriptors
 from sonorant.inference.part import Part, check_count, check_positive
-from sonorant.models.parts.blocks import Names, ProbabilityBlock, RegressionBlock, Space
 from sonorant.runtime.notices import listing, notify
 
 MAX_SYMBOLS = 100_000
@@ -35,14 +37,14 @@ _LEANING_STRENGTH = 6
 
 
 class AbstractEmission(Part):
-    discrete: ClassVar[bool] = False
+    # Whether it is a regression, whose mean a group's vector can shift.
+    takes_groups: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
-        """The parameters, with one set for each index of the named axes in `shape`."""
-
-    @abc.abstractmethod
-    def given(self, features: Features) -> densities.AbstractStateEmission: ...
+    def sample(
+        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+    ) -> densities.AbstractStateEmission:
+        """Sample the parameters, with one set for each index of the named axes in `shape`."""
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         return self, standardize(data)
@@ -50,9 +52,9 @@ class AbstractEmission(Part):
     def check(self, data: Dataset, encoding: Encoding) -> None:
         """Raise if these sequences cannot have been emitted."""
 
-    def landmarks(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
         """A vector for each frame, such that frames of one state tend to lie together."""
-        return steady_landmarks(np.asarray(batch.values), np.asarray(batch.valid))
+        return steady_descriptors(np.asarray(batch.values), np.asarray(batch.valid))
 
     def components(self, rng: np.random.Generator, batch: Batch, states: np.ndarray) -> np.ndarray:
         """A first guess at each frame's mixture component."""
@@ -66,6 +68,8 @@ class Gaussian(AbstractEmission):
     neighbouring frames if it is less. The means have variance about 1 / `mean_strength`.
     """
 
+    takes_groups: ClassVar[bool] = True
+
     covariance: str = "diagonal"
     spread: float = 0.2
     mean_strength: float = 0.05
@@ -76,23 +80,21 @@ class Gaussian(AbstractEmission):
         check_positive("spread", self.spread)
         check_positive("mean_strength", self.mean_strength)
 
-    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+    def sample(
+        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+    ) -> densities.DiagonalGaussian | densities.FullGaussian:
         diagonal = self.covariance == "diagonal"
-        block = RegressionBlock.of(
-            Names("means", "variances" if diagonal else "covariances"),
+        prior = RegressionBlock.of(
+            ("means", "variances" if diagonal else "covariances"),
             shape,
             Space.observed(encoding),
             jnp.minimum(encoding.noise, self.spread),
+            *regressors,
             diagonal=diagonal,
             bias_strength=self.mean_strength,
         )
-        return {"emission": block}
-
-    def given(self, features: Features) -> densities.AbstractStateEmission:
-        kind = (
-            densities.DiagonalGaussian if self.covariance == "diagonal" else densities.FullGaussian
-        )
-        return kind(features["emission"])
+        terms = jnp.asarray(numpyro.sample("emission", Regressions(prior)))
+        return densities.DiagonalGaussian(terms) if diagonal else densities.FullGaussian(terms)
 
 
 class GaussianMixture(AbstractEmission):
@@ -101,6 +103,8 @@ class GaussianMixture(AbstractEmission):
     With `stick_breaking`, the weights are Stick(`concentration`) and the data decides how many
     components each state uses. Otherwise they are Dirichlet.
     """
+
+    takes_groups: ClassVar[bool] = True
 
     num_components: int = 3
     component: Gaussian = Gaussian()
@@ -111,7 +115,9 @@ class GaussianMixture(AbstractEmission):
         check_count("num_components", self.num_components, most=4096)
         check_positive("concentration", self.concentration)
 
-    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+    def sample(
+        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+    ) -> densities.Mixture:
         shape = shape | {"component": self.num_components}
         sizes = tuple(shape.values())
         prior = (
@@ -119,13 +125,11 @@ class GaussianMixture(AbstractEmission):
             if self.stick_breaking
             else Dirichlet(jnp.full(sizes, self.concentration, float))
         )
-        weights = ProbabilityBlock(prior, tuple(shape), "weights")
-        return self.component.blocks(shape, encoding) | {"weights": weights}
-
-    def given(self, features: Features) -> densities.AbstractStateEmission:
-        cells = features["emission"].swapaxes(0, 1)
-        flat = self.component.given({"emission": cells.reshape(-1, *cells.shape[2:])})
-        return densities.Mixture(features["weights"], flat)
+        weights = numpyro.sample("weights", Probabilities(prior, tuple(shape)))
+        gaussians = self.component.sample(shape, encoding, *regressors)
+        cells = gaussians.features.swapaxes(0, 1)
+        flat = replace(gaussians, features=cells.reshape(-1, *cells.shape[2:]))
+        return densities.Mixture(safe_log(weights), flat)
 
     def components(self, rng: np.random.Generator, batch: Batch, states: np.ndarray) -> np.ndarray:
         components = np.zeros_like(states)
@@ -148,7 +152,6 @@ class Categorical(AbstractEmission):
     is kept with the fit.
     """
 
-    discrete: ClassVar[bool] = True
     num_symbols: int | None = None
     concentration: float = 0.5
 
@@ -196,20 +199,20 @@ class Categorical(AbstractEmission):
                         f"but its symbols are {shown}; Categorical(num_symbols) allows all from 0"
                     )
 
-    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+    def sample(
+        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+    ) -> densities.Categorical:
         axes: tuple[str, ...]
         if encoding.symbols is None or len(encoding.symbols) == 1:
             axes, possible = ("symbol",), jnp.ones(self.num_symbols)
         else:
             axes, possible = ("feature", "symbol"), ~jnp.isnan(encoding.symbols)
         counts = jnp.broadcast_to(self.concentration * possible, (*shape.values(), *possible.shape))
-        return {"emission": ProbabilityBlock(Dirichlet(counts), (*shape, *axes), "probabilities")}
-
-    def given(self, features: Features) -> densities.AbstractStateEmission:
-        logs = features["emission"]
+        prior = Probabilities(Dirichlet(counts), (*shape, *axes))
+        logs = safe_log(numpyro.sample("probabilities", prior))
         return densities.Categorical(logs.reshape(len(logs), -1, logs.shape[-1]))
 
-    def landmarks(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
         """A random vector for each symbol, averaged over a window of random width."""
         codes = np.nan_to_num(batch.values).astype(int)
         vectors = rng.normal(size=(codes.shape[-1], self.num_symbols or 1, 24))
@@ -224,6 +227,8 @@ class Autoregressive(AbstractEmission):
     given `persistence`, it expects each channel to keep that share of its last value. Coefficients
     vary about that with variance 1 / `coefficient_strength`, by default their number in a row.
     """
+
+    takes_groups: ClassVar[bool] = True
 
     lags: int = 1
     spread: float = 1.0
@@ -244,7 +249,9 @@ class Autoregressive(AbstractEmission):
             return self, with_autoregression(encoding, data, self.lags)
         return self, encoding._replace(noise=innovation_variances(encoding, data))
 
-    def blocks(self, shape: dict[str, int], encoding: Encoding) -> dict[str, AbstractBlock]:
+    def sample(
+        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+    ) -> Autoregression:
         size, noise = encoding.num_features, self.spread * encoding.noise
         strength = self.coefficient_strength
         if strength is None:
@@ -259,40 +266,21 @@ class Autoregressive(AbstractEmission):
             # near 1 intervals then miss. With one state r is known, so the prior leans back.
             strength = _LEANING_STRENGTH
             center = center + jnp.clip((1 + 3 * center) / (strength * noise[0]), -1, 1)
-        block = RegressionBlock.of(
-            Names("biases", "covariances", "coefficients"),
+        history = Space(
+            "regressor", *(jnp.tile(v, self.lags) for v in Space.observed(encoding)[1:])
+        )
+        prior = RegressionBlock.of(
+            ("biases", "covariances"),
             shape,
             Space.observed(encoding),
             noise,
-            Space(
-                "regressor", *(jnp.tile(v, self.lags) for v in (encoding.center, encoding.scale))
-            ),
-            center,
+            *regressors,
+            Regressor("coefficients", history, strength, center),
             bias_strength=strength,
-            weight_strength=strength,
         )
-        return {"emission": block}
+        return Autoregression(
+            jnp.asarray(numpyro.sample("emission", Regressions(prior))), self.lags
+        )
 
-    def given(self, features: Features) -> densities.AbstractStateEmission:
-        return Autoregression(features["emission"], self.lags)
-
-    def landmarks(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
-        return motion_landmarks(rng, np.asarray(batch.values))
-
-
-EMISSIONS: dict[str, AbstractEmission] = {
-    "diagonal": Gaussian("diagonal"),
-    "full": Gaussian("full"),
-    "mixture": GaussianMixture(),
-    "stick-breaking-mixture": GaussianMixture(concentration=0.1, stick_breaking=True),
-    "categorical": Categorical(),
-    "ar": Autoregressive(),
-}
-
-
-def as_emission(value: Any) -> AbstractEmission:
-    if isinstance(value, AbstractEmission):
-        return value
-    if not isinstance(value, str) or value not in EMISSIONS:
-        raise ValueError(f"emission must be one of {', '.join(EMISSIONS)}, not {value!r}")
-    return EMISSIONS[value]
+    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        return motion_descriptors(rng, np.asarray(batch.values))

@@ -1,30 +1,56 @@
 """Priors on how states follow each other. Any of them combines with any emission."""
 
 import abc
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+from jaxtyping import Bool
 
-from sonorant.distributions import Dirichlet, HDPRows, Sticks
+from sonorant.distributions import Dirichlet, HDPRows, Probabilities, Sticks
+from sonorant.distributions.blocks import STATE_AXES
+from sonorant.distributions.chain import AbstractChain
+from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import AbstractPrior
+from sonorant.distributions.probabilities import safe_log
+from sonorant.distributions.semi_markov import SegmentChain
 from sonorant.distributions.sticky import StickyRows
-from sonorant.inference.part import Part, check_count, check_positive
+from sonorant.inference.part import Part, check_positive
+from sonorant.models.parts.durations import Durations
 
 _INITIAL_CONCENTRATION = 5.0
 
 
 class AbstractTransitions(Part):
-    # Whether the prior leaves states unused, so that their number is only a limit.
-    nonparametric: ClassVar[bool] = True
-    # Whether the prior prefers low-numbered states.
-    ordered: ClassVar[bool] = False
-    has_mode: ClassVar[bool] = True
+    """A subclass gives the two `priors`."""
 
     @abc.abstractmethod
-    def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
-        """The priors of the initial distribution and of the rows of the transition matrix."""
+    def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
+        """Of the initial distribution, and of the rows of the transition matrix.
+
+        Without `stays`, a row says only where a visit leads, so its own state has no effect.
+        """
+
+    def exits(self, num_states: int) -> Bool[np.ndarray, " states"]:
+        """Which states can lead to another."""
+        return np.full(num_states, num_states > 1)
+
+    def one_way(self) -> bool:
+        """Whether states can only follow each other in order."""
+        return False
+
+    def sample(self, num_states: int, durations: Durations | None = None) -> AbstractChain:
+        """Sample the sites "initial" and "transition", and any "durations"."""
+        opening, rows = self.priors(num_states, stays=durations is None)
+        jumps = durations is not None and isinstance(rows, HDPRows)
+        initial = numpyro.sample("initial", Probabilities(opening, ("state",)))
+        transition = numpyro.sample("transition", Probabilities(rows, STATE_AXES, jumps))
+        logs = safe_log(initial), safe_log(transition)
+        if durations is None:
+            return MarkovChain(*logs)
+        return SegmentChain(*logs, durations.sample(self.exits(num_states)))
 
 
 def _frozen_mask(mask: Any) -> Any:
@@ -44,7 +70,6 @@ class DirichletTransitions(AbstractTransitions):
     likewise marks the states in which a sequence can begin.
     """
 
-    nonparametric: ClassVar[bool] = False
     concentration: float = 1.0
     stickiness: float | None = 0.0
     topology: Any = eqx.field(default=None, converter=_frozen_mask, static=True)
@@ -76,9 +101,20 @@ class DirichletTransitions(AbstractTransitions):
             raise ValueError(f"the topology allows no move out of state {moves.any(1).argmin()}")
         return first, moves
 
-    def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
+    def exits(self, num_states: int) -> np.ndarray:
+        return (self.allowed(num_states)[1] & ~np.eye(num_states, dtype=bool)).any(1)
+
+    def one_way(self) -> bool:
+        if self.topology is None or self.topology == "left-to-right":
+            return self.topology is not None
+        return not np.tril(self.topology, -1).any()
+
+    def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
         first, moves = self.allowed(num_states)
         initial = Dirichlet(jnp.asarray(first * self.concentration, float))
+        if not stays:
+            moves = np.where(np.eye(num_states), ~self.exits(num_states), moves)
+            return initial, Dirichlet(jnp.asarray(moves * self.concentration, float))
         if self.stickiness is None:
             return initial, StickyRows(jnp.asarray(moves * self.concentration, float))
         rows = moves * (self.concentration + self.stickiness * np.eye(num_states))
@@ -86,14 +122,8 @@ class DirichletTransitions(AbstractTransitions):
 
 
 class ExplicitDurations(AbstractTransitions):
-    """A visit lasts a time drawn from its state's own histogram, and then the state changes.
+    """`DirichletTransitions` together with `Durations(max_duration, duration_concentration)`."""
 
-    The histogram holds 1 to `max_duration` frames, and "longer": that many, and then a further
-    draw. Each outcome has `duration_concentration` pseudo-counts. The other fields are those of
-    `DirichletTransitions`; a state from which no other may be reached lasts for ever.
-    """
-
-    nonparametric: ClassVar[bool] = False
     max_duration: int = 30
     duration_concentration: float = 0.5
     concentration: float = 1.0
@@ -101,32 +131,30 @@ class ExplicitDurations(AbstractTransitions):
     may_start: Any = eqx.field(default=None, converter=_frozen_mask, static=True)
 
     def __check_init__(self) -> None:
-        check_count("max_duration", self.max_duration, most=1000)
         check_positive("duration_concentration", self.duration_concentration)
-        self._markov  # noqa: B018 (building the part checks its settings)
+        self.durations, self._jumps  # noqa: B018 (building the parts checks their settings)
 
     @property
-    def _markov(self) -> DirichletTransitions:
+    def durations(self) -> Durations:
+        return Durations(self.max_duration, self.duration_concentration)
+
+    @property
+    def _jumps(self) -> DirichletTransitions:
         return DirichletTransitions(self.concentration, 0.0, self.topology, self.may_start)
 
-    def _exits(self, num_states: int) -> np.ndarray:
-        return self._markov.allowed(num_states)[1] & ~np.eye(num_states, dtype=bool)
+    def one_way(self) -> bool:
+        return self._jumps.one_way()
 
-    def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
-        exits = self._exits(num_states)
-        rows = (exits | np.diag(~exits.any(1))) * self.concentration
-        return self._markov.priors(num_states)[0], Dirichlet(jnp.asarray(rows))
+    def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
+        return self._jumps.priors(num_states, stays)
 
-    def duration_prior(self, num_states: int) -> AbstractPrior:
-        longer = np.arange(self.max_duration + 1) == self.max_duration
-        possible = self._exits(num_states).any(1, keepdims=True) | longer
-        return Dirichlet(jnp.asarray(possible * self.duration_concentration, float))
+    def sample(self, num_states: int, durations: Durations | None = None) -> AbstractChain:
+        return self._jumps.sample(num_states, durations or self.durations)
 
 
 class StickBreakingTransitions(AbstractTransitions):
     """The initial distribution and each row are independent Stick(`concentration`) draws."""
 
-    ordered: ClassVar[bool] = True
     concentration: float = 1.0
     stickiness: float = 0.0
 
@@ -134,9 +162,11 @@ class StickBreakingTransitions(AbstractTransitions):
         check_positive("concentration", self.concentration)
         check_positive("stickiness", self.stickiness, or_zero=True)
 
-    def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
+    def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
         rows = Sticks.of(self.concentration, (num_states, num_states))
         initial = Sticks.of(self.concentration, (num_states,))
+        if not stays:
+            return initial, rows.without_diagonal()
         return initial, rows.update(self.stickiness * jnp.eye(num_states))
 
 
@@ -146,7 +176,6 @@ class HDPTransitions(AbstractTransitions):
     A setting that is None is learnt.
     """
 
-    has_mode: ClassVar[bool] = False
     top_concentration: float | None = None
     concentration: float | None = None
     stickiness: float | None = None
@@ -156,12 +185,11 @@ class HDPTransitions(AbstractTransitions):
             if value is not None:
                 check_positive(name, value, or_zero=name == "stickiness")
 
-    def priors(self, num_states: int) -> tuple[AbstractPrior, AbstractPrior]:
+    def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
         top = _INITIAL_CONCENTRATION if self.top_concentration is None else self.top_concentration
         initial = Dirichlet(jnp.full(num_states, top / num_states))
-        return initial, HDPRows(
-            num_states, self.top_concentration, self.concentration, self.stickiness
-        )
+        stickiness = self.stickiness if stays else 0.0
+        return initial, HDPRows(num_states, self.top_concentration, self.concentration, stickiness)
 
 
 TRANSITIONS: dict[str, AbstractTransitions] = {

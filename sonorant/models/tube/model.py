@@ -19,8 +19,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from sonorant.data.recording import Recording, as_recordings
-from sonorant.inference.model import AbstractStagedModel
-from sonorant.inference.part import check_count, check_positive
+from sonorant.inference.part import AbstractStagedModel, check_count, check_positive, from_spec
 from sonorant.models.tube import stages, synthesis
 from sonorant.models.tube.result import Analysis
 from sonorant.models.tube.spectrum import CEILING
@@ -64,9 +63,17 @@ class TubeFit(Sequence[Analysis]):
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write the fit, with its audio, to a folder that `sonorant.load_fit` opens."""
-        from sonorant.models.tube.storage import save_tube
+        from sonorant.models.tube.archives import write_analyses
 
-        save_tube(self, Path(path), overwrite)
+        about = {"model": self.model.spec(), "method": self.method}
+        write_analyses(Path(path), overwrite, about, self.model.name, self.analyses, self.checks)
+
+
+def read_tube(path: Path) -> TubeFit:
+    from sonorant.models.tube.archives import read_analyses
+
+    description, analyses, checks = read_analyses(path)
+    return TubeFit(from_spec(description["model"]), description["method"], analyses, checks)
 
 
 class AcousticTube(AbstractStagedModel):

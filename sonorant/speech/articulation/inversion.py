@@ -1,7 +1,7 @@
 """From sound to movement and back, by conditioning one joint density either way."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from sonorant.data.formats.writers import write_series
 from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.factor_density import FactorDensity, Filled
 from sonorant.runtime.destinations import check_files_free
+from sonorant.runtime.store import INVERTER
 from sonorant.speech.articulation.context import Context
 from sonorant.speech.articulation.corpus import (
     MAX_MINUTES,
@@ -149,9 +150,41 @@ class Inverter:
         ]
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
-        from sonorant.speech.articulation.storage import save_inverter
+        description = {
+            "features": asdict(self.features),
+            "columns": self.columns,
+            "widening": self.widening.tolist(),
+            "held_out": {
+                name: np.ma.masked_invalid(values).tolist()
+                for name, values in self.held_out._asdict().items()
+            },
+        }
+        stacked = FactorDensity(*map(np.stack, zip(*self.members, strict=True)))
+        arrays: dict[str, Any] = self.context._asdict() | stacked._asdict()
+        INVERTER.save(Path(path), overwrite, description, arrays)
 
-        save_inverter(self, Path(path), overwrite)
+
+def load_inverter(path: str | Path) -> Inverter:
+    """Open a model that `Inverter.save` or `sonorant train-inversion` wrote."""
+    with INVERTER.opening_arrays(Path(path)) as (description, arrays):
+        return _assemble(description, arrays)
+
+
+def _assemble(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Inverter:
+    context = Context(*(arrays[name] for name in Context._fields))
+    members = zip(*(arrays[name] for name in FactorDensity._fields), strict=True)
+    columns, widening = tuple(description["columns"]), np.array(description["widening"], float)
+    width = context.size + 2 * len(columns)
+    if arrays["centers"].shape[-1] != width or len(widening) != len(columns):
+        raise ValueError("its arrays do not fit its columns")
+    return Inverter(
+        AudioFeatures.saved(description["features"]),
+        columns,
+        context,
+        tuple(FactorDensity(*parts) for parts in members),
+        widening,
+        Accuracy(**{name: np.array(v, float) for name, v in description["held_out"].items()}),
+    )
 
 
 def follow(members: Sequence[FactorDensity], sound: Float[np.ndarray, "frames size"]) -> Filled:

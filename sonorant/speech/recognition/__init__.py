@@ -7,10 +7,10 @@ from sonorant.speech.recognition.alignment import Alignment
 from sonorant.speech.recognition.catalog import train
 from sonorant.speech.recognition.ldm.recognizer import SegmentRecognizer
 from sonorant.speech.recognition.ldm.settings import SegmentDecoding, SegmentTraining
+from sonorant.speech.recognition.opening import load_recognizer
 from sonorant.speech.recognition.recognizer import Recognizer
 from sonorant.speech.recognition.scoring import WordErrors, word_errors
 from sonorant.speech.recognition.settings import Decoding, Training
-from sonorant.speech.recognition.storage import load_recognizer
 from sonorant.speech.recognition.structural import StructureRecognizer, StructureTraining
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields, is_dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +11,7 @@ from sonorant.data.features import AudioFeatures
 from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
 from sonorant.runtime.notices import listing, notify
+from sonorant.runtime.store import RECOGNIZER
 from sonorant.speech.recognition import language
 from sonorant.speech.recognition.alignment import Alignment, to_alignment
 from sonorant.speech.recognition.decoding import Route
@@ -78,9 +79,25 @@ class AbstractRecognizer(abc.ABC):
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write to a new folder, or over an earlier recogniser if `overwrite` is set."""
-        from sonorant.speech.recognition.storage import save_recognizer
+        # Fields that are tuples of arrays go to the archive, and the others to the description.
+        description: dict[str, Any] = {"model": self.model}
+        arrays: dict[str, Any] = {}
+        for field in fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if isinstance(value, language.Bigram):
+                description[field.name] = value._asdict()
+            elif hasattr(value, "_fields"):
+                arrays |= _flattened(field.name, value)
+            else:
+                description[field.name] = asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
+        RECOGNIZER.save(Path(path), overwrite, description, arrays)
 
-        save_recognizer(self, Path(path), overwrite)
+
+def _flattened(name: str, value: Any) -> dict[str, Any]:
+    if not hasattr(value, "_fields"):
+        return {} if value is None else {name: value}
+    parts = (_flattened(f"{name}/{part}", own) for part, own in value._asdict().items())
+    return {key: values for part in parts for key, values in part.items()}
 
 
 class AbstractSearchRecognizer(AbstractRecognizer):

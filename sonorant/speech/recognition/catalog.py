@@ -7,16 +7,7 @@ from typing import Any
 from sonorant.data.features import AudioFeatures
 from sonorant.data.formats.lexicons import Lexicon
 from sonorant.speech.recognition.base import Source
-from sonorant.speech.recognition.ldm.training import train_ldm
 from sonorant.speech.recognition.settings import check_choice
-from sonorant.speech.recognition.structural import train_structure
-from sonorant.speech.recognition.training import train_supervector
-
-TRAINERS: dict[str, Callable[..., Any]] = {
-    "supervector-hmm": train_supervector,
-    "ldm": train_ldm,
-    "structure": train_structure,
-}
 
 
 def train(
@@ -31,6 +22,17 @@ def train(
     """Train a recogniser. With no `lexicon`, each word gets its own model.
 
     `settings` are the fields of `Training`, `SegmentTraining` ("ldm") or `StructureTraining`.
+    The supervector HMM also takes those of `Resources`, such as `memory` and `checkpoint`.
     """
-    check_choice("model", model, tuple(TRAINERS))
-    return TRAINERS[model](manifest, lexicon, features=features, progress=progress, **settings)
+    # Training runs programs, and recognising should not wait for NumPyro to be imported.
+    from sonorant.speech.recognition.ldm.training import train_ldm
+    from sonorant.speech.recognition.structural import train_structure
+    from sonorant.speech.recognition.training import train_supervector
+
+    trainers: dict[str, Callable[..., Any]] = {
+        "supervector-hmm": train_supervector,
+        "ldm": train_ldm,
+        "structure": train_structure,
+    }
+    check_choice("model", model, tuple(trainers))
+    return trainers[model](manifest, lexicon, features=features, progress=progress, **settings)

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from sonorant.distributions.graphs import with_durations
 from sonorant.distributions.supervector_mixture import frame_basis, joint_scores
 from sonorant.kernels.graph import Graph, GraphPath, graph_viterbi
 from sonorant.kernels.numerics import logsumexp
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.adaptation import Means
-from sonorant.speech.recognition.networks import Network, padded, with_durations
+from sonorant.speech.recognition.networks import Network, padded
 
 type Frames = Float[np.ndarray, "frames features"]
 

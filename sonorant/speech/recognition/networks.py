@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from sonorant.kernels.graph import Arcs, Graph
 from sonorant.speech.recognition.language import END, START, Bigram
@@ -43,14 +42,6 @@ class Network:
     def on_device(self) -> tuple[Graph, Int[Array, " nodes"]]:
         """The `padded` graph and states, for all the searches that use them."""
         return jax.device_put(jax.tree.map(padded, (self.graph, self.states)))
-
-
-def with_durations(graph: Graph, log_durations: Float[Array, "nodes 2"]) -> Graph:
-    """Weigh every arc out of a node by the probability of staying there, or of leaving."""
-    stay, leave = log_durations.T
-    exits = graph.exits._replace(log_weights=graph.exits.log_weights + leave[graph.exits.sources])
-    advance = jnp.add(graph.log_advance, leave)
-    return graph._replace(log_stay=graph.log_stay + stay, log_advance=advance, exits=exits)
 
 
 class _Builder:

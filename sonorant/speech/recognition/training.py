@@ -1,55 +1,58 @@
 """From transcripts to a recogniser: a flat start, contexts, mixtures, then the supervector."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from sonorant.data.clustering import cluster
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import identity
 from sonorant.data.features import AudioFeatures
 from sonorant.data.formats.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
 from sonorant.data.formats.manifests import read_manifest
+from sonorant.data.graphs import in_size_classes
 from sonorant.data.utterances import Manifest
-from sonorant.distributions import Dirichlet
-from sonorant.distributions.diagonal_regression import DiagonalRegression, Terms
-from sonorant.distributions.prior import AbstractPrior
-from sonorant.distributions.supervector_mixture import (
-    Belief,
-    principal_belief,
-    second_moments,
-    standard_belief,
-)
+from sonorant.distributions.group_effects import Belief, standard_belief
 from sonorant.inference.drivers.ascent import Position, climb, mean_field
 from sonorant.inference.model import Statistics
+from sonorant.inference.problem import Problem
+from sonorant.inference.program.program import Program
+from sonorant.inference.resources import Resources
+from sonorant.inference.stream import SAMPLES_IN_MEMORY, Stream, bind
+from sonorant.models.parts.groups import principal_belief
+from sonorant.runtime.devices import to_host
 from sonorant.runtime.notices import listing, notify
 from sonorant.runtime.progress import begin_stage, progress_bar
+from sonorant.runtime.resumable import once
+from sonorant.runtime.spool import Spool
+from sonorant.speech.recognition.acoustic_model import (
+    TranscribedHMM,
+    flat_start,
+    group_counts,
+    mean_acoustics,
+    split_gaussians,
+    statistics_given,
+    tied_prior,
+)
 from sonorant.speech.recognition.acoustics import Acoustics, Counts
 from sonorant.speech.recognition.adaptation import eigenvoices
 from sonorant.speech.recognition.base import check_settings
-from sonorant.speech.recognition.embedded import (
-    Bucket,
-    EmbeddedProblem,
-    Memory,
-    make_buckets,
-    mixture_of,
-)
 from sonorant.speech.recognition.language import estimate_bigram
 from sonorant.speech.recognition.networks import transcript_network
 from sonorant.speech.recognition.normalization import find_encoding, normalized
 from sonorant.speech.recognition.recognizer import Recognizer
 from sonorant.speech.recognition.settings import MLLR_STRENGTH, Training
-from sonorant.speech.recognition.units import SILENCE_STATES, Units, check_transcripts
+from sonorant.speech.recognition.units import Units, check_transcripts
 
 _PHONE_STATES, _WORD_STATES = 3, 10
-# In standard deviations: how far each half of a split Gaussian moves.
-_SPLIT_STEP = 0.2
-_QUIET_SHARE = 0.1
+_MOST_FRAMES_FOR_A_START = 1_000_000
 _MOST_EIGENVOICE_GROUPS = 200
 # Groups times Gaussians times features; training holds about 60 bytes for each.
 _MOST_GROUP_CELLS = 20_000_000
@@ -65,10 +68,13 @@ def train_supervector(
 ) -> Recognizer:
     """Train a supervector HMM. With no `lexicon`, each word gets its own model.
 
-    `settings` are the fields of `Training`.
+    `settings` are the fields of `Training`, and those of `Resources`, such as `checkpoint`.
     """
+    resources = Resources.taken_from(settings)
     check_settings(Recognizer.model, Training, settings)
-    return next(train_sizes(manifest, lexicon, Training(**settings), (), features, progress))
+    return train_sizes(manifest, lexicon, Training(**settings), (), features, progress, resources)[
+        0
+    ]
 
 
 def train_sizes(
@@ -78,7 +84,8 @@ def train_sizes(
     sizes: Sequence[int],
     features: AudioFeatures | str | None = None,
     progress: bool | None = None,
-) -> Iterator[Recognizer]:
+    resources: Resources | None = None,
+) -> list[Recognizer]:
     """A recogniser for each number of Gaussians per state. They share their early stages."""
     if isinstance(lexicon, str | Path):
         lexicon = read_lexicon(lexicon)
@@ -87,14 +94,25 @@ def train_sizes(
     settings = replace(settings, components=max(sizes, default=settings.components))
     settings = settings.suited_to(manifest)
     manifest, units = usable(manifest.analyzed(features), lexicon, settings)
-    with progress_bar(progress) as bar:
-        with jax.enable_x64(True):
-            trainer = _Trainer(manifest, units, settings, bar)
-        for size in sorted(sizes or [settings.components or 1]):
-            with jax.enable_x64(True):
+    resources, recognizers = resources or Resources(), []
+    with progress_bar(progress) as bar, jax.enable_x64(True):
+        trainer = _Trainer(manifest, units, settings, resources, bar)
+
+        def digest() -> str:
+            about = trainer.data.digest, [u.words for u in manifest], units, settings, sizes
+            return (
+                "training-"
+                + hashlib.sha256(
+                    repr((*about, resources.bytes, resources.devices)).encode()
+                ).hexdigest()[:24]
+            )
+
+        with resources.in_use(resources.capacity(resources.bytes / SAMPLES_IN_MEMORY), digest):
+            trainer.begin()
+            for size in sorted(sizes or [settings.components or 1]):
                 trainer.grow(size)
-                recognizer = trainer.recognizer()
-            yield recognizer
+                recognizers.append(trainer.recognizer())
+    return recognizers
 
 
 def usable(
@@ -120,29 +138,43 @@ def usable(
 class _Trainer:
     """Each stage reshapes the last one's statistics, and hands them to the shared ascent."""
 
-    def __init__(self, manifest: Manifest, units: Units, settings: Training, bar: tqdm) -> None:
-        self.manifest, self.units, self.settings, self.bar = manifest, units, settings, bar
+    def __init__(
+        self, manifest: Manifest, units: Units, settings: Training, resources: Resources, bar: tqdm
+    ) -> None:
+        self.manifest, self.units, self.settings = manifest, units, settings
+        self.resources, self.bar = resources, bar
         self.rng = np.random.default_rng(settings.seed)
         self.traces: dict[str, list[float]] = {}
         self.encoding = find_encoding(manifest, settings.normalize)
         frames = normalized(manifest, settings.normalize, self.encoding)
-        groups = self._groups()
-        self.num_groups = int(groups.max()) + 1
+        names, groups = tuple(u.name for u in manifest), tuple(map(str, self._groups()))
+        self.data = Dataset(tuple(frames), names, groups=groups)
+        self.num_groups = len(self.data.group_names)
         self.rank = min(settings.rank, self.num_groups - 1)
         if self.rank < settings.rank:
             notify(f"With {self.num_groups} {settings.group_by}s, the rank is {self.rank}.")
+        stride = 1 + self.data.num_frames // _MOST_FRAMES_FOR_A_START
+        sample = np.concatenate([own[::stride] for own in frames])
+        self.statistics = flat_start(sample, self.data.num_frames, len(units.parents))
 
-        def buckets(units: Units) -> list[Bucket]:
-            networks = [transcript_network(units, u.words or ()) for u in manifest]
-            return make_buckets(frames, networks, groups)
-
-        self.buckets = buckets(units.without_context())
-        self.position = Position(_flat_start(np.concatenate(frames), len(units.parents)), None)
-        self._refine("flat start", self.position.statistics, 2 * settings.iterations)
+    def begin(self) -> None:
+        units, iterations = self.units, self.settings.iterations
+        self._follow(units.without_context())
+        self.statistics = self._climb("flat start", self.statistics, 2 * iterations)
         if units.contexts:
-            self.buckets = buckets(units)
-            copies = {name: s[units.parents] for name, s in self.position.statistics.items()}
-            self._refine("contexts", copies, settings.iterations)
+            self._follow(units)
+            copies = {name: own[units.parents] for name, own in self.statistics.items()}
+            self.statistics = self._climb("contexts", copies, iterations)
+
+    def _follow(self, units: Units) -> None:
+        """Bind the frames to the graphs of their transcripts, in these units."""
+        networks = [transcript_network(units, u.words or ()) for u in self.manifest]
+        states, graphs = [n.states for n in networks], [n.graph for n in networks]
+        data = replace(
+            self.data, graphs=in_size_classes(states, graphs, self.data.lengths.tolist())
+        )
+        template = Problem(self._program(self.statistics), sharding=self.resources.sharding)
+        self.problem = bind(template, data, np.float32, self.resources)
 
     def _groups(self) -> np.ndarray:
         """Each utterance's group. If there are too many, those that sound alike are merged."""
@@ -160,47 +192,71 @@ class _Trainer:
             groups[indices] = label
         return groups
 
-    def _priors(self, statistics: Statistics) -> dict[str, AbstractPrior]:
+    def _program(self, statistics: Statistics) -> Program:
         strengths = np.array([self.settings.tying, self.settings.loading_tying])
-        return _priors(statistics, self.units.parents, strengths)
+        model = TranscribedHMM(tied_prior(statistics, self.units.parents, strengths))
+        return Program.of(model, identity(self.encoding.num_features))
 
-    def _climb(self, title: str, start: Position, iterations: int) -> Position:
+    def _parts(self) -> list[tuple[int, np.ndarray]]:
+        """The rows of each part of the data, and the groups that fill the first of them."""
+        parts = []
+        for rows, indices in self.problem.rows_and_sequences(len(self.data)):
+            groups = self.data.group_index[indices].tolist()
+            parts.append((rows, np.array(list(dict.fromkeys(groups)))))
+        return parts
+
+    def _climb(
+        self, title: str, statistics: Statistics, iterations: int, belief: Belief | None = None
+    ) -> Statistics:
         begin_stage(self.bar, title, iterations)
-        problem = EmbeddedProblem(self._priors(start.statistics), self.buckets)
-        result = climb(problem, mean_field, start, self.bar, iterations, 1e-4)
-        self.traces[title] = [objective / problem.num_frames for objective in result.trace]
-        return jax.device_get(result.position)
+        problem = self.problem.with_program(self._program(statistics))
+        vectors = belief or standard_belief(self.num_groups, 0)
+        memories = [
+            {name: own[np.resize(groups, rows)] for name, own in vectors.items()}
+            for rows, groups in self._parts()
+        ]
+        memory = Spool(memories) if isinstance(problem, Stream) else memories[0]
 
-    def _refine(self, title: str, statistics: Statistics, iterations: int) -> None:
-        terms = 1 + 2 * self.encoding.num_features
-        counts = np.zeros((self.num_groups, *statistics["weights"].shape, terms), np.float32)
-        memory = Memory(standard_belief(self.num_groups, 0), counts)  # type: ignore[arg-type]
-        self.position = self._climb(title, Position(statistics, memory), iterations)
+        def stage() -> tuple[Statistics, list[float]]:
+            start = Position(statistics, memory)
+            result = climb(problem, mean_field, start, self.bar, iterations, 1e-4)
+            return jax.device_get(result.position.statistics), result.trace
+
+        found, trace = once(stage)
+        self.traces[title] = [objective / self.data.num_frames for objective in trace]
+        return found
 
     def grow(self, components: int) -> None:
-        while (size := self.position.statistics["weights"].shape[1]) < components:
+        while (size := self.statistics["weights"].shape[1]) < components:
             size = min(2 * size, components)
-            statistics = _split(self.position.statistics, size, self.rng)
-            self._refine(f"{size} Gaussians", statistics, self.settings.iterations)
+            halves = split_gaussians(self.statistics, size, self.rng)
+            self.statistics = self._climb(f"{size} Gaussians", halves, self.settings.iterations)
 
-    def _supervector(self) -> Statistics:
-        counts, size = self.position.memory.counts, self.encoding.num_features
+    def _counts(self) -> Float[np.ndarray, "groups states components terms"]:
+        problem = self.problem.with_program(self._program(self.statistics))
+        terms = 1 + 2 * self.encoding.num_features
+        counts = np.zeros((self.num_groups, *self.statistics["weights"].shape, terms), np.float32)
+        for (part, _), (_, groups) in zip(problem.parts(None), self._parts(), strict=True):
+            counts[groups] = to_host(group_counts(part, self.statistics))[: len(groups)]
+        return counts
+
+    def _supervector(self, counts: np.ndarray) -> Statistics:
+        size = self.encoding.num_features
         pooled = np.zeros((self.num_groups, self.units.parents.max() + 1, 1 + size))
         np.add.at(pooled, (slice(None), self.units.parents), counts[..., : 1 + size].sum(2))
         belief = principal_belief(self.rng, pooled[..., :1], pooled[..., 1:], self.rank)
-        statistics = self.position.statistics | _statistics_given(counts, belief)
-        start = Position(statistics, Memory(belief, counts))
-        return self._climb("supervector", start, self.settings.iterations).statistics
+        statistics = self.statistics | statistics_given(counts, belief)
+        return self._climb("supervector", statistics, self.settings.iterations, belief)
 
     def _acoustics(self, statistics: Statistics) -> Acoustics:
-        means = _posterior_means(self._priors(statistics), statistics)
-        return Acoustics(*(np.asarray(part, np.float32) for part in means))
+        return mean_acoustics(Problem(self._program(statistics)), statistics)
 
     def recognizer(self) -> Recognizer:
-        independent, size = self._acoustics(self.position.statistics), self.encoding.num_features
-        adaptive = self._acoustics(self._supervector()) if self.rank else independent
-        sample = self.position.memory.counts[:: 1 + self.num_groups // _MOST_EIGENVOICE_GROUPS]
-        speakers = [Counts(counts[..., 0], counts[..., 1 : 1 + size]) for counts in sample]
+        independent, size = self._acoustics(self.statistics), self.encoding.num_features
+        counts = self._counts()
+        adaptive = self._acoustics(self._supervector(counts)) if self.rank else independent
+        sample = counts[:: 1 + self.num_groups // _MOST_EIGENVOICE_GROUPS]
+        speakers = [Counts(own[..., 0], own[..., 1 : 1 + size]) for own in sample]
         transcripts = [utterance.words or () for utterance in self.manifest]
         assert self.manifest.features
         return Recognizer(
@@ -215,87 +271,3 @@ class _Trainer:
             eigenvoices(independent, speakers, self.rank, MLLR_STRENGTH),
             dict(self.traces),
         )
-
-
-def _flat_start(frames: np.ndarray, num_states: int) -> Statistics:
-    """Every state has the moments of all frames, but silence has those of the quietest."""
-
-    def moments(values: np.ndarray) -> np.ndarray:
-        mean, square = values.mean(0, float), np.square(values).mean(0, float)
-        return Terms(np.ones((1, 1, 1)), mean[:, None], square).packed()
-
-    quiet = frames[frames[:, 0] <= np.quantile(frames[:, 0], _QUIET_SHARE)]
-    emission = np.tile(moments(frames), (num_states, 1, 1, 1))
-    emission[:SILENCE_STATES] = moments(quiet)
-    count = len(frames) / num_states
-    return {
-        "durations": count * np.tile([0.75, 0.25], (num_states, 1)),
-        "weights": np.full((num_states, 1), count),
-        "emission": count * emission,
-    }
-
-
-def _split(statistics: Statistics, size: int, rng: np.random.Generator) -> Statistics:
-    """Halve each state's heaviest Gaussians until it has `size`, and nudge the halves apart."""
-    order = np.argsort(-statistics["weights"], 1)
-    ranked = np.take_along_axis(statistics["emission"], order[..., None, None], 1)
-    heavy, rest = np.split(ranked, [size - order.shape[1]], 1)
-    design, cross, square = Terms.of_shared(heavy / 2)
-    count, sums = np.maximum(design[..., 0, 0], 1e-30), cross[..., 0]
-    spread = np.sqrt(np.maximum(square / count - (sums / count) ** 2, 0))
-    step = _SPLIT_STEP * spread * rng.choice([-1, 1], spread.shape)
-    halves = [
-        Terms(design, (sums + count * s)[..., None], square + s * (2 * sums + count * s)).packed()
-        for s in (-step, step)
-    ]
-    emission = np.concatenate([*halves, rest], 1)
-    return statistics | {"weights": emission[..., 0, 0], "emission": emission}
-
-
-@eqx.filter_jit
-def _statistics_given(counts: np.ndarray, belief: Belief) -> Statistics:
-    moments, size = second_moments(belief), counts.shape[-1] // 2
-    inputs = moments.shape[-1]
-    features = {
-        "weights": jnp.zeros(counts.shape[1:3]),
-        "emission": jnp.zeros((*counts.shape[1:3], inputs + size, inputs + 1)),
-    }
-    return jax.grad(lambda f: mixture_of(f).expected_score(jnp.asarray(counts), moments))(features)
-
-
-@eqx.filter_jit
-def _priors(statistics: Statistics, parents: np.ndarray, strengths: np.ndarray) -> dict[str, Any]:
-    """Each Gaussian's prior is centred on its phone's state, pooled over contexts and components.
-
-    So a rare context stays near its phone, and no variance can collapse.
-    """
-    pooled = jax.ops.segment_sum(statistics["emission"].sum(1), parents, len(parents))[parents]
-    rank = pooled.shape[-1] - 2
-    size = pooled.shape[-2] - rank - 1
-    precision = jnp.concatenate([strengths[:1], jnp.full(rank, strengths[1])])
-
-    def prior(weights: jax.Array, variances: jax.Array, precision: jax.Array) -> DiagonalRegression:
-        cross = weights * jnp.broadcast_to(precision, weights.shape)
-        design = jnp.broadcast_to(jnp.diag(precision), (len(parents), 1, rank + 1, rank + 1))
-        square = (cross * weights).sum(-1) + precision[0] * variances
-        scatter = Terms(design, cross, square).packed()
-        return DiagonalRegression(scatter, jnp.full(len(parents), precision[0] + 2))
-
-    vague = prior(jnp.zeros((len(parents), size, rank + 1)), jnp.ones(()), precision.at[0].set(1))
-    tied = prior(*vague.update(pooled).moments(), precision)
-    components = statistics["weights"].shape[1]
-    return {
-        "durations": Dirichlet(jnp.tile(jnp.array([[3.0, 1.0]]), (len(parents), 1))),
-        "weights": Dirichlet(jnp.ones_like(statistics["weights"])),
-        "emission": jax.tree.map(lambda part: part[:, None].repeat(components, 1), tied),
-    }
-
-
-@eqx.filter_jit
-def _posterior_means(priors: dict[str, Any], statistics: Statistics) -> tuple[jax.Array, ...]:
-    durations, weights, emission = (
-        priors[name].update(statistics[name]) for name in ("durations", "weights", "emission")
-    )
-    regression, variances = emission.moments()
-    logs = (posterior.features(posterior.mean()) for posterior in (durations, weights))
-    return *logs, regression[..., 0], regression[..., 1:], variances

@@ -2,9 +2,9 @@
 
 from sonorant.speech.separation.baseline import nmf_melody
 from sonorant.speech.separation.melodies import Melody, read_melody, write_melody
+from sonorant.speech.separation.melody.tracker import load_tracker, save_tracker
 from sonorant.speech.separation.separator import Separation, separate, track_melody
 from sonorant.speech.separation.songs import Song
-from sonorant.speech.separation.storage import load_tracker, save_tracker
 from sonorant.speech.separation.training import train_separation
 
 __all__ = [

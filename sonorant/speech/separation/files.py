@@ -13,7 +13,7 @@ from sonorant.runtime.notices import notify
 from sonorant.speech.separation.masking import voice_blocks
 from sonorant.speech.separation.melodies import Melody, check_timing, read_melody, write_melody
 from sonorant.speech.separation.melody.cues import HOP_SECONDS
-from sonorant.speech.separation.storage import as_tracker
+from sonorant.speech.separation.melody.tracker import as_tracker
 
 # What a WAV file of floats can hold, less room for its header.
 MAX_SAMPLES = 2**30 - 2**10

@@ -9,8 +9,7 @@ from sonorant.data.recording import as_recording
 from sonorant.models.source_filter import SourceFilterNMF
 from sonorant.speech.separation.masking import voice_blocks
 from sonorant.speech.separation.melodies import Melody, check_timing, read_melody
-from sonorant.speech.separation.melody.tracker import MelodyTracker
-from sonorant.speech.separation.storage import as_tracker
+from sonorant.speech.separation.melody.tracker import MelodyTracker, as_tracker
 
 type Model = MelodyTracker | str | Path | None
 

@@ -7,17 +7,25 @@ probabilities have no effect and are left out.
 from collections.abc import Sequence
 from itertools import batched
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+import numpyro
+from jaxtyping import Array, Float
 from tqdm.auto import tqdm
 
-from sonorant.distributions.prior import AbstractPrior
+from sonorant.data.batch import Batch
+from sonorant.data.encoding import identity
+from sonorant.distributions.blocks import UnnamedBlock
+from sonorant.distributions.process import AbstractLikelihood, with_statistics
+from sonorant.distributions.quadratic import with_ones
 from sonorant.distributions.regression import Regression
+from sonorant.distributions.sequences import ProgramData, Sequences
+from sonorant.distributions.sites import Regressions
 from sonorant.inference.drivers.ascent import Position, at_mode, climb
-from sonorant.inference.model import Features, Statistics
+from sonorant.inference.model import AbstractModel
+from sonorant.inference.problem import Problem
+from sonorant.inference.program.program import Program
 from sonorant.kernels import Arcs, Graph, graph_posterior
 from sonorant.kernels.numerics import matmul
 from sonorant.runtime.progress import progress_bar
@@ -40,29 +48,37 @@ def _products(vectors: Array | np.ndarray) -> Array | np.ndarray:
     return (vectors[..., None] * vectors[..., None, :]).reshape(*vectors.shape[:-1], -1)
 
 
-class EventProblem(eqx.Module):
+class EventLikelihood(AbstractLikelihood):
     """Each row is an utterance with Gaussians of its own. The memory is the frames' shares."""
 
-    prior: Regression
-    vectors: Float[Array, "rows frames size"]
-    lengths: Int[Array, " rows"]
+    events: Float[Array, "rows events size size"]
 
-    @property
-    def num_frames(self) -> int:
-        return int(np.asarray(self.lengths).sum())
+    def bound(self, batch: Batch, memory: Array) -> tuple[Array, Array]:
+        products = jnp.asarray(_products(with_ones(jnp.asarray(batch.values))))
+        scores = matmul(products, self.events.reshape(*self.events.shape[:2], -1).mT)
+        found = graph_posterior(
+            _chain(scores.shape[-1]), jax.lax.stop_gradient(scores), batch.lengths
+        )
+        total = jnp.where(batch.lengths > 0, found.log_likelihood, 0).sum()
+        return with_statistics(total, (found.marginals, scores)), found.marginals
 
-    def priors(self) -> dict[str, AbstractPrior]:
-        return {"events": self.prior}
 
-    def expected_statistics(
-        self, features: Features, memory: Array
-    ) -> tuple[Array, Statistics, Array]:
-        events, products = features["events"], jnp.asarray(_products(self.vectors))
-        scores = matmul(products, events.reshape(*events.shape[:2], -1).mT)
-        found = graph_posterior(_chain(events.shape[1]), scores, self.lengths)
-        statistics = matmul(found.marginals.mT, products).reshape(events.shape)
-        total = jnp.where(self.lengths > 0, found.log_likelihood, 0).sum()
-        return total, {"events": statistics}, found.marginals
+class EventModel(AbstractModel):
+    """`count` events in each of some `rows`. Whitening gives every utterance the same prior."""
+
+    rows: int
+    count: int
+
+    def program(self, data: ProgramData) -> None:
+        size, shape = data.num_features, (self.rows, self.count)
+        strength = prior_frames(size)
+        scatter = np.diag(np.r_[_MEAN_STRENGTH, np.full(size, strength * PRIOR_SHARE)])
+        # With these degrees of freedom, the mode divides by `strength` more than the count.
+        degrees = jnp.full(shape, float(strength + size))
+        prior = Regression(jnp.broadcast_to(scatter, (*shape, *scatter.shape)), degrees, size)
+        events = numpyro.sample("events", Regressions(UnnamedBlock(prior)))
+        process = EventLikelihood(jnp.asarray(events))
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
 
 def event_shares(
@@ -92,8 +108,8 @@ def event_shares(
 
 def _problem(
     sequences: Sequence[np.ndarray], rows: int, frames: int, count: int
-) -> tuple[EventProblem, Position]:
-    """Whitening gives every utterance the same prior. The first guess is equal segments."""
+) -> tuple[Problem, Position]:
+    """The whitened frames, and equal segments as the first guess."""
     size = sequences[0].shape[1]
     vectors, shares = np.zeros((rows, frames, size + 1)), np.zeros((rows, frames, count))
     lengths = np.zeros(rows, np.int32)
@@ -102,13 +118,7 @@ def _problem(
         white = np.linalg.solve(root, (values - values.mean(0)).T).T
         vectors[row, :length], lengths[row] = np.column_stack([np.ones(length), white]), length
         shares[row, np.arange(length), np.arange(length) * count // length] = 1
-    strength = prior_frames(size)
-    scatter = np.diag(np.r_[_MEAN_STRENGTH, np.full(size, strength * PRIOR_SHARE)])
-    # With these degrees of freedom, the mode divides by `strength` more than the count.
-    degrees = np.full((rows, count), float(strength + size))
-    prior = Regression(
-        jax.device_put(np.tile(scatter, (rows, count, 1, 1))), jax.device_put(degrees), size
-    )
-    problem = EventProblem(prior, *jax.device_put((vectors, lengths)))
-    statistics = (shares.mT @ _products(vectors)).reshape(prior.scatter.shape)
+    batch = Batch(vectors[..., 1:], lengths, np.zeros((rows, frames), bool))
+    problem = Problem(Program.of(EventModel(rows, count), identity(size)), jax.device_put(batch))
+    statistics = (shares.mT @ _products(vectors)).reshape(rows, count, size + 1, size + 1)
     return problem, Position({"events": statistics}, shares)

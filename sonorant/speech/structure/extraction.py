@@ -14,7 +14,6 @@ from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.labels import Label, phone_name
 from sonorant.data.utterances import Manifest, Utterance
 from sonorant.inference.part import check_count
-from sonorant.speech.structure.alignment import event_shares
 from sonorant.speech.structure.events import Events, covariance_of
 
 # Events are shorter than phones, so frames come twice as often as usual.
@@ -107,6 +106,9 @@ def aligned(
 ) -> Iterator[tuple[Speech, Float[np.ndarray, "frames events"]]]:
     """Each utterance with at least two frames for an event, and the events' shares of them."""
     utterances = [speech.stretched(2 * count) for speech in utterances]
+    # It runs a program, and the other recognisers should not wait for NumPyro to be imported.
+    from sonorant.speech.structure.alignment import event_shares
+
     shares = event_shares([speech.frames for speech in utterances], count, iterations, progress)
     return zip(utterances, shares, strict=True)
 

@@ -1,24 +1,29 @@
-"""The segment model with known boundaries, as a problem for the shared ascent loop.
+"""The segment model with known boundaries: its program, its batches and its first guess.
 
 A *piece* is a stretch of frames over which the state runs unbroken: a whole segment if the state
 passes between regions, and otherwise one region of it. Each is a sequence of an LDS.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+import numpyro
+from jaxtyping import Array, Float
 
 from sonorant.data.batch import Batch
-from sonorant.distributions.dynamics import informative
+from sonorant.distributions.blocks import UnnamedBlock
+from sonorant.distributions.dynamics import LinearDynamics, informative
 from sonorant.distributions.prior import AbstractPrior, Fixed
+from sonorant.distributions.process import AbstractLikelihood, with_statistics
+from sonorant.distributions.readout import DiagonalReadout, FullReadout
 from sonorant.distributions.regression import Regression, regression_features, regression_moments
-from sonorant.inference.model import Features, Statistics
+from sonorant.distributions.sequences import ProgramData, Sequences
+from sonorant.distributions.sites import Regressions
+from sonorant.inference.model import AbstractModel, Statistics
 from sonorant.kernels import LinearGaussian
-from sonorant.models.lds import linear_dynamics
 from sonorant.speech.recognition.ldm.segments import Segments, region_starts
 from sonorant.speech.recognition.ldm.settings import SegmentTraining
 
@@ -29,23 +34,26 @@ _EXPLAINED, _PERSISTENCE = 0.8, 0.7
 _STATE_STRENGTH, _MEAN_STRENGTH = 5.0, 0.1
 
 
-class Blocks(NamedTuple):
-    """Rows of pieces end to end. Those in a block share `regions`, which their labels index."""
-
-    batch: Batch
-    regions: Int[np.ndarray, "blocks regimes"]
+def regimes_of(counts: np.ndarray, settings: SegmentTraining) -> int:
+    """The most regions in a piece."""
+    return int(counts.max()) if settings.dynamics == "pass" else 1
 
 
-def make_blocks(
+def batch_by_region(
     frames: np.ndarray,
     segments: Segments,
     counts: np.ndarray,
     settings: SegmentTraining,
     least: int,
-) -> Blocks:
-    """At least `least` blocks, so that a realignment can keep its compiled program."""
+) -> Batch:
+    """Rows of pieces end to end, in blocks that share a first region, which `groups` gives.
+
+    Labels count regions from that one. There are at least `least` rows, so that a realignment can
+    keep its compiled program.
+    """
+    least //= _ROWS
     width, firsts = settings.max_duration, np.cumsum(counts) - counts
-    regimes = int(counts.max()) if settings.dynamics == "pass" else 1
+    regimes = regimes_of(counts, settings)
     rows: dict[int, list[list[tuple[int, int, bool]]]] = {}
     lengths = segments[:, 2] - segments[:, 1]
     longest_first = np.argsort(-lengths, kind="stable")
@@ -61,60 +69,73 @@ def make_blocks(
     blocks = [(r, own[i : i + _ROWS]) for r, own in rows.items() for i in range(0, len(own), _ROWS)]
     size = least if least >= len(blocks) else len(blocks) + len(blocks) // 16 + 1
     cells, lengths = np.zeros((size, _ROWS, width, 3), np.int32), np.zeros((size, _ROWS), np.int32)
-    regions = np.zeros((size, regimes), np.int32)
+    regions = np.zeros((size, _ROWS), np.int32)
     for block, (region, own) in enumerate(blocks):
-        regions[block] = np.minimum(region + np.arange(regimes), counts.sum() - 1)
+        regions[block] = region
         for index, row in enumerate(own):
             lengths[block, index], cells[block, index, : len(row)] = (
                 len(row),
                 np.reshape(row, (-1, 3)),
             )
-    batch = Batch(frames[cells[..., 0]], lengths, cells[..., 2] > 0, labels=cells[..., 1])
-    return Blocks(batch, regions)
+    places, offsets, starts = cells.reshape(-1, width, 3).transpose(2, 0, 1)
+    return Batch(
+        frames[places], lengths.ravel(), starts > 0, labels=offsets, groups=regions.ravel()
+    )
 
 
-class SegmentProblem(eqx.Module):
-    """Its blocks are those of `LDS`, with an axis of regions."""
+class RegionLikelihood(AbstractLikelihood):
+    """Of a `batch_by_region`. Each of the features has a leading axis of regions."""
 
-    parts: dict[str, AbstractPrior]
-    blocks: Blocks
-    noise: str = eqx.field(static=True)
+    opening: Array
+    steps: Array
+    readout: Array
+    regimes: int = eqx.field(static=True)
 
-    @property
-    def num_frames(self) -> int:
-        return int(np.asarray(self.blocks.batch.lengths).sum())
+    def bound(self, batch: Batch, memory: None) -> tuple[Array, None]:
+        def log_likelihood(own: tuple[Array, ...], block: Batch) -> Array:
+            opening, steps, terms = own
+            readout = DiagonalReadout(terms) if terms.ndim == 4 else FullReadout(terms)
+            block = block._replace(values=block.values.astype(float))
+            weights, evidence = jax.nn.one_hot(block.labels, self.regimes), readout.evidence(block)
+            dynamics = LinearDynamics(opening[0], steps)
+            return dynamics.infer(informative(block), weights, evidence)[0].sum()
 
-    def priors(self) -> dict[str, AbstractPrior]:
-        return self.parts
+        def add(sums: tuple[Array, ...], block: Any) -> tuple[tuple[Array, ...], Array]:
+            regions = (block.groups[0] + jnp.arange(self.regimes)).clip(max=len(self.steps) - 1)
+            value, found = jax.value_and_grad(log_likelihood)([a[regions] for a in fixed], block)
+            return tuple(s.at[regions].add(f) for s, f in zip(sums, found, strict=True)), value
 
-    def expected_statistics(
-        self, features: Features, memory: None
-    ) -> tuple[Array, Statistics, None]:
-        def log_likelihood(own: Features, batch: Batch) -> Array:
-            dynamics = linear_dynamics(own | {"opening": own["opening"][0]}, self.noise)
-            batch = batch._replace(values=batch.values.astype(float))
-            weights = jax.nn.one_hot(batch.labels, len(dynamics.steps))
-            evidence = dynamics.readout.evidence(batch)
-            return dynamics.infer(informative(batch), weights, evidence)[0].sum()
+        features = self.opening, self.steps, self.readout
+        fixed = jax.lax.stop_gradient(features)
+        blocks = jax.tree.map(lambda own: own.reshape(-1, _ROWS, *own.shape[1:]), batch)
+        sums, values = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, fixed), blocks)
+        return with_statistics(values.sum(), *zip(sums, features, strict=True)), None
 
-        def add(sums: Statistics, block: Blocks) -> tuple[Statistics, Array]:
-            own = {name: part[block.regions] for name, part in features.items()}
-            value, found = jax.value_and_grad(log_likelihood)(own, block.batch)
-            return {name: sums[name].at[block.regions].add(found[name]) for name in sums}, value
 
-        sums, values = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, features), self.blocks)
-        return values.sum(), sums, None
+class SegmentSystems(AbstractModel):
+    """An LDS for each region, with these `priors`."""
+
+    priors: dict[str, AbstractPrior]
+    regimes: int
+
+    def program(self, data: ProgramData) -> None:
+        opening, steps, readout = (
+            jnp.asarray(numpyro.sample(name, Regressions(UnnamedBlock(self.priors[name]))))
+            for name in ("opening", "dynamics", "emission")
+        )
+        process = RegionLikelihood(opening, steps, readout, self.regimes)
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
 
 def first_guess(
-    blocks: Blocks, counts: np.ndarray, settings: SegmentTraining
+    batch: Batch, counts: np.ndarray, settings: SegmentTraining
 ) -> tuple[dict[str, AbstractPrior], Statistics]:
     """The priors, and the statistics of a state that follows each piece's principal components.
 
     Every region's noise is tied to the pooled one, so that a rare phone's cannot collapse.
     """
     size, total = settings.state_dim, int(counts.sum())
-    scatter = _scatter_by_region(blocks, total)
+    scatter = _scatter_by_region(batch, total)
     observed, frames = scatter.shape[-1] - 1, scatter[:, :1, :1]
     means = scatter[:, 1:, :1] / (frames + _MEAN_STRENGTH)
     within = scatter[:, 1:, 1:] - (frames + _MEAN_STRENGTH) * means * means.mT
@@ -153,17 +174,15 @@ def first_guess(
     return priors, statistics
 
 
-def _scatter_by_region(blocks: Blocks, total: int) -> Float[np.ndarray, "regions size size"]:
+def _scatter_by_region(batch: Batch, total: int) -> Float[np.ndarray, "regions size size"]:
     """The sum of zz' over each region's frames, where z = (1, y)."""
-    batch, size = blocks.batch, blocks.batch.values.shape[-1] + 1
-    scatter = np.zeros((total, size, size))
-    for values, lengths, labels, regions in zip(
-        batch.values, batch.lengths, np.asarray(batch.labels), blocks.regions, strict=True
-    ):
-        for label, region in enumerate(regions):
-            own = values[(np.arange(values.shape[1]) < lengths[:, None]) & (labels == label)]
-            vectors = np.column_stack([np.ones(len(own)), own])
-            scatter[region] += vectors.T @ vectors
+    valid, size = np.asarray(batch.valid), batch.values.shape[-1] + 1
+    regions = (np.asarray(batch.groups)[:, None] + np.asarray(batch.labels))[valid]
+    frames, scatter = np.asarray(batch.values)[valid], np.zeros((total, size, size))
+    for region in np.unique(regions):
+        own = frames[regions == region]
+        vectors = np.column_stack([np.ones(len(own)), own])
+        scatter[region] = vectors.T @ vectors
     return scatter
 
 

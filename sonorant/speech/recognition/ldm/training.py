@@ -8,12 +8,15 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from sonorant.data.encoding import identity
 from sonorant.data.features import AudioFeatures
 from sonorant.data.formats.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
 from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.labels import Label, phone_name
 from sonorant.data.utterances import Manifest
 from sonorant.inference.drivers.ascent import Position, at_mode, climb
+from sonorant.inference.problem import Problem
+from sonorant.inference.program.program import Program
 from sonorant.runtime.notices import listing, notify
 from sonorant.runtime.progress import begin_stage, progress_bar
 from sonorant.speech.recognition.base import Source, check_settings
@@ -122,7 +125,7 @@ def _align_by_hmm(
     """The utterances that are long enough for their transcripts, and their phones."""
     plain = Training(1, 0, context_count=0, normalize=settings.normalize, seed=settings.seed)
     manifest, _ = usable(manifest, lexicon, plain)
-    hmm = next(train_sizes(manifest, lexicon, plain, (), manifest.features, progress))
+    hmm = train_sizes(manifest, lexicon, plain, (), manifest.features, progress)[0]
     alignments = hmm.align(manifest, progress=progress, adapt="none")
     return manifest, [list(map(Label._make, found.phones)) if found else [] for found in alignments]
 
@@ -170,13 +173,15 @@ def _estimate(
         joined = np.concatenate(
             [s + np.r_[0, o, o] for s, o in zip(segments, offsets, strict=False)]
         )
-        blocks = estimation.make_blocks(all_frames, joined, counts, settings, size)
-        size, title = len(blocks.regions), f"pass {index}"
+        batch = estimation.batch_by_region(all_frames, joined, counts, settings, size)
+        size, title = len(batch.lengths), f"pass {index}"
         begin_stage(bar, title, settings.iterations)
         with jax.enable_x64(True):
             if not index:
-                priors, statistics = estimation.first_guess(blocks, counts, settings)
-            problem = estimation.SegmentProblem(priors, jax.device_put(blocks), settings.noise)
+                priors, statistics = estimation.first_guess(batch, counts, settings)
+                model = estimation.SegmentSystems(priors, estimation.regimes_of(counts, settings))
+                program = Program.of(model, identity(all_frames.shape[1]))
+            problem = Problem(program, jax.device_put(batch))
             result = climb(
                 problem, at_mode, Position(statistics, None), bar, settings.iterations, 1e-4
             )

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 from importlib import resources
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from sonorant.data.recording import Recording
 from sonorant.data.spectra import ShortTime, blocks
 from sonorant.kernels.hmm.inference import hmm_posterior
+from sonorant.runtime.store import TRACKER
 from sonorant.speech.separation.melodies import ACCOMPANIMENT, UNVOICED, VOICED, Melody, hertz
 from sonorant.speech.separation.melody import network
 from sonorant.speech.separation.melody.cues import HOP_SECONDS, NOTES, measure
@@ -117,3 +119,21 @@ class MelodyTracker:
         voiced = probability >= _LEAST_VOICED
         f0 = np.where(voiced, hertz(notes), np.nan)
         return Melody(times, f0, unvoiced & ~voiced, probability)
+
+
+def save_tracker(tracker: MelodyTracker, path: str | Path, overwrite: bool = False) -> None:
+    description = {"model": "melody-tracker", "training": tracker.training}
+    TRACKER.save(Path(path), overwrite, description, tracker.to_arrays())
+
+
+def load_tracker(path: str | Path) -> MelodyTracker:
+    """Open what `save_tracker` or `sonorant train-separation` wrote."""
+    with TRACKER.opening_arrays(Path(path)) as (description, arrays):
+        return MelodyTracker.from_arrays(arrays, description["training"])
+
+
+def as_tracker(model: MelodyTracker | str | Path | None) -> MelodyTracker:
+    """A tracker as it is, the one saved in a folder, or the default."""
+    if model is None:
+        return MelodyTracker.default()
+    return model if isinstance(model, MelodyTracker) else load_tracker(model)

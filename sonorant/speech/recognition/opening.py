@@ -1,6 +1,5 @@
-"""Saved recognisers. The format is described in docs/recognition.md."""
+"""Opening a saved recogniser. The format is described in docs/recognition.md."""
 
-from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
 from sonorant.kernels import LinearGaussian
 from sonorant.kernels.kalman.linear_gaussian import own_shapes
-from sonorant.runtime.store import SavedFormat, read_arrays
+from sonorant.runtime.store import RECOGNIZER
 from sonorant.speech.recognition.acoustics import Acoustics
 from sonorant.speech.recognition.language import Bigram
 from sonorant.speech.recognition.ldm.recognizer import SegmentRecognizer
@@ -25,40 +24,13 @@ from sonorant.speech.recognition.structural import (
 )
 from sonorant.speech.recognition.units import Units
 
-_FORMAT = SavedFormat("a recogniser", "recognizer.json", version=1)
-_ARRAYS = "acoustics.npz"
 _MODELS = ("independent", "supervector", "eigenvoices")
 type Arrays = dict[str, np.ndarray]
-check_destination = _FORMAT.check_destination
-
-
-def save_recognizer(recognizer: Any, path: Path, overwrite: bool) -> None:
-    """Fields that are tuples of arrays go to the archive, and the others to the description."""
-    description = {"model": recognizer.model}
-    arrays: dict[str, Any] = {}
-    for field in fields(recognizer):
-        value = getattr(recognizer, field.name)
-        if isinstance(value, Bigram):
-            description[field.name] = value._asdict()
-        elif hasattr(value, "_fields"):
-            arrays |= _flattened(field.name, value)
-        else:
-            description[field.name] = asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
-    with _FORMAT.writing(path, overwrite, description) as draft:
-        np.savez(draft / _ARRAYS, allow_pickle=False, **arrays)
-
-
-def _flattened(name: str, value: Any) -> Arrays:
-    if not hasattr(value, "_fields"):
-        return {} if value is None else {name: value}
-    parts = (_flattened(f"{name}/{part}", own) for part, own in value._asdict().items())
-    return {key: values for part in parts for key, values in part.items()}
 
 
 def load_recognizer(path: str | Path) -> Any:
     """Open a recogniser of any model, which its `save` or `sonorant train` wrote."""
-    with _FORMAT.opening(Path(path)) as description:
-        arrays = read_arrays(Path(path, _ARRAYS))
+    with RECOGNIZER.opening_arrays(Path(path)) as (description, arrays):
         if broken := [name for name, values in arrays.items() if not np.isfinite(values).all()]:
             raise ValueError(f"{broken[0]} is not finite")
         if description["model"] not in _ASSEMBLERS:

@@ -1,37 +1,40 @@
-"""Saved fits of the tube. The format is described in docs/formats.md."""
+"""Analyses and their audio as the archives of a saved fit: see docs/formats.md."""
 
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sonorant.data.recording import Recording
-from sonorant.inference.part import from_spec, to_spec
-from sonorant.inference.storage import FIT
 from sonorant.models.tube.background import Channel
 from sonorant.models.tube.checking import Check
-from sonorant.models.tube.model import TubeFit
 from sonorant.models.tube.result import Analysis, Pitch, Shape
-from sonorant.runtime.store import grouped, read_arrays, write_json, write_member
+from sonorant.runtime.store import FIT, grouped, read_arrays, write_json, write_member
 
 
-def save_tube(fit: TubeFit, path: Path, overwrite: bool) -> None:
-    about = [{"name": one.recording.name, "rate": one.recording.rate} for one in fit]
-    description = {"model": to_spec(fit.model), "method": fit.method, "recordings": about}
+def write_analyses(
+    path: Path,
+    overwrite: bool,
+    description: dict[str, Any],
+    name: str,
+    analyses: Sequence[Analysis],
+    checks: Sequence[Check],
+) -> None:
+    about = [{"name": one.recording.name, "rate": one.recording.rate} for one in analyses]
+    description = description | {"recordings": about}
     with (
         FIT.writing(path, overwrite, description) as draft,
         zipfile.ZipFile(draft / "data.npz", "w") as audio,
         zipfile.ZipFile(draft / "posterior.npz", "w") as results,
     ):
-        write_json(draft / "summary.json", {"model": fit.model.name, "method": fit.method})
-        for index, analysis in enumerate(fit):
+        write_json(draft / "summary.json", {"model": name, "method": description["method"]})
+        for index, analysis in enumerate(analyses):
             write_member(audio, str(index), analysis.recording.read(0, analysis.recording.length))
-            for group, arrays in _groups(
-                analysis, fit.checks[index] if fit.checks else None
-            ).items():
-                for name, array in arrays.items():
-                    write_member(results, f"{index}/{group}/{name}", np.asarray(array))
+            for group, arrays in _groups(analysis, checks[index] if checks else None).items():
+                for field, array in arrays.items():
+                    write_member(results, f"{index}/{group}/{field}", np.asarray(array))
 
 
 def _groups(analysis: Analysis, check: Check | None) -> dict[str, dict[str, Any]]:
@@ -44,7 +47,7 @@ def _groups(analysis: Analysis, check: Check | None) -> dict[str, dict[str, Any]
     return groups
 
 
-def read_tube(path: Path) -> TubeFit:
+def read_analyses(path: Path) -> tuple[dict[str, Any], tuple[Analysis, ...], tuple[Check, ...]]:
     with FIT.opening(path) as description:
         audio, groups = read_arrays(path / "data.npz"), grouped(read_arrays(path / "posterior.npz"))
         analyses, checks = [], []
@@ -58,5 +61,4 @@ def read_tube(path: Path) -> TubeFit:
             analyses.append(Analysis(recording, pitch, shape, hum))
             if records := groups.get(f"{index}/check"):
                 checks.append(Check(analyses[-1], records.pop("frames"), records))
-        model = from_spec(description["model"])
-        return TubeFit(model, description["method"], tuple(analyses), tuple(checks))
+        return (description, tuple(analyses), tuple(checks))

@@ -1,0 +1,29 @@
+from .calibration import calibrate
+from .comparison import Comparison, compare
+from .drivers.guide import Guide
+from .drivers.mcmc import NUTS, Gibbs
+from .drivers.optimizers import EM, VI
+from .drivers.stochastic import SVI
+from .fitting import fit, fit_many
+from .model import AbstractModel
+from .problem import NonFiniteError
+from .resources import Resources
+from .result import Fit
+
+__all__ = [
+    "EM",
+    "NUTS",
+    "SVI",
+    "VI",
+    "AbstractModel",
+    "Comparison",
+    "Fit",
+    "Gibbs",
+    "Guide",
+    "NonFiniteError",
+    "Resources",
+    "calibrate",
+    "compare",
+    "fit",
+    "fit_many",
+]

@@ -1,0 +1,49 @@
+"""How long a visit to a state lasts. It combines with any transitions."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jaxtyping import Array, Bool, Float
+
+from sonorant.distributions import Dirichlet, Probabilities
+from sonorant.distributions.probabilities import safe_log
+from sonorant.inference.part import Part, check_count, check_positive
+
+# Inference holds about 150 bytes for each segment that a state might emit.
+_MOST_SEGMENTS = 20_000_000
+
+
+class Durations(Part):
+    """A visit lasts a time drawn from its state's own histogram, and then the state changes.
+
+    The histogram holds 1 to `max_duration` frames, and "longer": that many, and then a further
+    draw. Each outcome has `concentration` pseudo-counts.
+    """
+
+    max_duration: int = 30
+    concentration: float = 0.5
+
+    def __check_init__(self) -> None:
+        check_count("max_duration", self.max_duration, most=1000)
+        check_positive("concentration", self.concentration)
+
+    def sample(self, exits: Bool[np.ndarray, " states"]) -> Float[Array, "states outcomes"]:
+        """The log histograms. A state that has no exit lasts for ever."""
+        longer = np.arange(self.max_duration + 1) == self.max_duration
+        prior = Dirichlet(jnp.asarray((exits[:, None] | longer) * self.concentration, float))
+        return safe_log(numpyro.sample("durations", Probabilities(prior, ("state", "duration"))))
+
+    def check(self, frames: int, num_states: int) -> None:
+        """Raise if so many `frames`, which cannot be divided, would take too much memory."""
+        if (size := frames * num_states * self.max_duration) > _MOST_SEGMENTS:
+            raise ValueError(
+                f"the longest sequence's frames times states times max_duration is {size:,}, but "
+                f"explicit durations allow {_MOST_SEGMENTS:,}; use less of one of them"
+            )
+
+
+def as_durations(value: Any) -> Durations | None:
+    """A number is the `max_duration`."""
+    return value if value is None or isinstance(value, Durations) else Durations(value)
