@@ -37,8 +37,7 @@ def whole_process(*arguments, cache=None):
     """Run Python with the arguments, and with an empty compilation cache unless one is given."""
     with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+") as said:
         environment = os.environ | {
-            "JAX_COMPILATION_CACHE_DIR": cache or empty,
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            "XDG_CACHE_HOME": cache or empty,
         }
         began = time.perf_counter()
         command = [sys.executable, *map(str, arguments)]

@@ -11,6 +11,16 @@ import pytest
 gc.set_threshold(200_000, 20, 100)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Compiled programs go to a folder that this run's workers share, and not to the user's."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--extended", action="store_true", help="run every test, with XLA's optimiser")
 

@@ -124,7 +124,7 @@ def test_every_driver_runs_the_program_that_a_model_shows(method):
     class Changed(GaussianHMM):
         def program(self, data):
             chain = DirichletTransitions(stickiness=500.0).sample(2)
-            emission = self.emission.sample({"state": 2}, data.encoding)
+            emission = self.emission.sample({"state": 2}, data)
             numpyro.sample("y", Sequences(HiddenChain(chain, emission), data), obs=data.values)
 
     plain, changed = (fit(kind(2), FEW, method).parameters for kind in (GaussianHMM, Changed))
@@ -200,7 +200,7 @@ def test_parts_that_cannot_serve_say_why():
     with pytest.raises(ValueError, match="'transition' has settings to learn"):
         sonorant.fit(with_chain(sharpened, HDPTransitions()), FEW)
     with pytest.raises(ValueError, match="standard units"):
-        sonorant.fit(lambda data: Gaussian().sample({"state": 2}, data.encoding), FEW)
+        sonorant.fit(lambda data: Gaussian().sample({"state": 2}, data), FEW)
 
 
 @pytest.mark.extended

@@ -186,7 +186,8 @@ def test_packing_is_tight_and_reversible():
         assert_array_equal(
             np.hstack(packing.gather(packing.scatter(sequences, float, 0))), np.hstack(sequences)
         )
-        assert np.prod(packing.shape) < 1.3 * lengths.sum()
+        # Small batches are rounded to powers of two, so that they share compiled programs.
+        assert np.prod(packing.shape) < (2 if lengths.sum() <= 2048 else 1.3) * lengths.sum()
 
 
 def test_a_first_row_of_spreadsheet_errors_is_not_taken_for_units(tmp_path):

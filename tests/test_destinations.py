@@ -126,6 +126,7 @@ def test_a_fit_that_lacks_an_array_says_which(listed):
     description = json.loads(Path("run/fit.json").read_text())
     if not listed:
         del description["arrays"]
+        description["format_version"] = 1
     Path("run/fit.json").write_text(json.dumps(description))
     arrays = dict(np.load("run/posterior.npz"))
     del arrays["features/emission"]
@@ -178,9 +179,20 @@ def test_the_program_cache_repairs_itself(child_environment):
         return subprocess.run(line, env=environment, capture_output=True, text=True, check=True)
 
     first = score()
-    entries = list(Path("programs").glob("*-cache"))
+    entries = list(Path("programs").rglob("*.program"))
     for entry in entries:
         os.truncate(entry, 50)
-    second = score()
-    assert (second.stdout, second.stderr) == (first.stdout, "")
+    for again in (score(), score()):
+        assert (again.stdout, again.stderr) == (first.stdout, "")
     assert entries and all(entry.stat().st_size > 50 for entry in entries)
+
+
+def test_commands_repair_the_cache_that_jax_keeps(child_environment):
+    program = "from sonorant.cli.programs import cache_programs; cache_programs(); "
+    program += "import jax; jax.jit(jax.numpy.sin)(1.0)"
+    environment = child_environment | {"JAX_COMPILATION_CACHE_DIR": "programs"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    [entry] = Path("programs").glob("*-cache")
+    os.truncate(entry, 50)
+    again = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert not again.stderr and entry.stat().st_size > 50

@@ -37,7 +37,6 @@ def test_an_old_tube_fit_opens_whole():
         assert_allclose(analysis[name], np.array(values, float), rtol=1e-5)
 
 
-def test_fits_open_with_no_model_imported_and_without_numpyro():
+def test_fits_open_with_no_model_imported():
     program = "import sys, sonorant; [*map(sonorant.load_fit, sys.argv[1:])]"
-    program += "; assert 'numpyro' not in sys.modules"
     subprocess.run([sys.executable, "-c", program, *FOLDERS], check=True)

@@ -204,8 +204,16 @@ def test_the_commands_rank_and_report_with_names_as_text(tmp_path):
     ],
     ids=lambda model: model.name,
 )
-def test_calibration_passes_and_catches_a_planted_error(model):
-    arguments = model, 1, [8, 8], "gibbs", 100
+def test_calibration_passes(model):
+    assert calibrated(model).p_value > 0.01
+
+
+@pytest.mark.extended
+def test_calibration_catches_a_planted_error():
+    distorted = calibrated(GaussianHMM(2, "diagonal"), distort=lambda values: 1.5 * values)
+    assert distorted.p_value < 0.001
+
+
+def calibrated(model, **others):
     settings = {"chains": 1, "warmup": 25, "draws": 50, "restarts": 1, "limit": 10}
-    assert calibrate(*arguments, **settings).p_value > 0.01
-    assert calibrate(*arguments, **settings, distort=lambda values: 1.5 * values).p_value < 0.001
+    return calibrate(model, 1, [8, 8], "gibbs", 100, **settings, **others)

@@ -1,4 +1,4 @@
-"""The commands `demo`, `fit`, `segment` and `score`."""
+"""The commands `demo`, `fit`, `summary`, `segment` and `score`."""
 
 import json
 from pathlib import Path
@@ -83,13 +83,24 @@ def fit(
     emission: Annotated[
         str | None,
         Option(
-            help="diagonal, full, mixture, stick-breaking-mixture, categorical, ar, student-t "
-            "or isotropic."
+            help="diagonal, full, mixture, stick-breaking-mixture, categorical, ar, isotropic, "
+            "student-t, poisson, negative-binomial, bernoulli, gamma, lognormal, beta or "
+            "von-mises; or COLUMN=FAMILY,... for one in each column."
         ),
     ] = None,
+    emission_inputs: Annotated[
+        str | None, Option(help="Columns that act on the emission, separated by commas.")
+    ] = None,
+    transition_inputs: Annotated[
+        str | None, Option(help="Columns that act on the move into their row.")
+    ] = None,
+    lags: Annotated[int | None, Option(help="The order of the emission ar.")] = None,
     transitions: Annotated[
         str | None,
-        Option(help="dirichlet, sticky, left-to-right, stick-breaking, hdp or explicit-durations."),
+        Option(
+            help="dirichlet, sticky, stationary, left-to-right, stick-breaking, hdp or "
+            "explicit-durations."
+        ),
     ] = None,
     features: Annotated[str | None, Option(help="For audio: mfcc, plp or log-mel.")] = None,
     columns: Columns = None,
@@ -117,6 +128,9 @@ def fit(
     coordinator: Annotated[
         str | None, Option(help="HOST:PORT of process 0, for a fit over several machines.")
     ] = None,
+    listen: Annotated[
+        str | None, Option(help="ADDRESS:PORT on which process 0 listens; by default the same.")
+    ] = None,
     processes: Annotated[int | None, Option(help="How many take part.")] = None,
     process_id: Annotated[int | None, Option(help="This one's number, from 0.")] = None,
     overwrite: Overwrite = False,
@@ -132,7 +146,7 @@ def fit(
     from sonorant.runtime.store import FIT
 
     resources = Resources(
-        devices=start_devices(devices, coordinator, processes, process_id),
+        devices=start_devices(devices, coordinator, processes, process_id, listen),
         **given(memory=memory, checkpoint_seconds=checkpoint_seconds),
     )
     chosen = build_model(
@@ -141,7 +155,9 @@ def fit(
         state_dim=state_dim,
         rank=rank,
         durations=durations,
-        emission=emission,
+        emission=_with_lags(emission, lags),
+        emission_inputs=emission_inputs,
+        transition_inputs=transition_inputs,
         transitions=transitions,
     )
     settings = given(
@@ -154,10 +170,15 @@ def fit(
     )
     driver = choose_driver(chosen, method, settings)
     FIT.check_destination(out, overwrite or saved_job(out) is not None)
+    loading = {"columns": column_names(columns)} | chosen.loading
+    if columns and "columns" in chosen.loading:
+        raise ValueError("--emission has chosen the columns already; leave out --columns")
+    if emission in ("categorical", "bernoulli"):
+        loading["factors"] = loading["columns"] or ()
     data = sonorant.load(
         inputs,
+        **loading,
         features=features,
-        columns=column_names(columns),
         sequence_column=sequence_column,
         clock=clock,
         missing=missing,
@@ -173,6 +194,30 @@ def fit(
     result = fit_into(out, make_job(chosen, data, method, seed, **settings), resources, overwrite)
     if result:
         typer.echo(f"{result}\nSaved to {out}")
+
+
+def _with_lags(emission: str | None, lags: int | None) -> Any:
+    from sonorant.models import Autoregressive
+
+    if lags is None:
+        return emission
+    if emission not in (None, "ar"):
+        raise ValueError(f"--lags is for the emission ar, not {emission}")
+    return Autoregressive(lags)
+
+
+@app.command()
+def summary(
+    run: Run,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
+    level: Annotated[float, Option(help="The probability within each interval.")] = 0.9,
+) -> None:
+    """Print each parameter in the data's units, with its interval."""
+    table = open_fit(run).table(level)
+    if as_json:
+        typer.echo(table.to_json(orient="records", indent=2, double_precision=15))
+    else:
+        typer.echo(table.to_string(index=False, float_format="{:.4g}".format))
 
 
 @app.command()

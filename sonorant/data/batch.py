@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 type AnyArray = Array | np.ndarray
 
 # Past this, one step of a scan no longer fits a CPU's cache.
-_MOST_ROWS = 256
+MOST_ROWS_ON_A_CPU = 256
 
 
 class Gaps(NamedTuple):
@@ -115,14 +115,18 @@ def one_row_per_group(
     return Packing((len(loads), _round_up(int(loads.max()), 5)), groups, offsets, lengths)
 
 
-def pack(lengths: Int[np.ndarray, " sequences"], rows: int | None = None) -> Packing:
+def pack(
+    lengths: Int[np.ndarray, " sequences"],
+    rows: int | None = None,
+    most_rows: int = MOST_ROWS_ON_A_CPU,
+) -> Packing:
     """Lay sequences end to end, so that ragged data costs little more than its frames.
 
     Sizes are rounded up so that similar data sets share compiled programs: coarsely for small
     data, where compiling is most of the cost. `rows` fixes the number of rows.
     """
     total, longest = int(lengths.sum()), int(lengths.max())
-    digits = 3 if total < 20_000 else 5
+    digits = 1 if total <= 2048 else 3 if total < 20_000 else 5
 
     def into(count: int) -> Packing:
         rows, offsets = _balance(lengths, count)
@@ -132,7 +136,7 @@ def pack(lengths: Int[np.ndarray, " sequences"], rows: int | None = None) -> Pac
     if rows:
         return into(rows)
     options = []
-    least = max(longest, total // _MOST_ROWS)
+    least = max(longest, total // most_rows)
     for capacity in (least, 2 * least, 4 * least):
         options.append(into(_round_up(min(len(lengths), -(-total // capacity)), digits)))
         # More rows vectorise better, so longer ones are tried only to avoid waste.

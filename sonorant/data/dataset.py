@@ -19,7 +19,8 @@ from sonorant.runtime.notices import listing
 class LoadSettings:
     """What it takes to read more files in the same way. The fields are as for `load`.
 
-    If `inherited` from a fit, columns and keys apply only to data that has them.
+    If `inherited` from a fit, columns and keys apply only to data that has them. `levels` has
+    each text column's name, followed by its labels in the order of their numbers.
     """
 
     audio: AudioFeatures | None = None
@@ -30,6 +31,14 @@ class LoadSettings:
     missing: tuple[str, ...] = ()
     inherited: bool = False
     inputs: tuple[str, ...] = ()
+    factors: tuple[str, ...] = ()
+    levels: tuple[tuple[str, ...], ...] = ()
+
+    def labels_of(self, column: str) -> tuple[str, ...]:
+        """Those of a text column, and none for any other."""
+        return next(
+            (own[1:] for own in self.levels if column_key(own[0]) == column_key(column)), ()
+        )
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -98,6 +107,17 @@ class Dataset:
     @property
     def num_inputs(self) -> int:
         return self.inputs[0].shape[1] if self.inputs else 0
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """A text column gives an input `column=label` for each label but its first."""
+        names: list[str] = []
+        for name in self.settings.inputs:
+            labels = self.settings.labels_of(name)
+            names += [f"{name}={label}" for label in labels[1:]] if labels else [name]
+        if len(names) == self.num_inputs:
+            return tuple(names)
+        return tuple(f"input {index}" for index in range(self.num_inputs))
 
     @property
     def num_features(self) -> int:

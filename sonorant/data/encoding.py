@@ -27,6 +27,7 @@ class Encoding(NamedTuple):
     `autoregression` is that of all the data in those units, on which a prior may be centred.
 
     Features that stay in their own units have their `mean` and `deviation` here, for priors to use.
+    So do the inputs of a model that takes any. A feature that has no symbols has a row of NaN.
     """
 
     center: Float[np.ndarray, " features"]
@@ -37,16 +38,19 @@ class Encoding(NamedTuple):
     autoregression: Float[np.ndarray, "features regressors"] | None = None
     mean: Float[np.ndarray, " features"] | None = None
     deviation: Float[np.ndarray, " features"] | None = None
+    input_mean: Float[np.ndarray, " inputs"] | None = None
+    input_deviation: Float[np.ndarray, " inputs"] | None = None
 
     @property
     def num_features(self) -> int:
         return len(self.center)
 
     def apply(self, frames: Float[np.ndarray, "frames features"]) -> np.ndarray:
+        standard = (frames - self.center) / self.scale
         if self.symbols is not None:
             places = [np.searchsorted(*pair) for pair in zip(self.symbols, frames.T, strict=True)]
-            return np.where(np.isnan(frames), np.nan, np.column_stack(places))
-        standard = (frames - self.center) / self.scale
+            measured = np.isnan(frames) | np.isnan(self.symbols[:, 0])
+            return np.where(measured, standard, np.column_stack(places))
         if self.codebook is None:
             return standard
         symbols = np.where(np.isnan(frames).all(1), np.nan, nearest(standard, self.codebook))
@@ -61,7 +65,10 @@ class Encoding(NamedTuple):
     def invert(self, values: np.ndarray) -> np.ndarray:
         """Back to the data's units. A symbol becomes its codebook vector."""
         if self.symbols is not None:
-            return self.symbols[np.arange(self.num_features), values.astype(int)]
+            measured = np.isnan(values) | np.isnan(self.symbols[:, 0])
+            places = np.where(measured, 0, values).astype(int)
+            symbols = self.symbols[np.arange(self.num_features), places]
+            return np.where(measured, values * self.scale + self.center, symbols)
         if self.codebook is not None:
             values = self.codebook[values[..., 0].astype(int)]
         return values * self.scale + self.center
@@ -91,6 +98,15 @@ def summarize(data: Dataset) -> Encoding:
     return identity(data.num_features)._replace(
         noise=standard.noise, mean=standard.center, deviation=standard.scale
     )
+
+
+def with_input_moments(encoding: Encoding, data: Dataset) -> Encoding:
+    inputs = np.concatenate(data.inputs or ())
+    if (steady := np.ptp(inputs, axis=0) == 0).any():
+        raise ValueError(
+            f"the input {data.input_names[steady.argmax()]} never varies; leave it out"
+        )
+    return encoding._replace(input_mean=inputs.mean(0), input_deviation=inputs.std(0))
 
 
 def standardize(data: Dataset) -> Encoding:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +33,7 @@ from sonorant.data.formats.feature_files import (
     read_features,
 )
 from sonorant.data.formats.tables.dataframes import dataframes_in, from_dataframes
+from sonorant.data.formats.tables.factors import with_all_labels
 from sonorant.data.labels import LABEL_SUFFIXES
 from sonorant.data.scratch import spilled
 from sonorant.runtime.inputs import note_input, suffix_of, uncompressed
@@ -47,6 +49,7 @@ def load(
     clock: str | None = None,
     missing: Any = None,
     inputs: Any = None,
+    factors: str | Sequence[str] = (),
     groups: Sequence[Any] | Literal["folder"] | None = None,
     cache: str | os.PathLike | None = None,
 ) -> Dataset:
@@ -62,7 +65,9 @@ def load(
         clock: The column of times, or "none" to take the rows as they stand.
         missing: A number or word that marks a missing value, or several; or "none" to say that
             even the wildest values are real.
-        inputs: Covariates for a program: the names of a table's columns, or arrays like the data.
+        inputs: Covariates: the names of a table's columns, or arrays like the data. A column of
+            text gives an indicator for each label but the first.
+        factors: Features that may hold text, whose labels are numbered in sorted order.
         groups: Each sequence's speaker or subject; "folder" takes the folder that holds it.
         cache: A folder that keeps the frames for reuse.
     """
@@ -77,6 +82,7 @@ def load(
     settings = LoadSettings(
         features, group_by_folder=by_folder, inputs=tuple(names) if by_name else (), **choices
     )
+    settings = replace(settings, factors=(factors,) if isinstance(factors, str) else tuple(factors))
     if isinstance(source, Dataset):
         data = _chosen_from(source, settings)
     else:
@@ -120,9 +126,12 @@ def _chosen_from(data: Dataset, settings: LoadSettings) -> Dataset:
 
 
 def as_dataset(
-    source: Any, settings: LoadSettings | None = None, cache: str | os.PathLike | None = None
+    source: Any,
+    settings: LoadSettings | None = None,
+    cache: str | os.PathLike | None = None,
+    fitted: bool = False,
 ) -> Dataset:
-    """`source` as a Dataset, reading any files by `settings`."""
+    """`source` as a Dataset, reading any files by `settings`, which a fit may have `fitted`."""
     if isinstance(source, Dataset):
         return source
     if isinstance(source, str | os.PathLike):
@@ -132,13 +141,12 @@ def as_dataset(
     settings = settings or LoadSettings()
     in_memory = replace(settings, audio=None, group_by_folder=False)
     if dataframes := dataframes_in(source):
-        return from_dataframes(dataframes, in_memory)
+        return with_all_labels(partial(from_dataframes, dataframes), in_memory, fitted)
     if hasattr(source, "ndim") or not source or not isinstance(source[0], str | os.PathLike):
         return from_arrays(source, in_memory)
     files = find_files(source, AUDIO_SUFFIXES | TABLE_SUFFIXES, TOOLKIT_SUFFIXES)
-    if cache is None:
-        return _load_files(files, settings)
-    return cached(Path(cache), files, settings, lambda: _load_files(files, settings))
+    read = partial(with_all_labels, partial(_load_files, files), settings, fitted)
+    return read() if cache is None else cached(Path(cache), files, settings, read)
 
 
 def conforming(data: Any, original: Dataset, **choices: Any) -> Dataset:
@@ -157,7 +165,12 @@ def conforming(data: Any, original: Dataset, **choices: Any) -> Dataset:
             pick(data, reading, data.names[0]),
             settings=replace(data.settings, columns=reading.columns),
         )
-    data = as_dataset(data, reading)
+    data = as_dataset(data, reading, fitted=True)
+    if data.settings.levels and set(data.settings.levels) != set(original.settings.levels):
+        raise ValueError(
+            f"{data.names[0]}: numbers its labels in another way than the fit did; "
+            "pass the table itself, or use fit.load"
+        )
     own, other = original.settings.audio, data.settings.audio
     if other and not own:
         raise ValueError(f"{data.names[0]}: is audio, but the fit was not made from audio")

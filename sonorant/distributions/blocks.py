@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import equinox as eqx
@@ -35,6 +36,9 @@ class AbstractBlock(eqx.Module):
     @abc.abstractmethod
     def encode(self, parameters: Mapping[str, np.ndarray]) -> Array:
         """The inverse of `describe`. It raises on invalid values."""
+
+    def prefixed(self, prefix: str) -> "AbstractBlock":
+        return self
 
     def reordered[T: (np.ndarray, Array)](self, features: T, order: T) -> T:
         """Features or statistics in which state i is the former state `order[i]`."""
@@ -176,6 +180,12 @@ class RegressionBlock(AbstractBlock):
         for name, space, *_ in self.regressors:
             dims[name] = (*vector, other if space.axis == self.outputs.axis else space.axis)
         return dims
+
+    def prefixed(self, prefix: str) -> "RegressionBlock":
+        regressors = tuple(own._replace(name=prefix + own.name) for own in self.regressors)
+        return replace(
+            self, names=(prefix + self.names[0], prefix + self.names[1]), regressors=regressors
+        )
 
     @property
     def _noise_scale(self) -> Array:

@@ -9,9 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sonorant.data.batch import Gaps
+from sonorant.kernels.forms import block_factor
 from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, einsum, invert_lower, matmul
 
 _BLOCK_ELEMENTS = 2**18
+_NARROW_GAP = 4
 
 
 def map_blocks(function: Callable[..., Array], size: int, *arrays: Array) -> Array:
@@ -26,6 +28,7 @@ def map_blocks(function: Callable[..., Array], size: int, *arrays: Array) -> Arr
         rows = jax.sharding.PartitionSpec(mesh.auto_axes)
         local = partial(map_blocks, function, size)
         return jax.shard_map(local, in_specs=rows, out_specs=rows, check_vma=False)(*arrays)
+    size *= block_factor()
     if total <= 2 * size:
         return function(*arrays)
     size = next((even for even in range(size, size // 2, -1) if total % even == 0), size)
@@ -110,11 +113,25 @@ def marginal_corrections(
         constant = jnp.log(diagonal(inverse_root)).sum() + used.sum() * LOG_2PI / 2
         return (matmul(pull.T, pull) / 2).at[0, 0].add(constant.astype(pull.dtype))
 
-    def block(bases: Array, columns: Array) -> Array:
-        return jax.vmap(jax.vmap(correct, (0, None, None)), (None, 0, 0))(matrices, bases, columns)
+    def at_width(width: int, bases: Array, columns: Array) -> Array:
+        each = jax.vmap(jax.vmap(correct, (0, None, None)), (None, 0, 0))
+        return each(matrices, bases, columns[:, :width])
 
-    size = _BLOCK_ELEMENTS // (len(matrices) * columns.shape[1] * matrices.shape[1])
-    return map_blocks(block, max(8, size), bases, columns)
+    most = columns.shape[1]
+    size = max(8, _BLOCK_ELEMENTS // (len(matrices) * most * matrices.shape[1]))
+    if most <= _NARROW_GAP or len(bases) <= 2 * size:
+        return map_blocks(partial(at_width, most), size, bases, columns)
+    # A frame's work grows as the cube of its gap, so frames with like gaps share a block.
+    widths = [*(width for width in (1, _NARROW_GAP) if width < most), most]
+
+    def block(bases: Array, columns: Array) -> Array:
+        needed = ((columns >= 0).sum(1).max() > np.array(widths)).sum()
+        return jax.lax.switch(
+            needed, [partial(at_width, width) for width in widths], bases, columns
+        )
+
+    order = jnp.argsort((columns >= 0).sum(1))
+    return map_blocks(block, max(size, 32), bases[order], columns[order])[jnp.argsort(order)]
 
 
 def condition_draws(

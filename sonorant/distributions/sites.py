@@ -105,7 +105,9 @@ class Regressions(AbstractConjugateSite):
         super().__init__(block.prior)
 
     def block(self, name: str) -> AbstractBlock:
-        return self.own_block
+        """Under NumPyro's `scope`, the parameters take the site's prefix."""
+        prefix = name[: name.rfind(".") + 1]
+        return self.own_block.prefixed(prefix) if prefix else self.own_block
 
 
 class _Coordinates(constraints.Constraint):

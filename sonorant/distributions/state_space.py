@@ -24,7 +24,12 @@ from sonorant.distributions.process import (
 from sonorant.distributions.quadratic import agreeing_with
 from sonorant.kernels.kalman.linear_gaussian import KalmanSmoothed, LinearGaussian, check_system
 from sonorant.kernels.kalman.square_root import covariance_root
+from sonorant.kernels.numerics import einsum
 from sonorant.kernels.ragged import check_lengths
+
+
+def _applied(matrices: Any, vectors: Array) -> Array:
+    return einsum("...ij,...j->...i", jnp.asarray(matrices), vectors)
 
 
 class LinearStateSpace(Distribution):
@@ -72,8 +77,8 @@ class LinearStateSpace(Distribution):
     def emit(self, key: PRNGKeyArray | None, states: Array, known: Array | None = None) -> Array:
         """Observations of the `states`, or with no key their means, given any that are `known`."""
         noise, system = noise_of(key, self.shape(), states.dtype), self.system
-        values = jnp.matvec(system.emission, states)
-        values += jnp.matvec(covariance_root(jnp.asarray(system.emission_cov)), noise)
+        values = _applied(system.emission, states)
+        values += _applied(covariance_root(jnp.asarray(system.emission_cov)), noise)
         values += 0 if system.emission_bias is None else system.emission_bias
         if known is None or known.shape[-1] == 1:
             return values

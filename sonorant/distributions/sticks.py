@@ -90,6 +90,12 @@ class AbstractSticks(AbstractConjugate):
         terms = a * jax.nn.log_sigmoid(point) + b * jax.nn.log_sigmoid(-point)
         return terms.sum() - self.log_normalizer().sum()
 
+    def log_kernel(self, point: Array) -> Array:
+        """The unnormalised log density of the fractions that are free."""
+        a, b = self._free_betas()
+        terms = a * jax.nn.log_sigmoid(point) + b * jax.nn.log_sigmoid(-point)
+        return jnp.where(self._free, terms, 0).sum()
+
     def sample(self, key: PRNGKeyArray) -> Array:
         taken, left = log_gamma_draw(key, jnp.stack(self._free_betas()))
         return taken - left
@@ -101,7 +107,7 @@ class AbstractSticks(AbstractConjugate):
     def mode(self, statistics: Array) -> tuple[Array, Array]:
         pseudo = jax.tree.map(pseudo_counts, self)
         point = pseudo.update(statistics).mean()
-        return point, pseudo.log_prob(point) + pseudo.log_normalizer().sum()
+        return point, pseudo.log_kernel(point)
 
 
 class Dirichlet(AbstractSticks):

@@ -165,7 +165,7 @@ class StickyRows(AbstractHierarchical):
         logits = rows.update(statistics).mean()
         # The density of the probabilities themselves, whose concentrations are one higher.
         density = Dirichlet(rows.concentration + allowed)
-        log_prior = rows.log_prob(logits) + (rows.log_normalizer() - density.log_normalizer()).sum()
+        log_prior = rows.log_kernel(logits) - density.log_normalizer().sum()
         return RowsGiven(best[None], rows).point(logits), log_prior + STICKINESS.log_prob(best)
 
     def resample(self, key: PRNGKeyArray, statistics: Array, point: Array) -> Array:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -19,6 +18,7 @@ from sonorant.inference.fitting import choose_driver
 from sonorant.inference.model import AbstractModel, Features
 from sonorant.inference.problem import Problem
 from sonorant.inference.program.program import Program
+from sonorant.runtime.compiled import compiled
 
 QUANTITIES = ("fit to the data", "fit to unrelated data", "fit to its first frames")
 _RANKED_DRAWS = 39
@@ -93,7 +93,7 @@ def calibrate(
     return Calibration(np.array(ranks))
 
 
-@eqx.filter_jit
+@compiled
 def _simulate(problem: Problem, key: PRNGKeyArray) -> tuple[Features, Array]:
     """Parameters and data from the prior."""
     prior_key, data_key = jax.random.split(key)
@@ -102,7 +102,7 @@ def _simulate(problem: Problem, key: PRNGKeyArray) -> tuple[Features, Array]:
     return truth, values * problem.batch.valid[..., None]
 
 
-@eqx.filter_jit
+@compiled
 def _quantities(problem: Problem, features: Features, other: Array) -> Array:
     process, batch = problem.process(features), problem.batch
     both = jax.numpy.stack([batch.values, other])

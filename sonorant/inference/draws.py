@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from sonorant.inference.model import Draws, Features, Statistics
 from sonorant.inference.problem import NonFiniteError, Problem
 from sonorant.inference.program.program import Program
 from sonorant.inference.stream import Stream
+from sonorant.runtime.compiled import compiled
 
 _DRAWS_PER_BLOCK = 100
 
@@ -50,7 +50,7 @@ def draw_blocks(
     }
 
 
-@eqx.filter_jit
+@compiled
 def starting_point(
     problem: Problem, statistics: Statistics, memory: Memory
 ) -> tuple[Point, Int[Array, "rows frames"]]:
@@ -77,7 +77,7 @@ def draw_features(
     return {name: np.asarray(values)[None] for name, values in drawn.items()}
 
 
-@eqx.filter_jit
+@compiled
 def _draw_features(problem: Problem, statistics: Statistics | None, keys: Array) -> Features:
     return jax.lax.map(
         lambda key: Point(draw_blocks(problem, statistics, key), None).features(problem), keys
@@ -165,13 +165,17 @@ def describe_draws(program: Program, features: dict[str, np.ndarray]) -> Draws:
             block = {name: jnp.asarray(values[picks]) for name, values in flat.items()}
             parts.append(jax.device_get(_describe_block(program, block)))
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    for name in (name for name in joined if name.endswith("mean_angles")):
+        # Draws on both sides of ±π are kept together, so that they can be averaged.
+        middle = np.angle(np.exp(1j * joined[name]).mean(0))
+        joined[name] = middle + np.angle(np.exp(1j * (joined[name] - middle)))
     return {
         name: values[: chains * draws].reshape(chains, draws, *values.shape[1:])
         for name, values in joined.items()
     }
 
 
-@eqx.filter_jit
+@compiled
 def _describe_block(program: Program, features: Features) -> dict[str, Array]:
     return jax.lax.map(program.describe, features)
 

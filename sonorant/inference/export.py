@@ -50,12 +50,15 @@ def to_arviz(fit: Posterior, count: int, seed: int, by_value: bool) -> "xarray.D
 
     unit = "group" if data.groups else "sequence"
     dims: dict[str, Any] = {"occupancy": ["state"], "sorted_occupancy": ["rank"]}
-    for block in fit.program.block_shapes().values():
-        dims |= {name: list(axes) for name, axes in block.dims.items()}
+    dims |= {name: list(axes) for name, axes in fit.program.dims().items()}
     framewise, names = ["frame", "feature"], list(data.feature_names)
     coords = {unit: list(data.group_names), "feature": names, "other_feature": names}
 
-    if fit.encoding.symbols is not None and len(fit.encoding.symbols) == 1:
+    if (
+        fit.encoding.symbols is not None
+        and len(fit.encoding.symbols) == 1
+        and "probabilities" in dims
+    ):
         coords["symbol"] = fit.encoding.symbols[0].astype(int).tolist()
 
     def group(

@@ -24,7 +24,7 @@ from sonorant.inference.problem import encode_parameters
 from sonorant.inference.program.program import Program, as_model
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
-from sonorant.inference.spikes import check_not_discrete, may_spike
+from sonorant.inference.spikes import check_not_discrete
 from sonorant.runtime.notices import listing, notify
 from sonorant.runtime.parallel import CAPACITY, side_by_side
 from sonorant.runtime.progress import progress_bar
@@ -109,7 +109,8 @@ def fit_many(
     for name, items in columns.items():
         if len(items) not in (1, count) or not items:
             raise ValueError(f"there are {len(items)} {name} for {count} fits")
-    columns["datasets"] = list(map(as_dataset, columns["datasets"]))
+    if not any(as_model(model).loading for model in columns["models"]):
+        columns["datasets"] = list(map(as_dataset, columns["datasets"]))
     resources = Resources.taken_from(settings)
     names: Sequence[Any] = keys or range(count)
     rows = zip(*(items * (count // len(items)) for items in columns.values()), strict=True)
@@ -168,17 +169,20 @@ def make_job(
     driver = choose_driver(model, method, settings)
     if precision not in ("auto", "float32", "float64"):
         raise ValueError(f"precision must be 'auto', 'float32' or 'float64', not {precision!r}")
-    data = as_dataset(data)
+    data = model.read(data)
     model, encoding = model.adapt(data)
     model.check(data, encoding)
     program = Program.of(model, encoding, data)
     if driver.name == "em" and not program.structure.has_mode:
         others = listing([name for name in DRIVERS if name != "em"])
         raise ValueError(f"{model.title} cannot be fitted by 'em'; use {others}")
-    if data.inputs and not program.structure.reads_inputs:
-        raise ValueError(f"{model.title} takes no inputs; write a program that reads data.inputs")
-    if may_spike(program) and not frozen:
-        check_not_discrete(data)
+    if data.inputs and model.built_in and encoding.input_mean is None:
+        raise ValueError(
+            f"{model.title} takes no inputs; name them in an HMM's emission_inputs or "
+            "transition_inputs, or write a program that reads data.inputs"
+        )
+    if not frozen:
+        check_not_discrete(program, data)
     with jax.enable_x64(True):
         fixed, first = (jax.device_get(encode_parameters(program, own)) for own in (frozen, start))
     known = _known_states(labels, data)

@@ -76,6 +76,19 @@ def steady_descriptors(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
     return values * np.sqrt((deviations + 1e-9) / (steps + 1e-3 * deviations + 1e-9))
 
 
+def with_local_slopes(
+    rng: np.random.Generator, descriptors: np.ndarray, batch: Batch, inputs: np.ndarray
+) -> np.ndarray:
+    """Also how the values follow the inputs within a window, for states that differ in that."""
+    values, inputs = standard_frames(batch), standard_frames(batch._replace(values=inputs))
+    products = (values[..., :6, None] * inputs[..., None, :]).reshape(*values.shape[:2], -1)
+    slopes = local_mean(products, int(rng.choice([5, 11, 21])))
+    groups = [np.nan_to_num(descriptors), slopes]
+    sizes = [own[np.asarray(batch.valid)].var(0).sum() + 1e-12 for own in groups]
+    weights = np.sqrt(rng.dirichlet(np.ones(2)) / sizes)
+    return np.concatenate([own * weight for own, weight in zip(groups, weights, strict=True)], -1)
+
+
 def motion_descriptors(rng: np.random.Generator, values: np.ndarray) -> np.ndarray:
     """Where a window of frames lies, how fast it moves and which way it turns."""
     width = int(rng.choice([5, 11, 21]))

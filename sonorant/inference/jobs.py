@@ -16,7 +16,9 @@ from tqdm.auto import tqdm
 from sonorant.data.batch import Packing, padded
 from sonorant.data.dataset import Dataset
 from sonorant.inference.drivers.driver import AbstractDriver
+from sonorant.inference.drivers.optimizers import AbstractAscent
 from sonorant.inference.model import Features
+from sonorant.inference.padding import Padding
 from sonorant.inference.part import to_spec
 from sonorant.inference.problem import (
     NonFiniteError,
@@ -28,7 +30,7 @@ from sonorant.inference.problem import (
 from sonorant.inference.program.program import Program
 from sonorant.inference.resources import Resources, bytes_per_frame, device_bytes
 from sonorant.inference.result import Fit
-from sonorant.inference.spikes import check_no_spike, may_spike
+from sonorant.inference.spikes import check_no_spike
 from sonorant.inference.stream import SAMPLES_IN_MEMORY, Stream, in_parts
 from sonorant.runtime.devices import to_host
 from sonorant.runtime.limits import check_room
@@ -105,7 +107,13 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
         arrangement = repr((job.shape, sharding.size, streamed and most_frames)).encode()
         return f"{job.digest}-{hashlib.sha256(arrangement).hexdigest()[:4]}"
 
-    template = Problem(job.traced or job.program, None, job.frozen, job.start, sharding)
+    # Jobs that run together have shared their programs already, and each repays its compiling.
+    alone = job.shape is None and not streamed and isinstance(job.driver, AbstractAscent)
+    padding = Padding(job.traced or job.program)
+    if alone and not sharding.mesh:
+        padding = Padding.of(job.program, job.data.num_frames * job.data.num_features)
+    fixed, first = padding.features(job.frozen), padding.features(job.start)
+    template = Problem(padding.program, None, fixed, first, sharding)
 
     def attempt(dtype: str, rng: np.random.Generator) -> Outcome:
         problem: Problem | Stream
@@ -114,7 +122,9 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
         else:
             batch = job.program.batch(job.data, job.packing, dtype, job.labels)
             problem = template.placing(padded(batch, job.shape or job.packing.shape))
-        return job.driver.run(problem, rng, bar)
+        return padding.outcome(
+            job.driver.run(problem, rng, bar), job.driver.name == "em", tuple(job.frozen)
+        )
 
     each = max(needed, resources.bytes / SAMPLES_IN_MEMORY) if streamed else job.bytes
     capacity = capacity or resources.capacity(each)
@@ -130,7 +140,7 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
     record = dataclasses.asdict(job.driver) | {"seed": job.seed, "precision": dtype}
     frozen, name = jax.device_get(job.frozen), job.driver.name
     fit = Fit(job.program, name, record, job.data, frozen, outcome, job.labels, job.digest)
-    if may_spike(job.program) and not frozen:
+    if not frozen:
         check_no_spike(fit)
     return fit
 
@@ -179,7 +189,7 @@ def _locate(error: NonFiniteError, job: Job) -> str:
     """The first parameter or frame at fault."""
     if error.features is None:
         return ""
-    features = to_host(error.features)
+    features = Padding.of(job.program).cut(to_host(error.features))
     for name, values in features.items():
         broken = np.argwhere(np.isnan(values))
         if len(broken):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, summarize
-from sonorant.data.loading import as_dataset
+from sonorant.data.loading import as_dataset, load
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.distributions.sequences import ProgramData
 from sonorant.inference.guesses import standard_frames, steady_descriptors
@@ -35,6 +35,19 @@ class AbstractModel(Part):
     def program(self, data: ProgramData) -> None:
         """Sample the parameters, and observe `data.values`."""
 
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The arguments of `sonorant.load` that follow from the columns that the model names."""
+        return {}
+
+    def read(self, source: Any) -> Dataset:
+        """The data as `sonorant.load` reads it, with the columns that the model names."""
+        if isinstance(source, Dataset):
+            columns = self.loading.get("columns")
+            return source if columns in (None, source.columns) else load(source, columns=columns)
+        is_table = not isinstance(source, np.ndarray)
+        return load(source, **self.loading) if self.loading and is_table else as_dataset(source)
+
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         """The model with any size that depends on the data settled, and the data's encoding."""
         return self, summarize(data)
@@ -52,6 +65,14 @@ class AbstractModel(Part):
         """A vector for each frame, such that frames of one state tend to lie together."""
         return steady_descriptors(standard_frames(batch), np.asarray(batch.valid))
 
+    def inputs_along(self, axis: str) -> tuple[Any, ...]:
+        """The positions among the data's inputs of a parameter's entries along this axis."""
+        return ()
+
+    def with_spare_states(self, num_states: int) -> "AbstractModel | None":
+        """If possible, the same model with states added that no path can enter."""
+        return None
+
     def identified_quantities(self, draws: Draws) -> Draws:
         """The parameters, and any functions of them, whose draws can be averaged and diagnosed."""
         return draws
@@ -67,7 +88,7 @@ class AbstractModel(Part):
         """
         if isinstance(data, ProgramData):
             return self.program(data)
-        data = as_dataset(data)
+        data = self.read(data)
         model, encoding = self.adapt(data)
         model.check(data, encoding)
         return run_plainly(model.program, data, encoding, observe)

@@ -27,7 +27,8 @@ class Part(eqx.Module):
     @property
     def built_in(self) -> bool:
         """Whether it and all its parts are the package's own, and so need no checking."""
-        parts = (own for own in vars(self).values() if isinstance(own, Part))
+        fields = (own if isinstance(own, tuple) else [own] for own in vars(self).values())
+        parts = (own for field in fields for own in field if isinstance(own, Part))
         return type(self).__module__.startswith("sonorant.") and all(p.built_in for p in parts)
 
     def spec(self) -> dict[str, Any]:
@@ -45,11 +46,15 @@ class AbstractStagedModel(Part):
 
 
 def to_spec(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(to_spec, value))
     return value.spec() if isinstance(value, Part) else value
 
 
 def from_spec(spec: Any) -> Any:
     """Build a part. Nothing is imported: its class must already be defined."""
+    if isinstance(spec, list):
+        return tuple(map(from_spec, spec))
     if not isinstance(spec, dict):
         return spec
     if spec["type"] not in _REGISTRY:

@@ -13,6 +13,7 @@ from sonorant.data.encoding import Encoding
 from sonorant.data.loading import conforming
 from sonorant.inference.draws import describe_draws, draw_features, spread
 from sonorant.inference.model import AbstractModel, Features
+from sonorant.inference.padding import Padding
 from sonorant.inference.problem import Outcome, Problem, log_predictive
 from sonorant.inference.program.program import Program
 
@@ -52,6 +53,9 @@ class Posterior:
         self.program.check(data)
         return data
 
+    def padding(self, data: Dataset) -> Padding:
+        return Padding.of(self.program, data.num_frames * data.num_features)
+
     def pack(self, data: Dataset, packing: Packing | None = None) -> tuple[Packing, Batch]:
         packing = packing or self.program.pack(data)
         return packing, self.program.batch(data, packing, np.float64)
@@ -72,9 +76,10 @@ class Posterior:
         data = self.load(data)
         packing, batch = self.pack(data, packing)
         units = packing.scatter([self.encoding.log_jacobian(frames) for frames in data], float, 0)
-        for features in draws:
+        padding = self.padding(data)
+        for features in map(padding.features, draws):
             with jax.enable_x64(True):
-                scores = np.asarray(log_predictive(self.program, features, batch))
+                scores = np.asarray(log_predictive(padding.program, features, batch))
             yield packing.gather(scores + units)
 
     def thinned(self) -> list[Features]:
@@ -83,4 +88,9 @@ class Posterior:
 
     def describe(self, features: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The parameters, by name and in the data's units, of (chains, draws) of features."""
-        return describe_draws(self.program, features)
+        padding, shape = Padding.of(self.program), next(iter(features.values())).shape[:2]
+        if padding.count is None or shape != (1, 1):
+            return describe_draws(self.program, features)
+        estimate = padding.features({name: own[0, 0] for name, own in features.items()})
+        padded = {name: own[None, None] for name, own in estimate.items()}
+        return padding.cut(describe_draws(padding.program, padded), 2)

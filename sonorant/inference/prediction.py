@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -18,8 +17,12 @@ from sonorant.inference.model import Features
 from sonorant.inference.part import check_count
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.program.program import Program
+from sonorant.inference.stream import in_parts
+from sonorant.runtime.compiled import compiled
+from sonorant.runtime.spool import Spool
 
 _MOST_PARAMETER_DRAWS = 40
+_MOST_VALUES_AT_ONCE = 20_000_000
 
 
 class Prediction(NamedTuple):
@@ -45,7 +48,7 @@ def trajectories(
     return [Trajectory(*moments) for moments in zip(*parts, strict=True)]
 
 
-@eqx.filter_jit
+@compiled
 def _latent(program: Program, features: Features, batch: Batch) -> dict[str, Array]:
     return program.process(features, batch).latent(batch)
 
@@ -74,7 +77,7 @@ def replicate(
     return np.reshape(copies, (*shape, *copies[0].shape))
 
 
-@eqx.filter_jit
+@compiled
 def _simulate(program: Program, features: Features, batch: Batch, key: PRNGKeyArray) -> Array:
     return program.process(features, batch).simulate(key, batch)
 
@@ -112,7 +115,7 @@ def _with_future(data: Dataset, inputs: Any, steps: int) -> tuple[np.ndarray, ..
     )
 
 
-@eqx.filter_jit
+@compiled
 def _complete(
     program: Program,
     features: Features,
@@ -126,20 +129,20 @@ def _complete(
     )
 
 
-@eqx.filter_jit
+@compiled
 def _expected(program: Program, features: Features, batch: Batch, places: tuple) -> Array | None:
     values = program.process(features, batch).expected(batch)
     return None if values is None else values[places]
 
 
-def _mean(fit: Posterior, batch: Batch, places: tuple, drawn: np.ndarray) -> np.ndarray:
-    """Exact where there is a closed form, and elsewhere that of the `drawn` values."""
+def _exact_mean(fit: Posterior, batch: Batch, places: tuple) -> np.ndarray | None:
+    """In the data's units, with NaN wherever there is no closed form."""
     parameters, total = fit.thinned(), np.zeros(())
     for features in parameters:
         if (values := _expected(fit.program, features, batch, places)) is None:
-            return drawn.mean(0)
+            return None
         total = total + np.asarray(values)
-    return np.where(np.isnan(total), drawn.mean(0), fit.encoding.invert(total / len(parameters)))
+    return fit.encoding.invert(total / len(parameters))
 
 
 def _predict(
@@ -149,22 +152,53 @@ def _predict(
     check_count("draws", draws, least=2)
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, not {level}")
-    packing, batch = fit.pack(data)
-    places = np.nonzero(packing.scatter(wanted, bool, False))
-    known = packing.scatter(data.sequences, float, 0)
-    summaries = np.stack([known] * 3)
-    if len(places[0]):
-        _check_generative(fit.program)
-        rng, most = np.random.default_rng(seed), min(draws, _MOST_PARAMETER_DRAWS)
-        parameters = spread(fit.feature_draws(most, seed), most)
-        each = -(-draws // len(parameters))
-        with jax.enable_x64(True):
-            drawn = [
-                _complete(fit.program, one, batch, places, new_key(rng), each) for one in parameters
-            ]
-            values = fit.encoding.invert(np.concatenate(drawn))
-            mean = _mean(fit, batch, places, values)
-        estimates = [mean, *np.quantile(values, [(1 - level) / 2, (1 + level) / 2], 0)]
-        given = known[places]
-        summaries[:, *places] = np.where(np.isnan(given), estimates, given)
-    return [Prediction(*parts) for parts in zip(*map(packing.gather, summaries), strict=True)]
+    rng, most = np.random.default_rng(seed), min(draws, _MOST_PARAMETER_DRAWS)
+    parameters = spread(fit.feature_draws(most, seed), most)
+    found: dict[int, Prediction] = {}
+    for indices, packing in in_parts(fit.program, data):
+        places = np.nonzero(packing.scatter([wanted[index] for index in indices], bool, False))
+        summaries = np.stack([packing.scatter(data[indices].sequences, float, 0)] * 3)
+        if len(places[0]):
+            _check_generative(fit.program)
+            batch, frames = fit.pack(data[indices], packing)[1], summaries[:, *places]
+            missing = np.isnan(frames[0])
+            with jax.enable_x64(True):
+                drawn = _draw_missing(fit, parameters, batch, places, missing, draws, rng)
+                exact = _exact_mean(fit, batch, places)
+            frames[:, missing] = _summarized(drawn, level)
+            if exact is not None:
+                frames[0] = np.where(missing & ~np.isnan(exact), exact, frames[0])
+            summaries[:, *places] = frames
+        parts = zip(*map(packing.gather, summaries), strict=True)
+        found.update(zip(indices, map(Prediction._make, parts), strict=True))
+    return [found[index] for index in range(len(data))]
+
+
+def _draw_missing(
+    fit: Posterior,
+    parameters: list[Features],
+    batch: Batch,
+    places: tuple,
+    missing: np.ndarray,
+    draws: int,
+    rng: np.random.Generator,
+) -> list[Float[np.ndarray, "draws values"]] | Spool:
+    """Draws of the `missing` values, a few at a time. If they are many, they wait on disk."""
+    each = -(-draws // len(parameters))
+    count = int(np.clip(_MOST_VALUES_AT_ONCE // missing.size, 1, each))
+    drawn: Any = [] if draws * missing.sum() <= _MOST_VALUES_AT_ONCE else Spool()
+    for features in parameters:
+        for _ in range(-(-each // count)):
+            values = _complete(fit.program, features, batch, places, new_key(rng), count)
+            drawn.append(fit.encoding.invert(np.asarray(values))[:, missing])
+    return drawn
+
+
+def _summarized(drawn: Any, level: float) -> Float[np.ndarray, "3 values"]:
+    """The mean and the interval's ends, for as many values at a time as fit in memory."""
+    draws, values = len(drawn) * len(drawn[0]), drawn[0].shape[1]
+    size, pieces = max(1, _MOST_VALUES_AT_ONCE // draws), []
+    for first in range(0, values, size):
+        own = np.concatenate([block[:, first : first + size].copy() for block in drawn])
+        pieces.append([own.mean(0), *np.quantile(own, [(1 - level) / 2, (1 + level) / 2], 0)])
+    return np.concatenate(pieces, -1)

@@ -20,6 +20,7 @@ from sonorant.inference.gradients import LogDensity, laplace_belief, log_joint_o
 from sonorant.inference.model import Features, Statistics
 from sonorant.inference.program.program import Program
 from sonorant.kernels.numerics import weighted
+from sonorant.runtime.compiled import compiled
 from sonorant.runtime.devices import Sharding, to_host
 from sonorant.runtime.notices import listing
 from sonorant.runtime.parallel import heavy_step
@@ -191,7 +192,7 @@ class Problem(eqx.Module):
         part = self.with_batch(to_host(self.batch)).of_rows(rows)
         return part.with_batch(jax.device_put(part.batch))
 
-    @eqx.filter_jit
+    @compiled
     def memory_for(self, statistics: Statistics) -> Memory:
         """What a sweep needs in order to begin from statistics that other data gave."""
         return self.process(self.posterior_mean(statistics)).decode(self.batch).memory
@@ -240,7 +241,7 @@ class Problem(eqx.Module):
         return self.posterior_mean({n: prior.no_statistics() for n, prior in self.priors().items()})
 
 
-@eqx.filter_jit
+@compiled
 def statistics_of(problem: Problem, assignment: Assignment) -> Statistics:
     """The statistics of a guess. The features only matter where they fill in gaps."""
     features = problem.prior_mean()
@@ -255,17 +256,18 @@ def statistics_of(problem: Problem, assignment: Assignment) -> Statistics:
     return statistics
 
 
+posterior_mean = compiled(Problem.posterior_mean)
 expected_statistics = heavy_step(Problem.expected_statistics)
 
 
-@eqx.filter_jit
+@compiled
 def decode(
     program: Program, features: Features, batch: Batch, memory: Memory = None
 ) -> StatePosterior:
     return program.process(program.central(features), batch).decode(batch, memory)
 
 
-@eqx.filter_jit
+@compiled
 def log_predictive(program: Program, features: Features, batch: Batch) -> Array:
     return program.process(program.central(features), batch).log_predictive(batch)
 

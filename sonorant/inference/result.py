@@ -7,14 +7,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
+from sonorant.distributions import HiddenChain
 from sonorant.distributions.chain import AbstractChain
+from sonorant.distributions.markov import MarkovChain
 from sonorant.inference import prediction
 from sonorant.inference.draws import in_use, spread
 from sonorant.inference.export import to_arviz
@@ -25,8 +26,12 @@ from sonorant.inference.program.program import Program
 from sonorant.inference.program.structure import parts_of
 from sonorant.inference.storage import read_posterior, save_posterior
 from sonorant.inference.stream import in_parts
+from sonorant.inference.table import parameter_table
+from sonorant.kernels import hmm_filter
+from sonorant.runtime.compiled import compiled
 
 if TYPE_CHECKING:
+    import pandas
     import xarray
 
 
@@ -119,6 +124,17 @@ class Fit(Posterior):
         """The posterior probability of each state at each frame."""
         return self._in_parts(data, lambda *part: self._decode(*part)[1])
 
+    def filtered(self, data: Any = None) -> list[Float[np.ndarray, "frames states"]]:
+        """The probability of each state at each frame, given only the frames up to it."""
+        return self._in_parts(data, self._filtered)
+
+    def _filtered(self, data: Dataset, packing: Packing) -> list[np.ndarray]:
+        _, batch = self.pack(data, packing)
+        draws = self.thinned()
+        with jax.enable_x64(True):
+            total = sum(np.asarray(_filter(self.program, own, batch)) for own in draws)
+        return packing.gather(np.asarray(total) / len(draws))
+
     def segment(self, data: Any = None) -> list[Segmentation]:
         def of_part(part: Dataset, packing: Packing) -> list[Segmentation]:
             return [
@@ -183,6 +199,14 @@ class Fit(Posterior):
         features = jax.tree.map(lambda *values: np.stack(values)[None], *draws)
         return prediction.replicate(self, features, np.random.default_rng(seed + 1))[0]
 
+    def table(self, level: float = 0.9) -> "pandas.DataFrame":
+        """A row for each identified parameter, with its `name`, `mean`, `low` and `high`.
+
+        A sampler's rows have their diagnostics too. After any other method, the intervals come
+        from a short Gibbs run that starts at the fit, since variational ones are too narrow.
+        """
+        return parameter_table(self, self.typical_features(), level)
+
     def summary(self) -> dict[str, Any]:
         return {
             "model": self.model.name,
@@ -229,11 +253,12 @@ class Fit(Posterior):
 
     def _decode(self, data: Dataset, packing: Packing) -> tuple[list[np.ndarray], list[np.ndarray]]:
         _, batch = self.pack(data, packing)
-        draws, total = self.thinned(), 0
+        draws, total, padding = self.thinned(), 0, self.padding(data)
         with jax.enable_x64(True):
             for features in draws:
-                path, marginals, _ = jax.device_get(decode(self.program, features, batch))
-                total = total + marginals
+                found = decode(padding.program, padding.features(features), batch)
+                path, marginals, _ = jax.device_get(found)
+                total = total + marginals[..., : padding.count]
             mean = np.asarray(total) / len(draws)
             if len(draws) > 1 and self.program.structure.num_states:
                 path = np.asarray(_likeliest_states(self.program, draws[0], mean, batch))
@@ -254,7 +279,17 @@ def _increments(totals: np.ndarray) -> np.ndarray:
     return totals - np.where(np.isneginf(earlier), 0, earlier)
 
 
-@eqx.filter_jit
+@compiled
+def _filter(program: Program, features: Features, batch: Batch) -> Array:
+    process = program.process(program.central(features), batch)
+    if not isinstance(process, HiddenChain) or not isinstance(process.chain, MarkovChain):
+        raise ValueError(
+            "filtered probabilities need an HMM with no durations, groups or continuous state"
+        )
+    return hmm_filter(**process.chain.potentials(batch, process.emission.scores(batch))).filtered
+
+
+@compiled
 def _likeliest_states(program: Program, features: Features, marginals: Any, batch: Batch) -> Array:
     for chain in parts_of(program.process(features, batch), AbstractChain):
         return chain.likeliest_states(batch, marginals)

@@ -5,7 +5,7 @@ says nothing about the series.
 """
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -28,28 +28,33 @@ class Tally(NamedTuple):
     counts: np.ndarray
 
 
-def _tied_columns(data: Dataset) -> Iterator[Tally]:
+def _prefixes(program: Program, data: Dataset) -> dict[int, str]:
+    """The columns on which a state's density could shrink, and the prefix of their parameters."""
+    structure, found = program.structure, dict[int, str]()
+    for site in structure.sites if (structure.num_states or 1) > 1 else ():
+        column, dot, name = site.name.rpartition(".")
+        gaussian = site.update == "conjugate" and not site.probabilities
+        if gaussian or (program.model.built_in and name == "scales"):
+            own = [data.feature_names.index(column)] if column else range(data.num_features)
+            found |= dict.fromkeys(own, column + dot)
+    return found
+
+
+def _tied_columns(data: Dataset, columns: Collection[int]) -> Iterator[Tally]:
     """Those that vary, but in which some value is repeated often. Audio features have none."""
-    if data.settings.audio:
+    if data.settings.audio or not columns:
         return
     stride = 1 + data.num_frames // _SAMPLE_FRAMES
     sample = np.concatenate([frames[::stride] for frames in data])
-    for column, own in enumerate(sample.T):
+    for column in columns:
+        own = sample[:, column]
         values, counts = np.unique(own[~np.isnan(own)], return_counts=True)
         if len(values) > 1 and counts.max() >= _LEAST_TIES:
             yield Tally(column, values, counts)
 
 
-def may_spike(program: Program) -> bool:
-    """Whether a state's density could shrink onto tied values while others explain the rest."""
-    structure = program.structure
-    scaled = any(not site.probabilities for site in structure.updated("conjugate"))
-    scaled |= program.model.built_in and any(site.name == "scales" for site in structure.sites)
-    return scaled and (structure.num_states or 1) > 1
-
-
-def check_not_discrete(data: Dataset) -> None:
-    for tally in _tied_columns(data):
+def check_not_discrete(program: Program, data: Dataset) -> None:
+    for tally in _tied_columns(data, _prefixes(program, data)):
         if len(tally.values) <= _FEW_VALUES:
             shown = listing([f"{value:g}" for value in tally.values], 4)
             raise _refusal(
@@ -61,9 +66,9 @@ def check_not_discrete(data: Dataset) -> None:
 
 def check_no_spike(fit: Fit) -> None:
     """Raise if nearly all of the data within reach of some Gaussian has one value."""
-    data = fit.data
-    for column, values, counts in _tied_columns(data):
-        for mean, variance in _gaussians(fit, column):
+    data, prefixes = fit.data, _prefixes(fit.program, fit.data)
+    for column, values, counts in _tied_columns(data, prefixes):
+        for mean, variance in _gaussians(fit, column, prefixes[column]):
             within = counts * (abs(values - mean) <= 2.5 * variance**0.5)
             if within.max() >= max(_LEAST_TIES, 0.9 * within.sum()):
                 value = values[within.argmax()]
@@ -76,9 +81,10 @@ def check_no_spike(fit: Fit) -> None:
                 )
 
 
-def _gaussians(fit: Fit, column: int) -> Iterator[tuple[float, float]]:
+def _gaussians(fit: Fit, column: int, prefix: str) -> Iterator[tuple[float, float]]:
     """The mean and variance in one column of every state or component that has them."""
-    parameters = fit.parameters
+    parameters = {name.removeprefix(prefix): own for name, own in fit.parameters.items()}
+    column = 0 if prefix else column
     if "locations" in parameters:
         parameters = {"means": parameters["locations"], "variances": parameters["scales"] ** 2}
     if "means" not in parameters:
@@ -94,7 +100,10 @@ def _gaussians(fit: Fit, column: int) -> Iterator[tuple[float, float]]:
 
 
 def _refusal(data: Dataset, column: int, cause: str, *more: str) -> ValueError:
-    options = ["model symbols with an HMM (--emission categorical)", *more]
+    options = [
+        "model counts or symbols with an HMM (--emission poisson, --emission categorical)",
+        *more,
+    ]
     names = data.columns or data.settings.columns or tuple(map(str, range(data.num_features)))
     if others := [name for index, name in enumerate(names) if index != column]:
         shown = shlex.quote(",".join(others)) if len(others) <= 12 else "A,B"

@@ -164,11 +164,15 @@ class Stream:
 
 
 def bind(
-    template: Problem, data: Dataset, dtype: DTypeLike, resources: Resources
+    template: Problem,
+    data: Dataset,
+    dtype: DTypeLike,
+    resources: Resources,
+    labels: list[np.ndarray] | None = None,
 ) -> Problem | Stream:
     """The problem on this data: in one batch if that fits in memory, and otherwise in parts."""
     program = template.program
     packing, most_frames = program.pack(data), resources.bytes // bytes_per_frame(program.structure)
-    if math.prod(packing.shape) > most_frames:
-        return Stream(template, data, None, dtype, max(1, int(most_frames)))
-    return template.placing(program.batch(data, packing, dtype))
+    if program.streams and math.prod(packing.shape) > most_frames:
+        return Stream(template, data, labels, dtype, max(1, int(most_frames)))
+    return template.placing(program.batch(data, packing, dtype, labels))

@@ -12,6 +12,7 @@ import numpy as np
 STRATEGIES = ("scan", "by-shape", "parallel", "fused")
 # Arithmetic per frame that an accelerator does in about the time of one launch.
 _FREE_OPERATIONS = 2**16
+_BLOCKS_PER_LAUNCH = 64
 _LEAST_FRAMES_IN_PARALLEL = 2048
 _MOST_STATES_IN_REGISTERS = 32
 
@@ -47,4 +48,13 @@ def kalman_in_parallel(frames: int) -> bool:
 def _chosen(by_shape: str) -> str:
     if CURRENT.value != "by-shape":
         return CURRENT.value
-    return "scan" if jax.default_backend() == "cpu" else by_shape
+    return by_shape if on_accelerator() else "scan"
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def block_factor() -> int:
+    """Blocks of work are sized for a CPU's cache, but an accelerator pays for each launch."""
+    return _BLOCKS_PER_LAUNCH if on_accelerator() else 1

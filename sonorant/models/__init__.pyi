@@ -5,12 +5,24 @@ from .lattice import Lattice, LatticeHMM
 from .lds import LDS, FactorAnalyzer
 from .parts.durations import Durations
 from .parts.emissions import Autoregressive, Categorical, Gaussian, GaussianMixture
-from .parts.families import Family, StudentT
+from .parts.families import (
+    Bernoulli,
+    Beta,
+    Binomial,
+    Gamma,
+    LogNormal,
+    NegativeBinomial,
+    Poisson,
+    StudentT,
+    VonMises,
+)
+from .parts.family import Family
 from .parts.groups import GroupVector
 from .parts.transitions import (
     DirichletTransitions,
     ExplicitDurations,
     HDPTransitions,
+    StationaryTransitions,
     StickBreakingTransitions,
 )
 from .slds import SwitchingLDS
@@ -24,6 +36,9 @@ __all__ = [
     "LDS",
     "AcousticTube",
     "Autoregressive",
+    "Bernoulli",
+    "Beta",
+    "Binomial",
     "Categorical",
     "DirichletTransitions",
     "Durations",
@@ -31,6 +46,7 @@ __all__ = [
     "FactorAnalyzer",
     "FactorDensity",
     "Family",
+    "Gamma",
     "Gaussian",
     "GaussianHMM",
     "GaussianMixture",
@@ -38,14 +54,19 @@ __all__ = [
     "HDPTransitions",
     "Lattice",
     "LatticeHMM",
+    "LogNormal",
     "MixtureOfFactorAnalyzers",
+    "NegativeBinomial",
+    "Poisson",
     "ProbabilisticPCA",
     "SourceFilterNMF",
+    "StationaryTransitions",
     "StickBreakingHMM",
     "StickBreakingTransitions",
     "StickyHDPHMM",
     "StudentT",
     "SupervectorHMM",
     "SwitchingLDS",
+    "VonMises",
     "ivectors",
 ]

@@ -17,23 +17,34 @@ import numpyro
 
 from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
-from sonorant.data.encoding import Encoding
+from sonorant.data.encoding import Encoding, with_input_moments
 from sonorant.distributions import HiddenChain, Sequences
+from sonorant.distributions.chain import AbstractChain
 from sonorant.distributions.groups import GroupedProcess
 from sonorant.distributions.process import AbstractProcess, Assignment, Memory
+from sonorant.distributions.regressed import Inputs
 from sonorant.distributions.sequences import ProgramData
-from sonorant.inference.guesses import guess_states
+from sonorant.inference.guesses import guess_states, with_local_slopes
 from sonorant.inference.model import Draws
 from sonorant.inference.part import check_count
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
 from sonorant.models.parts.durations import Durations, as_durations
 from sonorant.models.parts.emissions import AbstractEmission, Autoregressive
 from sonorant.models.parts.groups import GroupVector, as_groups, without_group_means
+from sonorant.models.parts.inputs import (
+    Chosen,
+    as_inputs,
+    check_takes_inputs,
+    positions_of,
+    sample_driven_chain,
+)
 from sonorant.models.parts.named_emissions import as_emission
 from sonorant.models.parts.transitions import (
     AbstractTransitions,
+    DirichletTransitions,
     HDPTransitions,
     StickBreakingTransitions,
+    WithSpareStates,
     as_transitions,
 )
 
@@ -46,15 +57,39 @@ class AbstractHMM(AbstractChainModel):
         @property
         def emission(self) -> AbstractEmission: ...
 
+        @property
+        def emission_inputs(self) -> Chosen: ...
+
+        @property
+        def transition_inputs(self) -> Chosen: ...
+
     def __check_init__(self) -> None:
         if self.groups and not self.emission.takes_groups:
             name = type(self.emission).__name__
             raise ValueError(f"a group's vector shifts Gaussian means, and {name} has none")
+        if self.emission_inputs and not self.emission.takes_inputs:
+            raise ValueError(f"{type(self.emission).__name__} takes no emission_inputs")
+        if self.transition_inputs:
+            check_takes_inputs(self.transitions)
+            if self.durations or self.groups:
+                raise ValueError("transition_inputs cannot be combined with durations or groups")
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        chosen = self.emission_inputs + self.transition_inputs
+        names = [name for name in dict.fromkeys(chosen) if isinstance(name, str)]
+        return self.emission.loading | ({"inputs": names} if names else {})
 
     def program(self, data: ProgramData) -> None:
-        chain = self.transitions.sample(self.num_states, self.durations)
+        if driving := Inputs.of(data.encoding, self.transition_inputs):
+            chain: AbstractChain = sample_driven_chain(
+                self.transitions, self.num_states, driving, data.batch
+            )
+        else:
+            chain = self.transitions.sample(self.num_states, self.durations)
+        inputs = Inputs.of(data.encoding, self.emission_inputs)
         shifts = [self.groups.regressor()] if self.groups else []
-        emission = self.emission.sample({"state": self.num_states}, data.encoding, *shifts)
+        emission = self.emission.sample({"state": self.num_states}, data, *shifts, inputs=inputs)
         process: AbstractProcess = HiddenChain(chain, emission)
         if self.groups:
             process = GroupedProcess.of(process, self.groups.rank)
@@ -62,7 +97,12 @@ class AbstractHMM(AbstractChainModel):
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         emission, encoding = self.emission.adapt(data)
-        return self if emission == self.emission else replace(self, emission=emission), encoding  # type: ignore[call-arg]
+        changes: dict[str, Any] = {} if emission == self.emission else {"emission": emission}
+        if self.emission_inputs or self.transition_inputs:
+            changes["emission_inputs"] = positions_of(self.emission_inputs, data)
+            changes["transition_inputs"] = positions_of(self.transition_inputs, data)
+            encoding = with_input_moments(encoding, data)
+        return replace(self, **changes), encoding
 
     def check(self, data: Dataset, encoding: Encoding) -> None:
         super().check(data, encoding)
@@ -70,14 +110,27 @@ class AbstractHMM(AbstractChainModel):
 
     def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         descriptors = self.descriptors(rng, batch, None)
-        states = guess_states(rng, batch, descriptors, self.num_states, self.transitions.one_way())
+        states = guess_states(
+            rng,
+            batch,
+            descriptors,
+            self.transitions.usable(self.num_states),
+            self.transitions.one_way(),
+        )
         if not self.groups:
             return Assignment(states, self.emission.components(rng, batch, states))  # type: ignore[arg-type]
         components = self.emission.components(rng, without_group_means(batch), states)
         return Assignment(states, components, memory=self.groups.guess(rng, batch, states))  # type: ignore[arg-type]
 
     def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
-        return self.emission.descriptors(rng, without_group_means(batch) if self.groups else batch)
+        own = self.emission.descriptors(rng, without_group_means(batch) if self.groups else batch)
+        if not self.emission_inputs:
+            return own
+        inputs = np.asarray(batch.inputs)[..., list(self.emission_inputs)]
+        return with_local_slopes(rng, own, batch, inputs)
+
+    def inputs_along(self, axis: str) -> Chosen:
+        return self.emission_inputs if axis == "input" else self.transition_inputs
 
     def identified_quantities(self, draws: Draws) -> Draws:
         kept = {name: values for name, values in draws.items() if name != "loadings"}
@@ -94,11 +147,13 @@ class HMM(AbstractHMM):
 
     Args:
         num_states: Their number, or under a nonparametric prior the limit on it.
-        emission: "full", "diagonal", "mixture", "categorical", "ar", "student-t", or a part.
-        transitions: "dirichlet", "sticky", "left-to-right", "stick-breaking", "hdp", a matrix that
-            is zero where a move is forbidden, or a part.
+        emission: "full", "diagonal", "mixture", "categorical", "ar", a family such as "poisson",
+            a part, or a dict of those by column.
+        transitions: "dirichlet", "sticky", "stationary", "left-to-right", "stick-breaking", "hdp",
+            a matrix that is zero where a move is forbidden, or a part.
         durations: `Durations`, or its `max_duration`.
         groups: `GroupVector`, or its `rank`.
+        emission_inputs, transition_inputs: Covariates, by name or position among the data's inputs.
     """
 
     name: ClassVar[str] = "hmm"
@@ -108,6 +163,19 @@ class HMM(AbstractHMM):
     transitions: AbstractTransitions = eqx.field(default="dirichlet", converter=as_transitions)
     durations: Durations | None = eqx.field(default=None, converter=as_durations)
     groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
+    emission_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
+    transition_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
+
+    def with_spare_states(self, num_states: int) -> "HMM | None":
+        transitions = self.transitions
+        if not isinstance(transitions, DirichletTransitions) or self.durations or self.groups:
+            return None
+        if self.emission_inputs or self.transition_inputs:
+            return None
+        if transitions.topology is not None or transitions.may_start is not None:
+            return None
+        real = np.arange(num_states) < self.num_states
+        return HMM(num_states, self.emission, WithSpareStates(transitions, real))
 
 
 class GaussianHMM(HMM):
@@ -118,6 +186,10 @@ class AbstractNonparametricHMM(AbstractHMM):
     """`max_states` truncates the prior. The default grows with the data, from 20 to 50."""
 
     max_states: eqx.AbstractVar[int | None]
+
+    @property
+    def transition_inputs(self) -> Chosen:
+        return ()
 
     @property
     def num_states(self) -> int:
@@ -143,6 +215,7 @@ class StickBreakingHMM(AbstractNonparametricHMM):
     stickiness: float = 0.0
     durations: Durations | None = eqx.field(default=None, converter=as_durations)
     groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
+    emission_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
 
     def __check_init__(self) -> None:
         self.transitions  # noqa: B018 (building the part checks its settings)
@@ -172,6 +245,7 @@ class StickyHDPHMM(AbstractNonparametricHMM):
     stickiness: float | None = None
     durations: Durations | None = eqx.field(default=None, converter=as_durations)
     groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
+    emission_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
 
     def __check_init__(self) -> None:
         self.transitions  # noqa: B018 (building the part checks its settings)

@@ -24,6 +24,7 @@ from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import AbstractPrior, Fixed
 from sonorant.distributions.probabilities import safe_log
 from sonorant.distributions.process import Assignment
+from sonorant.distributions.regressed import Inputs
 from sonorant.distributions.sequences import ProgramData
 from sonorant.distributions.sites import Regressions
 from sonorant.inference.model import AbstractModel, Draws
@@ -87,18 +88,22 @@ class SharedGaussian(AbstractEmission):
         return replace(self, num_features=data.num_features), standardize(data)
 
     def sample(
-        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+        self,
+        shape: dict[str, int],
+        data: ProgramData,
+        *regressors: Regressor,
+        inputs: Inputs | None = None,
     ) -> densities.AbstractStateEmission:
         ((axis, count),) = shape.items()
         prior = RegressionBlock.of(
             ("center", "covariance"),
             {},
-            Space.observed(encoding),
-            jnp.minimum(encoding.noise, 0.2),
+            Space.observed(data.encoding),
+            jnp.minimum(data.encoding.noise, 0.2),
             Regressor("offsets", Space.latent(count, axis), 0.5),
         )
         terms = jnp.asarray(numpyro.sample("emission", Regressions(prior)))
-        size = encoding.num_features
+        size = data.encoding.num_features
         states = np.arange(len(terms) - 1 - size)
         # For each state, the map from (1, y) to (1, its indicator, y).
         maps = np.zeros((len(states), len(terms), 1 + size))
@@ -135,7 +140,7 @@ class LatticeHMM(AbstractModel):
         initial = numpyro.sample("initial", Probabilities(opening, ("cell",)))
         transition = numpyro.sample("transition", Probabilities(rows, ("cell", "next_cell")))
         chain = MarkovChain(safe_log(initial), safe_log(transition))
-        emission = self.emission.sample({"cell": self.num_states}, data.encoding)
+        emission = self.emission.sample({"cell": self.num_states}, data)
         numpyro.sample(
             "observations", Sequences(HiddenChain(chain, emission), data), obs=data.values
         )

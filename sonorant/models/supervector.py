@@ -35,6 +35,9 @@ class SupervectorHMM(AbstractHMM):
     group_spread: float = 0.2
     durations: Durations | None = eqx.field(default=None, converter=as_durations)
 
+    emission_inputs: ClassVar[tuple] = ()
+    transition_inputs: ClassVar[tuple] = ()
+
     @property
     def emission(self) -> AbstractEmission:
         return GaussianMixture(self.num_components)

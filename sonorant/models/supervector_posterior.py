@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from tqdm.auto import tqdm
@@ -13,6 +12,7 @@ from sonorant.inference.part import check_count
 from sonorant.inference.problem import Problem
 from sonorant.inference.result import Fit
 from sonorant.models.group_vectors import IVectors
+from sonorant.runtime.compiled import compiled
 
 
 def ivectors(
@@ -50,6 +50,6 @@ def ivectors(
     return IVectors(data.group_names, drawn.mean(0), covariances)
 
 
-@eqx.filter_jit
+@compiled
 def _belief(problem: Problem) -> Belief:
     return problem.process(problem.frozen).decode(problem.batch).memory

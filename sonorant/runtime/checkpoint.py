@@ -1,7 +1,6 @@
 """The records of a fit's loops, kept in a file. `resumable.py` says how they are used."""
 
 import functools
-import hashlib
 import itertools
 import json
 import shutil
@@ -17,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from sonorant.runtime.compiled import code_digest
 from sonorant.runtime.devices import Sharding, is_key, to_host
 from sonorant.runtime.notices import notify
 from sonorant.runtime.resumable import SCOPE, Record, Scope, Stopped, setting
@@ -43,7 +43,7 @@ class Checkpoint:
 
     @functools.cached_property
     def path(self) -> Path:
-        return self.folder / f"{self.digest()}-{_code_digest()}.npz"
+        return self.folder / f"{self.digest()}-{code_digest()}.npz"
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -119,13 +119,6 @@ def tidy_beside(out: Path, digest: str) -> None:
     # The folder stays if it holds the checkpoint of another job.
     with suppress(OSError):
         folder_beside(out).rmdir()
-
-
-@functools.cache
-def _code_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    code = b"".join(path.read_bytes() for path in sources) + jax.__version__.encode()
-    return hashlib.sha256(code).hexdigest()[:8]
 
 
 def _encode(value: Any, store: Callable[[np.ndarray], str]) -> Any:

@@ -96,7 +96,11 @@ class Sharding:
 
 
 def start_devices(
-    devices: str | None, coordinator: str | None, processes: int | None, process_id: int | None
+    devices: str | None,
+    coordinator: str | None,
+    processes: int | None,
+    process_id: int | None,
+    listen: str | None = None,
 ) -> Devices:
     """Prepare JAX as the command line asks, before any other use of it.
 
@@ -111,9 +115,13 @@ def start_devices(
         return count or devices
     if coordinator is None or process_id is None or not 0 <= process_id < (processes or 0):
         raise ValueError("give --coordinator, --processes and a lower --process-id together")
-    # By default the coordinator would listen on every interface.
+    # By default the coordinator would listen on every interface, and under SLURM see one GPU.
     jax.distributed.initialize(
-        coordinator, processes, process_id, coordinator_bind_address=coordinator
+        coordinator,
+        processes,
+        process_id,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=listen or coordinator,
     )
     return "all"
 

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sonorant.kernels import forms
+from sonorant.runtime.compiled import compiled
 from sonorant.runtime.resumable import STOPS, Stopped, branch
 from sonorant.runtime.threads import thread_pool
 
@@ -98,8 +99,8 @@ HANDLER_STACK = threading.RLock()
 
 
 def heavy_step[T](function: Callable[..., T]) -> Callable[..., T]:
-    """`eqx.filter_jit`, for a function whose calls from several lanes run as one."""
-    alone, fused = eqx.filter_jit(function), eqx.filter_jit(eqx.filter_vmap(function))
+    """`compiled`, for a function whose calls from several lanes run as one."""
+    alone, fused = compiled(function), eqx.filter_jit(eqx.filter_vmap(function))
 
     @functools.wraps(function)
     def step(*arguments: Any) -> T:

@@ -1,16 +1,22 @@
 """Jobs on the workers of a Dask cluster."""
 
+import functools
+import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
 from tqdm.auto import tqdm
 
 from sonorant.inference.jobs import Job, run
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.runtime.parallel import Capacity
+
+_THREADS = itertools.count()
 
 
 def connect(address: str) -> Any:
@@ -38,11 +44,21 @@ def run_remotely(
 
 
 def run_on_worker(job: Job, resources: Resources) -> Fit:
-    """A worker keeps checkpoints if it sees the sweep's folder, and gives a job one thread."""
+    """A worker keeps checkpoints if it sees the sweep's folder, and gives a job one thread.
+
+    Its threads take its devices in turn.
+    """
     if resources.checkpoint and not Path(resources.checkpoint).parent.is_dir():
         resources = replace(resources, checkpoint=None)
-    capacity = resources.capacity(job.bytes)
-    return run(job, resources, tqdm(disable=True), capacity if capacity.fused else Capacity())
+    capacity, devices = resources.capacity(job.bytes), jax.local_devices()
+    own = devices[_thread_number(threading.get_ident()) % len(devices)] if devices[1:] else None
+    with jax.default_device(own):
+        return run(job, resources, tqdm(disable=True), capacity if capacity.fused else Capacity())
+
+
+@functools.cache
+def _thread_number(identity: int) -> int:
+    return next(_THREADS)
 
 
 def _same[T](value: T) -> T:

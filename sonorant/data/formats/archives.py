@@ -52,6 +52,7 @@ def read_dataset(
         name: tuple(value) if isinstance(value, list) else value
         for name, value in description["loading"].items()
     }
+    loading["levels"] = tuple(map(tuple, loading.get("levels", ())))
     loading["audio"] = loading["audio"] and AudioFeatures.saved(description["loading"]["audio"])
     data = Dataset(
         tuple(np.split(frames, edges)),

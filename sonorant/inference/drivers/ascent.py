@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +18,7 @@ from sonorant.inference.model import Features, Statistics
 from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem
 from sonorant.inference.stream import Stream
 from sonorant.kernels.rescue import WITHOUT_RESCUE
+from sonorant.runtime.compiled import compiled
 from sonorant.runtime.parallel import heavy_step
 from sonorant.runtime.resumable import iterate
 
@@ -122,7 +122,7 @@ def _swept(
     return Position(statistics, memory, value + penalty, value + penalty - position.objective)
 
 
-@eqx.filter_jit
+@compiled
 def estimate_for(
     problem: Problem, estimator: Estimator, statistics: Statistics
 ) -> tuple[Features, Array]:

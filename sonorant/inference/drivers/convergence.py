@@ -28,7 +28,7 @@ def watched(
 ) -> Quantities:
     """The log-likelihood, the states' occupancy, and whatever the parameters identify."""
     named = program.model.identified_quantities(describe_draws(program, features))
-    dims = {n: axes for block in program.block_shapes().values() for n, axes in block.dims.items()}
+    dims = program.dims()
     if occupancy is not None:
         named["occupancy"], dims["occupancy"] = occupancy, ("state",)
     arrays = list(named.values())

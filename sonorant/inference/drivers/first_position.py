@@ -1,6 +1,5 @@
 """Where an ascent begins: the statistics of a guess at the latent variables."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from sonorant.inference.guesses import guess_states, standard_frames
 from sonorant.inference.model import Statistics
 from sonorant.inference.problem import Problem, statistics_of
 from sonorant.inference.program.program import Program
+from sonorant.runtime.compiled import compiled
 
 _DRAWS_FOR_A_START = 5
 # The share of a guess's counts that is spread out. It flickers, so its durations are far off.
@@ -77,7 +77,7 @@ def _smoothed(program: Program, statistics: Statistics) -> Statistics:
     return smoothed
 
 
-@eqx.filter_jit
+@compiled
 def _joint_belief(problem: Problem, guess: Assignment, start: Array) -> Array:
     """The joint sites from the median of a few prior draws, fitted to the guess."""
     sites, features = problem.gradient_sites(JOINT_SITES), problem.prior_mean()
@@ -90,7 +90,7 @@ def _joint_belief(problem: Problem, guess: Assignment, start: Array) -> Array:
     return laplace_belief(log_joint_of(sites, score), sites.near(start))
 
 
-@eqx.filter_jit
+@compiled
 def _sweep_from_given(problem: Problem, statistics: Statistics) -> tuple[Statistics, Memory]:
     for name in problem.start.keys() & problem.gradient_blocks:
         sites = problem.gradient_sites(name)

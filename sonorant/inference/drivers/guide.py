@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
@@ -13,6 +12,7 @@ from sonorant.inference.drivers.driver import AbstractDriver, new_key
 from sonorant.inference.drivers.optimizers import VI
 from sonorant.inference.part import check_count, check_positive
 from sonorant.inference.problem import NonFiniteError, Outcome, Problem
+from sonorant.runtime.compiled import compiled
 from sonorant.runtime.devices import to_host
 from sonorant.runtime.parallel import HANDLER_STACK, heavy_step
 from sonorant.runtime.progress import begin_stage
@@ -104,7 +104,7 @@ class Guide(AbstractDriver):
         return Outcome(features, None, objective, cuts >= _RATE_CUTS, trace, per_draw, report)
 
 
-@eqx.filter_jit
+@compiled
 def _init(guide: Guide, problem: Problem, point: Point, key: PRNGKeyArray) -> Any:
     return guide.start(problem, point, jax.numpy.ones(()), key)[1]
 
@@ -118,7 +118,7 @@ def _train(
         return jax.lax.scan(lambda state, _: trainer.update(state), state, length=_WINDOW)
 
 
-@eqx.filter_jit
+@compiled
 def _sample(
     guide: Guide, problem: Problem, point: Point, state: Any, reference: Array, key: PRNGKeyArray
 ) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from sonorant.inference.model import Statistics
 from sonorant.inference.part import check_count
 from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.stream import Stream
+from sonorant.runtime.compiled import compiled
 from sonorant.runtime.devices import to_host
 from sonorant.runtime.parallel import HANDLER_STACK, heavy_step, independently
 from sonorant.runtime.progress import begin_stage
@@ -171,7 +172,7 @@ def _diagnostics(problem: Problem | Stream, chains: list[_Chain]) -> dict[str, A
     return diagnose(watched(problem.program, features, trace, per_draw.get("occupancy")), per_draw)
 
 
-@eqx.filter_jit
+@compiled
 def _init(sampler: AbstractSampler, problem: Problem, point: Point, key: PRNGKeyArray) -> Any:
     return sampler.init(problem, point, key)
 
@@ -311,14 +312,12 @@ def _stream_sweeps(
 
     def paths(point: Point, keys: PRNGKeyArray, part: Problem, index: int) -> tuple[Any, Memory]:
         own = Point(point.blocks, point.memory[index])
-        return eqx.filter_jit(_draw_paths)(part, own, references[index], keys[index + 1])
+        return compiled(_draw_paths)(part, own, references[index], keys[index + 1])
 
     for keys in jax.random.split(key, (thin, len(references) + 1)):
         (statistics, record), memories = stream.added_up(partial(paths, point, keys))
-        record["features"] = eqx.filter_jit(Point.features)(Point(point.blocks, None), template)
-        blocks = eqx.filter_jit(_draw_blocks)(
-            template, stream.pinned, point.blocks, statistics, keys[0]
-        )
+        record["features"] = compiled(Point.features)(Point(point.blocks, None), template)
+        blocks = compiled(_draw_blocks)(template, stream.pinned, point.blocks, statistics, keys[0])
         point = Point(blocks, memories)
     return point, jax.tree.map(lambda value: np.asarray(value)[None], record)
 

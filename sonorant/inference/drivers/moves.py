@@ -6,7 +6,6 @@ and keeps one only if the bound has risen (compare Hughes, Stephenson & Sudderth
 
 from collections.abc import Iterator
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +19,7 @@ from sonorant.inference.drivers.search import Incumbent, Move
 from sonorant.inference.model import Statistics
 from sonorant.inference.problem import Problem
 from sonorant.inference.program.structure import Structure
+from sonorant.runtime.compiled import compiled
 
 _EMPTY = 0.5
 _TRIES = 5
@@ -192,14 +192,14 @@ def _tidy(best: Incumbent, statistics: Statistics) -> Statistics:
     )
 
 
-@eqx.filter_jit
+@compiled
 def _preferred_order(problem: Problem, statistics: Statistics) -> Array:
     return swap_neighbours(
         problem.priors(), statistics, jnp.full(4 * len(statistics["transition"]), 0.01)
     )
 
 
-@eqx.filter_jit
+@compiled
 def _emission_gains(problem: Problem, statistics: Statistics) -> Float[Array, "states states"]:
     """What the evidence of the states' own parameters gains if two states share them."""
     blocks, priors = problem.program.blocks(), problem.priors()

@@ -26,7 +26,7 @@ from sonorant.inference.drivers.moves import moves_for
 from sonorant.inference.drivers.search import MoveSearch
 from sonorant.inference.model import Features
 from sonorant.inference.part import check_count, check_positive
-from sonorant.inference.problem import Outcome, Problem
+from sonorant.inference.problem import Outcome, Problem, posterior_mean
 from sonorant.inference.stream import Stream
 from sonorant.runtime.parallel import repeated
 from sonorant.runtime.progress import begin_stage
@@ -121,9 +121,7 @@ def single_estimate(
 ) -> Outcome:
     """The outcome of an ascent: `features`, or else the variational posterior and its mean."""
     statistics = jax.device_get(best.position.statistics)
-    estimate = features or eqx.filter_jit(Problem.posterior_mean)(
-        problem.without_frames, statistics
-    )
+    estimate = features or posterior_mean(problem.without_frames, statistics)
     occupancy = problem.program.occupancy(statistics)
     return Outcome(
         {name: np.asarray(values)[None, None] for name, values in estimate.items()},

@@ -23,7 +23,9 @@ def starts_of_chains(
     A fit at a clearly worse optimum is passed over, and its chain starts from a better one.
     """
     fits = fits or chains * (2 if problem.num_values <= SMALL_DATA_VALUES else 1)
-    driver = VI(tolerance=_TOLERANCE, restarts=1)
+    # Moves would renumber the states of a start that the user gave.
+    given = problem.without_frames.start
+    driver = VI(tolerance=_TOLERANCE, restarts=1, move_sweeps=0 if given else None)
     found = repeated(lambda own: driver.solve(problem, own, bar)[0], fits, rng)
     # Rounding must not choose among fits of one optimum, so their order is kept.
     best = max(climb.trace[-1] for climb in found)

@@ -22,6 +22,7 @@ from sonorant.inference.model import Features, Statistics
 from sonorant.inference.part import check_count, check_positive
 from sonorant.inference.problem import NonFiniteError, Outcome, Problem, expected_statistics
 from sonorant.inference.stream import Stream
+from sonorant.kernels.forms import block_factor
 from sonorant.runtime.parallel import heavy_step
 from sonorant.runtime.progress import begin_stage
 from sonorant.runtime.resumable import iterate, once
@@ -30,17 +31,22 @@ _LEAST_STEPS_PER_CHECK = 10
 _PATIENCE = 3
 
 
+def default_batch_frames() -> int:
+    return 8192 * block_factor()
+
+
 class SVI(AbstractDriver):
     """Step t moves the statistics a share (t + 2) ** -`forgetting` towards a minibatch's.
 
-    A minibatch is about `batch_frames` frames in whole sequences. The start is `vi`, with its
-    `restarts` and moves, on about `start_frames`. The full bound is taken after each epoch, and
-    the run stops when three in a row gain less than `tolerance` nats per frame.
+    A minibatch is about `batch_frames` frames in whole sequences: by default 8,192 on a CPU, and
+    64 times that on an accelerator. The start is `vi`, with its `restarts` and moves, on about
+    `start_frames`. The full bound is taken after each epoch, and the run stops when three in a row
+    gain less than `tolerance` nats per frame.
     """
 
     name: ClassVar[str] = "svi"
     streams: ClassVar[bool] = True
-    batch_frames: int = 8192
+    batch_frames: int | None = None
     start_frames: int = 16384
     forgetting: float = 0.6
     max_iterations: int = 500
@@ -48,8 +54,9 @@ class SVI(AbstractDriver):
     restarts: int | None = None
 
     def __check_init__(self) -> None:
-        for name in ("batch_frames", "start_frames", "max_iterations"):
-            check_count(name, getattr(self, name))
+        check_count("batch_frames", 1 if self.batch_frames is None else self.batch_frames)
+        check_count("start_frames", self.start_frames)
+        check_count("max_iterations", self.max_iterations)
         check_positive("tolerance", self.tolerance, or_zero=True)
         if not 0.5 < self.forgetting <= 1:
             raise ValueError(f"forgetting must be above 0.5 and at most 1, not {self.forgetting}")
@@ -94,13 +101,10 @@ class SVI(AbstractDriver):
         statistics, memory = position[:2]
         parts = problem.parts(memory, rng)
         least = 1 if isinstance(problem, Stream) else _LEAST_STEPS_PER_CHECK
+        wanted = self.batch_frames or default_batch_frames()
         for part, local in parts:
             rows, frames = part.num_rows, part.batch.starts.shape[1]
-            size = (
-                min(rows, -(-self.batch_frames // frames))
-                if part.program.structure.divisible
-                else rows
-            )
+            size = min(rows, -(-wanted // frames)) if part.program.structure.divisible else rows
             steps = max(least, rows // size)
             picks = np.array([rng.choice(rows, size, replace=False) for _ in range(steps)])
             picks.sort()

@@ -1,6 +1,7 @@
 """Checking a user's program, whose sites may be used in any way at all."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -75,7 +76,6 @@ def inspect(program: Callable, data: Dataset, training: ProgramData) -> Structur
         divisible=shapes_hold[0],
         reads_values=_VALUES in likelihood,
         reads_groups=_GROUPS in likelihood,
-        reads_inputs=True,
     )
 
 
@@ -236,7 +236,9 @@ def _check_values(
         observed = jnp.reshape(trace.observed["value"], (*batch.starts.shape, -1))
         supported = jnp.ones(batch.starts.shape, bool)
         for emission in parts_of(process, DistributionEmission):
-            supported &= emission.supports(observed)
+            # Emissions of single columns have checked those themselves.
+            if math.prod(emission.distribution.event_shape) == observed.shape[-1]:
+                supported &= emission.supports(observed)
         logs = [(c.log_initial, c.log_transition) for c in parts_of(process, AbstractChain)]
         return observed, supported, jax.tree.map(jnp.exp, logs)
 

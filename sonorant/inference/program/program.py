@@ -12,7 +12,14 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import DTypeLike
 
-from sonorant.data.batch import Batch, Packing, one_per_row, one_row_per_group, pack
+from sonorant.data.batch import (
+    MOST_ROWS_ON_A_CPU,
+    Batch,
+    Packing,
+    one_per_row,
+    one_row_per_group,
+    pack,
+)
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
 from sonorant.data.graphs import pack_graphs
@@ -37,6 +44,7 @@ from sonorant.inference.program.sites import (
     prior_scale,
 )
 from sonorant.inference.program.structure import Structure, abstractly, structure_of
+from sonorant.kernels import forms
 from sonorant.runtime.notices import listing
 
 # A deterministic site is kept for every draw, so one with a value for each frame is left out.
@@ -150,6 +158,14 @@ class Program(eqx.Module):
         with jax.enable_x64(True):
             return eqx.filter_eval_shape(_blocks, self)
 
+    def dims(self) -> dict[str, tuple[str, ...]]:
+        """The names of each parameter's axes. One column's own emission has its own features."""
+        dims = {n: axes for block in self.block_shapes().values() for n, axes in block.dims.items()}
+        for name, axes in dims.items():
+            column, own = name.rpartition(".")[0], ("feature", "other_feature", "symbol")
+            dims[name] = tuple(f"{column}.{a}" if column and a in own else a for a in axes)
+        return dims
+
     def process(self, features: Features, batch: Batch) -> AbstractProcess:
         """The likelihood. Under mean field, the features of the state sites have several points."""
         structure = self.structure
@@ -217,7 +233,10 @@ class Program(eqx.Module):
     def pack(self, data: Dataset, rows: int | None = None) -> Packing:
         if self.structure.grouped:
             return one_row_per_group(data.lengths, data.group_index)
-        return pack(data.lengths, rows) if self.structure.packs else one_per_row(data.lengths)
+        if not self.structure.packs:
+            return one_per_row(data.lengths)
+        # An accelerator's time is in its steps, so there rows are as many and short as can be.
+        return pack(data.lengths, rows, len(data) if forms.on_accelerator() else MOST_ROWS_ON_A_CPU)
 
     def owners(self, data: Dataset) -> np.ndarray:
         """A number for each sequence, shared by those that must stay together."""
@@ -275,7 +294,8 @@ _blocks = eqx.filter_jit(Program.blocks)
 
 def _empty_batch(encoding: Encoding) -> Batch:
     width = encoding.num_features if encoding.codebook is None else 1
-    return Batch(np.zeros((1, 2, width)), np.full(1, 2), np.zeros((1, 2), bool))
+    inputs = None if encoding.input_mean is None else np.zeros((1, 2, len(encoding.input_mean)))
+    return Batch(np.zeros((1, 2, width)), np.full(1, 2), np.zeros((1, 2), bool), inputs=inputs)
 
 
 def _declared_structure(model: AbstractModel, encoding: Encoding) -> Structure:

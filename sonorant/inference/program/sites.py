@@ -17,6 +17,7 @@ from sonorant.distributions.gradient_sites import AbstractGradientSites, Normals
 from sonorant.distributions.sequences import ProgramData, ProgramError
 from sonorant.inference.program.running import Message, Trace, log_densities, run, stand_in
 from sonorant.inference.program.structure import Site
+from sonorant.runtime.compiled import compiled
 
 MOST_COORDINATES = 1000
 _PRIOR_DRAWS = 31
@@ -67,7 +68,7 @@ class PriorScale(NamedTuple):
     draws: Float[np.ndarray, "draws *cells coordinates"]
 
 
-@eqx.filter_jit
+@compiled
 def _draws(program: Callable, data: ProgramData, group: SiteGroup) -> Array:
     keys = jax.random.split(jax.random.key(0), _PRIOR_DRAWS)
     return jax.lax.map(lambda key: _draw(program, data, group, key), keys)

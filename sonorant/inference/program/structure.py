@@ -76,7 +76,6 @@ class Structure(NamedTuple):
     divisible: bool = True
     reads_values: bool = False
     reads_groups: bool = False
-    reads_inputs: bool = False
     digest: str = ""
 
     def updated(self, update: Update) -> tuple[Site, ...]:
@@ -109,7 +108,7 @@ def parts_of(tree: object, kind: type) -> list[Any]:
 
 
 def structure_of(trace: Trace) -> Structure:
-    """As the sites declare it, by their priors and plates."""
+    """As the sites declare it: by their priors, their plates, and any `infer={"axes": ...}`."""
     width = math.prod(jnp.shape(trace.observed["value"])[2:])
     process = trace.process(tuple(range(width)))
     sites = tuple(_site_of(site) for site in trace.latent.values())
@@ -128,6 +127,8 @@ def structure_of(trace: Trace) -> Structure:
     values += sum(
         _VALUES_PER_SEGMENT * c.log_durations.size for c in parts_of(process, SegmentChain)
     )
+    varying = [c for c in parts_of(process, MarkovChain) if c.log_transition.ndim > 2]
+    values += sum(chain.num_states**2 for chain in varying)
     entering: tuple[str, ...] = ()
     num_states = process.num_states
     if isinstance(process, FactorMixture):
@@ -147,7 +148,9 @@ def structure_of(trace: Trace) -> Structure:
         ordered=rows is not None and rows.ordered,
         growing_mixtures=mixtures is not None and mixtures.nonparametric,
         has_mode=all(prior.has_mode for prior in priors.values()),
-        single_precision=not (emissions or process.state_dim),
+        single_precision=not process.state_dim
+        and all(s.update == "conjugate" for s in sites)
+        and not emissions,
         symbolic="symbol" in sizes or any(isinstance(unwrapped(e), _SYMBOLIC) for e in emissions),
         exchangeable="cell" not in sizes,
         packs=isinstance(trace.chain, Sequences),
@@ -168,6 +171,8 @@ def _site_of(site: Message) -> Site:
         axes = prior.block(name).axes
         return Site(name, shape, axes, "conjugate", not isinstance(prior, Regressions))
     plates = {len(prior.batch_shape) + plate.dim: plate.name for plate in site["cond_indep_stack"]}
+    plates |= dict(enumerate(site["infer"].get("axes", ()), len(prior.batch_shape)))
     axes = tuple(plates.get(axis, f"{name}_dim_{axis}") for axis in range(len(shape)))
+    by_state = axes[:1] == ("state",) and bool(prior.batch_shape)
     is_dirichlet = type(unwrapped(prior)) is dist.Dirichlet and site["scale"] is None
-    return Site(name, shape, axes, "by state" if axes[:1] == ("state",) else "joint", is_dirichlet)
+    return Site(name, shape, axes, "by state" if by_state else "joint", is_dirichlet)

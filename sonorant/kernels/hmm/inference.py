@@ -33,6 +33,9 @@ from sonorant.kernels.precision import in_precision_of
 from sonorant.kernels.ragged import check_lengths, frame_mask
 from sonorant.kernels.rescue import redo_unless, rescued_on_demand
 
+# With fewer rows or states, log space for the whole batch costs less than picking rows out.
+_LEAST_FOR_RESCUE_BY_ROWS, _TURNS_OF_A_RESCUE = 8, 64
+
 
 class HMMPosterior(NamedTuple):
     """`marginals` are zero on padding; `transition_counts` are summed over the whole batch."""
@@ -196,14 +199,15 @@ def _run(
     return kernel(chains, parallel, lambda result: result if rows else result[0], *extra)
 
 
-def _can_scale(chains: Chains, parallel: bool) -> bool:
-    """With a matrix per frame, the exponentials that scaling saves are needed anyway."""
-    return not parallel and chains.log_transition.shape[:2] == (1, 1)
+def _share_one_matrix(chains: Chains) -> bool:
+    return chains.log_transition.shape[:2] == (1, 1)
 
 
 @partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array, Array]:
     """Log normalisers, marginals, and counts that are summed over rows only if `pooled`."""
+    rows, _, states = chains.log_emission.shape
+    by_rows = min(rows, states) >= _LEAST_FOR_RESCUE_BY_ROWS and _share_one_matrix(chains)
 
     def exact(chains: Chains) -> tuple[Array, Array, Array]:
         normalizers, marginals, counts = map_rows(
@@ -212,11 +216,37 @@ def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array,
         marginals = jnp.where(chains.valid[..., None], marginals, 0)
         return normalizers, marginals, counts.sum(0, keepdims=True) if pooled else counts
 
-    def fast(chains: Chains) -> tuple[Array, Array, Array]:
-        normalizers, _, marginals, counts, trusted = scaled.posterior(chains, pooled)
-        return redo_unless(trusted, (normalizers, marginals, counts), lambda: exact(chains))
+    def with_exact_rows(
+        chains: Chains, found: scaled.ScaledPosterior
+    ) -> tuple[Array, Array, Array]:
+        """Only the rows that are in doubt, a few at a time."""
+        size, doubtful = -(-rows // _TURNS_OF_A_RESCUE), ~found.trusted
+        order = jnp.pad(jnp.argsort(found.trusted), (0, size), constant_values=rows)
 
-    return (with_derivative_of(exact, fast) if _can_scale(chains, parallel) else exact)(chains)
+        def redo(turn: Array, result: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            chosen = jax.lax.dynamic_slice_in_dim(order, turn * size, size)
+            own = jax.tree.map(lambda x: x[chosen] if len(x) == rows else x, chains)
+            used = (chosen < rows)[:, None]
+            own = own._replace(valid=own.valid & used, linked=own.linked & used)
+            (*by_row, total), (*again, counts) = result, exact(own)
+            placed = [old.at[chosen].set(new) for old, new in zip(by_row, again, strict=True)]
+            if not pooled:
+                return placed[0], placed[1], total.at[chosen].set(counts)
+            return (
+                placed[0],
+                placed[1],
+                (total - scaled.posterior(own, True).counts).clip(0) + counts,
+            )
+
+        first = found.normalizers, found.marginals, found.counts
+        return jax.lax.fori_loop(0, -(-doubtful.sum() // size), redo, first)
+
+    def fast(chains: Chains) -> tuple[Array, Array, Array]:
+        found = scaled.posterior(chains, pooled)
+        redo = partial(with_exact_rows, chains, found) if by_rows else partial(exact, chains)
+        return redo_unless(found.trusted.all(), (found.normalizers, *found[2:4]), redo)
+
+    return (exact if parallel else with_derivative_of(exact, fast))(chains)
 
 
 def _total(per_frame: Array, chains: Chains, pooled: bool) -> Array:
@@ -274,7 +304,7 @@ def _filter(chains: Chains, parallel: bool, unbatch: Callable) -> HMMFiltered:
         filtered, normalizers, trusted = scaled.forward(chains)
         return redo_unless(trusted, (filtered, normalizers), lambda: exact(chains))
 
-    forward = with_derivative_of(exact, fast) if _can_scale(chains, parallel) else exact
+    forward = exact if parallel else with_derivative_of(exact, fast)
     filtered, normalizers = forward(chains)
     normalizers = jnp.where(chains.valid, normalizers, 0)
     filtered = jnp.where(chains.valid[..., None], filtered, 0)
@@ -287,7 +317,7 @@ def _masked(chains: Chains, paths: Array, normalizers: Array) -> Array:
 
 def _viterbi(chains: Chains, parallel: bool, unbatch: Callable) -> Array:
     chains = jax.lax.stop_gradient(chains)
-    if _can_scale(chains, parallel):
+    if not parallel and _share_one_matrix(chains):
         return unbatch(_masked(chains, *hmm_paths.viterbi(chains)))
     best, gains = map_rows(partial(log_space.forward, parallel=parallel, reduce=jnp.max), chains)
     return unbatch(_masked(chains, map_rows(log_space.backtrack, chains, best), gains))
@@ -303,11 +333,11 @@ def _sample(
         noise = jax.random.gumbel(key, filtered.shape, filtered.dtype)
         return map_rows(log_space.backtrack, chains, filtered + noise), normalizers
 
-    if _can_scale(chains, parallel):
+    if not parallel and _share_one_matrix(chains):
         # Counts by row stay out of the backward loop, so the compiler can drop them.
         fast = scaled.posterior(chains, pooled=False)
         paths = fast.draw(jax.random.uniform(key, chains.valid.shape, fast.normalizers.dtype))
-        paths, normalizers = redo_unless(fast.trusted, (paths, fast.normalizers), exact)
+        paths, normalizers = redo_unless(fast.trusted.all(), (paths, fast.normalizers), exact)
     else:
         paths, normalizers = exact()
     return _total(normalizers, chains, True), unbatch(_masked(chains, paths, normalizers))

@@ -1,4 +1,4 @@
-"""How the messages of rows that share one matrix lie in memory, and arithmetic that suits it."""
+"""How the messages of a batch lie in memory, and arithmetic that suits it."""
 
 import functools
 from collections.abc import Callable
@@ -85,6 +85,32 @@ class Layout(NamedTuple):
             mode="promise_in_bounds", wrap_negative_indices=False
         )
         return chosen.T if self.wide else chosen
+
+    def matrices_inward(self, matrices: Float[Array, "#rows #frames states states"]) -> Array:
+        """As (frames, states, ...), where each of the first states has a message: its row."""
+        if not self.wide:
+            return matrices.transpose(1, 2, 0, 3)
+        spare = -self.rows % _LANES if len(matrices) == self.rows else 0
+        return jnp.pad(matrices.transpose(1, 2, 3, 0), ((0, 0),) * 3 + ((0, spare),))
+
+    def matrices_outward(self, matrices: Array) -> Float[Array, "rows frames states states"]:
+        if self.wide:
+            return matrices[..., : self.rows].transpose(3, 0, 1, 2)
+        return matrices.transpose(2, 0, 1, 3)
+
+    def by_origin(self, messages: Array) -> Array:
+        """Each state's entry, placed to multiply its row of matrices that are laid inward."""
+        return messages[..., None, :] if self.wide else messages.mT[..., None]
+
+    def through(self, messages: Array, matrices: Array, backwards: bool = False) -> Array:
+        """`propagate` for matrices that are laid inward, or with `backwards` their transposes."""
+        if backwards:
+            sums = self.fold(jnp.add, matrices * messages[..., None, :, :])
+            return sums[..., 0, :] if self.wide else sums[..., 0].mT
+        terms = self.by_origin(messages) * matrices
+        if self.unrolled:
+            return functools.reduce(jnp.add, jnp.unstack(terms, axis=-3))
+        return terms.sum(-3)
 
     def propagate(self, messages: Array, matrix: Float[Array, "states states"]) -> Array:
         """Σ_i messages[i] matrix[i, j]. A library call only pays for itself on large operands."""

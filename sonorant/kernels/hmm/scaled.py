@@ -20,7 +20,7 @@ from sonorant.kernels.hmm import paths
 from sonorant.kernels.hmm.layout import Layout
 from sonorant.kernels.hmm.log_space import Chains
 from sonorant.kernels.numerics import finite_or_zero
-from sonorant.kernels.ragged import following
+from sonorant.kernels.ragged import following, preceding
 
 
 def _limits(dtype: jnp.dtype) -> tuple[float, float]:
@@ -29,34 +29,51 @@ def _limits(dtype: jnp.dtype) -> tuple[float, float]:
 
 
 class Scaled(NamedTuple):
+    """The `transition` is one matrix that all frames share, or else matrices laid inward."""
+
     layout: Layout
-    transition: Float[Array, "states states"]
+    transition: Array
     emission: Array
     linked: Array
     log_scale: Array
 
+    @property
+    def shared(self) -> bool:
+        return self.transition.ndim == 2
+
+
+def _exp(logs: Array) -> Array:
+    if logs.shape[-1] % 16:
+        # Fused with a short inner loop, the exponential is not vectorised.
+        return jnp.exp(lax.optimization_barrier(logs.ravel())).reshape(logs.shape)
+    return jnp.exp(logs)
+
 
 def exponentiate(chains: Chains) -> Scaled:
     rows, frames, states = chains.log_emission.shape
-    form = hmm_form(rows, frames, states, chains.log_emission.dtype)
-    layout = Layout(rows, states, form == "fused")
-    log_transition = chains.log_transition[0, 0]
+    shared = chains.log_transition.shape[:2] == (1, 1)
+    fused = shared and hmm_form(rows, frames, states, chains.log_emission.dtype) == "fused"
+    layout = Layout(rows, states, fused)
     # A state that is hard to enter from anywhere has that cost moved into its emission, which is
     # rescaled frame by frame. Stick-breaking priors make many such states.
-    entry = log_transition.max(0)
+    if shared:
+        entry = chains.log_transition[0, 0].max(0)
+        transition = jnp.exp(chains.log_transition[0, 0] - finite_or_zero(entry)[None])
+        entry = layout.inward(entry[None, None])
+    else:
+        logs = layout.matrices_inward(chains.log_transition)
+        entry = (
+            functools.reduce(jnp.maximum, jnp.unstack(logs, axis=1))
+            if layout.unrolled
+            else logs.max(1)
+        )
+        transition = _exp(logs - finite_or_zero(entry)[:, None])
     arrays = chains.log_emission, chains.valid[..., None], chains.linked[..., None]
     scores, valid, linked = map(layout.inward, arrays)
-    scores += jnp.where(
-        linked, layout.inward(entry[None, None]), layout.inward(chains.log_initial[:, None])
-    )
+    scores += jnp.where(linked, entry, layout.inward(chains.log_initial[:, None]))
     scores = jnp.where(valid, scores, 0)
     peak = finite_or_zero(layout.fold(jnp.maximum, scores))
-    transition = jnp.exp(log_transition - finite_or_zero(entry)[None])
-    shifted = scores - peak
-    if shifted.shape[-1] % 16:
-        # Fused with a short inner loop, the exponential is not vectorised.
-        shifted = lax.optimization_barrier(shifted.ravel())
-    return Scaled(layout, transition, jnp.exp(shifted).reshape(scores.shape), linked, peak)
+    return Scaled(layout, transition, _exp(scores - peak), linked, peak)
 
 
 def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, Array]:
@@ -64,15 +81,21 @@ def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, 
 
     The body stays a short chain of operations, which XLA compiles into a single native loop.
     """
-    layout = scaled.layout
+    layout, transition = scaled.layout, scaled.transition
     # Each message is normalised after it is propagated, so the division overlaps the product.
     # The enlarged matrix keeps that product clear of underflow.
     small = _limits(scaled.emission.dtype)[0]
-    matrix = (scaled.transition.T if reverse else scaled.transition) / small
+    matrix = (transition.T if reverse else transition) / small if scaled.shared else transition
 
-    def step(carry: tuple[Array, Array], frame: tuple[Array, Array]) -> tuple[tuple, tuple]:
-        (joint, total), (emission, linked) = carry, frame
-        prior = jnp.where(linked, layout.propagate(joint, matrix) * (small / total), 1)
+    def propagate(joint: Array, frame: Array | None) -> Array:
+        if frame is None:
+            return layout.propagate(joint, matrix)
+        own = lax.dynamic_index_in_dim(matrix, frame, keepdims=False, allow_negative_indices=False)
+        return layout.through(joint * (1 / small), own, reverse)
+
+    def step(carry: tuple[Array, Array], frame: tuple) -> tuple[tuple, tuple]:
+        (joint, total), (emission, linked, number) = carry, frame
+        prior = jnp.where(linked, propagate(joint, number) * (small / total), 1)
         joint = prior * emission + floor
         total = layout.fold(jnp.add, joint)
         return (joint, total), (joint * (1 / total), total)
@@ -83,7 +106,10 @@ def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, 
         return hmm_fused.sweep(
             matrix, *frames, floor, small, reverse, jax.default_backend() == "cpu"
         )
-    return lax.scan(step, (start, layout.fold(jnp.add, start)), frames, reverse=reverse)[1]
+    # Matrix t leads into frame t. An index past the end takes the last, and is never linked.
+    numbers = None if scaled.shared else jnp.arange(len(scaled.emission), dtype=jnp.int32) + reverse
+    first = start, layout.fold(jnp.add, start)
+    return lax.scan(step, first, (*frames, numbers), reverse=reverse)[1]
 
 
 def _smooth_in_loop(
@@ -122,36 +148,58 @@ def _smooth_after_loop(
     return joint * scale, scale, layout.pair(filtered * (scale * linked), later, pooled)
 
 
+def _smooth_by_frame(scaled: Scaled, filtered: Array, floor: float) -> tuple[Array, Array, Array]:
+    """The backward pass with a matrix for each row or frame, whose counts are by row and frame."""
+    layout, (later, _) = scaled.layout, _sweep(scaled, floor, reverse=True)
+    earlier = layout.by_origin(preceding(filtered))
+    pairs = jnp.where(scaled.linked[:, None], earlier * scaled.transition * later[:, None], 0)
+    scale = 1 / layout.fold(jnp.add, pairs.sum(1))
+    counts = pairs * jnp.where(scaled.linked, scale, 0)[:, None]
+    # A frame's marginal is the mass that leaves it, or at a sequence's end its filtered one.
+    leaving = layout.through(jnp.ones_like(later), following(counts), backwards=True)
+    goes_on = following(scaled.linked)
+    return jnp.where(goes_on, leaving, filtered), jnp.where(goes_on, following(scale), 1), counts
+
+
 class ScaledPosterior(NamedTuple):
-    """`draw` maps uniform numbers to a path from the posterior."""
+    """`draw` maps uniform numbers to a path from the posterior, for rows that share one matrix."""
 
     normalizers: Float[Array, "rows frames"]
     draw: Callable[[Float[Array, "rows frames"]], paths.Paths]
     marginals: Float[Array, "rows frames states"]
-    counts: Float[Array, "#rows 1 states states"]
-    trusted: Bool[Array, ""]
+    counts: Float[Array, "#rows #frames states states"]
+    trusted: Bool[Array, " rows"]
 
 
 def posterior(chains: Chains, pooled: bool) -> ScaledPosterior:
-    """Forward-backward for rows that share one matrix; `pooled` sums the counts over rows."""
+    """Forward-backward. `pooled` sums the counts over rows, which are then no more trusted than
+    the worst of them.
+    """
     floor, tolerance = _limits(chains.log_emission.dtype)
     scaled = exponentiate(chains)
     layout = scaled.layout
     filtered, totals = _sweep(scaled, floor)
-    # A running float32 total of the counts loses digits over many thousands of steps.
-    in_loop = pooled and layout.rows >= 24 and not layout.unrolled and len(totals) <= 8192
-    smooth = _smooth_in_loop if in_loop and not layout.fused else _smooth_after_loop
-    marginals, scale, counts = smooth(scaled, filtered, floor, pooled)
-    leak = ((2 * layout.states * floor) * scale / totals).sum()
+    if scaled.shared:
+        # A running float32 total of the counts loses digits over many thousands of steps.
+        in_loop = pooled and layout.rows >= 24 and not layout.unrolled and len(totals) <= 8192
+        smooth = _smooth_in_loop if in_loop and not layout.fused else _smooth_after_loop
+        marginals, scale, counts = smooth(scaled, filtered, floor, pooled)
+        counts = (counts[: layout.rows] * scaled.transition[None])[:, None]
+    else:
+        marginals, scale, counts = _smooth_by_frame(scaled, filtered, floor)
+        counts = counts.sum(0, keepdims=True) if len(scaled.transition) == 1 else counts
+        counts = layout.matrices_outward(counts)
+        counts = counts.sum(0, keepdims=True) if pooled else counts
+    leaks = layout.outward(((2 * layout.states * floor) * scale / totals).sum(0, keepdims=True))
+    trusted = leaks[:, 0, 0] < tolerance
     # Whatever is smaller than the leak cannot be told from zero, which forbidden states must be.
-    marginals = layout.outward(marginals)
-    counts = counts[: layout.rows] * scaled.transition[None]
+    marginals, least = layout.outward(marginals), jnp.where(trusted, leaks[:, 0, 0], 0).sum()
     return ScaledPosterior(
         layout.outward(jnp.log(totals) + scaled.log_scale)[..., 0],
         functools.partial(paths.sample, layout, scaled.transition, filtered, scaled.linked),
-        jnp.where((marginals > leak) & chains.valid[..., None], marginals, 0),
-        jnp.where(counts > leak, counts, 0)[:, None],
-        leak < tolerance,
+        jnp.where((marginals > leaks) & chains.valid[..., None], marginals, 0),
+        jnp.where(counts > least, counts, 0),
+        trusted,
     )
 
 

@@ -25,6 +25,8 @@ from sonorant.distributions import emissions as densities
 from sonorant.distributions.autoregressive import Autoregression
 from sonorant.distributions.blocks import RegressionBlock, Regressor, Space
 from sonorant.distributions.probabilities import safe_log
+from sonorant.distributions.regressed import Inputs, RegressedGaussian
+from sonorant.distributions.sequences import ProgramData
 from sonorant.distributions.sites import Probabilities, Regressions
 from sonorant.inference.guesses import local_mean, motion_descriptors, steady_descriptors
 from sonorant.inference.part import Part, check_count, check_positive
@@ -34,17 +36,28 @@ MAX_SYMBOLS = 100_000
 _DEFAULT_CODEBOOK = 64
 _MOST_COEFFICIENT_STRENGTH = 20
 _LEANING_STRENGTH = 6
+_SLOPE_STRENGTH = 0.1
 
 
 class AbstractEmission(Part):
     # Whether it is a regression, whose mean a group's vector can shift.
     takes_groups: ClassVar[bool] = False
+    takes_inputs: ClassVar[bool] = False
 
     @abc.abstractmethod
     def sample(
-        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+        self,
+        shape: dict[str, int],
+        data: ProgramData,
+        *regressors: Regressor,
+        inputs: Inputs | None = None,
     ) -> densities.AbstractStateEmission:
         """Sample the parameters, with one set for each index of the named axes in `shape`."""
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """As for a model."""
+        return {}
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         return self, standardize(data)
@@ -69,6 +82,7 @@ class Gaussian(AbstractEmission):
     """
 
     takes_groups: ClassVar[bool] = True
+    takes_inputs: ClassVar[bool] = True
 
     covariance: str = "diagonal"
     spread: float = 0.2
@@ -81,19 +95,29 @@ class Gaussian(AbstractEmission):
         check_positive("mean_strength", self.mean_strength)
 
     def sample(
-        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
-    ) -> densities.DiagonalGaussian | densities.FullGaussian:
+        self,
+        shape: dict[str, int],
+        data: ProgramData,
+        *regressors: Regressor,
+        inputs: Inputs | None = None,
+    ) -> densities.DiagonalGaussian | densities.FullGaussian | RegressedGaussian:
         diagonal = self.covariance == "diagonal"
+        if inputs:
+            # The other parameters are then those at the inputs' means.
+            space = Space("input", np.zeros(len(inputs.columns)), inputs.deviation)
+            regressors = *regressors, Regressor("slopes", space, _SLOPE_STRENGTH)
         prior = RegressionBlock.of(
             ("means", "variances" if diagonal else "covariances"),
             shape,
-            Space.observed(encoding),
-            jnp.minimum(encoding.noise, self.spread),
+            Space.observed(data.encoding),
+            jnp.minimum(data.encoding.noise, self.spread),
             *regressors,
             diagonal=diagonal,
             bias_strength=self.mean_strength,
         )
         terms = jnp.asarray(numpyro.sample("emission", Regressions(prior)))
+        if inputs:
+            return RegressedGaussian(terms, inputs, diagonal)
         return densities.DiagonalGaussian(terms) if diagonal else densities.FullGaussian(terms)
 
 
@@ -105,6 +129,7 @@ class GaussianMixture(AbstractEmission):
     """
 
     takes_groups: ClassVar[bool] = True
+    takes_inputs: ClassVar[bool] = True
 
     num_components: int = 3
     component: Gaussian = Gaussian()
@@ -116,7 +141,11 @@ class GaussianMixture(AbstractEmission):
         check_positive("concentration", self.concentration)
 
     def sample(
-        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+        self,
+        shape: dict[str, int],
+        data: ProgramData,
+        *regressors: Regressor,
+        inputs: Inputs | None = None,
     ) -> densities.Mixture:
         shape = shape | {"component": self.num_components}
         sizes = tuple(shape.values())
@@ -126,7 +155,7 @@ class GaussianMixture(AbstractEmission):
             else Dirichlet(jnp.full(sizes, self.concentration, float))
         )
         weights = numpyro.sample("weights", Probabilities(prior, tuple(shape)))
-        gaussians = self.component.sample(shape, encoding, *regressors)
+        gaussians = self.component.sample(shape, data, *regressors, inputs=inputs)
         cells = gaussians.features.swapaxes(0, 1)
         flat = replace(gaussians, features=cells.reshape(-1, *cells.shape[2:]))
         return densities.Mixture(safe_log(weights), flat)
@@ -200,13 +229,17 @@ class Categorical(AbstractEmission):
                     )
 
     def sample(
-        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+        self,
+        shape: dict[str, int],
+        data: ProgramData,
+        *regressors: Regressor,
+        inputs: Inputs | None = None,
     ) -> densities.Categorical:
         axes: tuple[str, ...]
-        if encoding.symbols is None or len(encoding.symbols) == 1:
+        if data.encoding.symbols is None or len(data.encoding.symbols) == 1:
             axes, possible = ("symbol",), jnp.ones(self.num_symbols)
         else:
-            axes, possible = ("feature", "symbol"), ~jnp.isnan(encoding.symbols)
+            axes, possible = ("feature", "symbol"), ~jnp.isnan(data.encoding.symbols)
         counts = jnp.broadcast_to(self.concentration * possible, (*shape.values(), *possible.shape))
         prior = Probabilities(Dirichlet(counts), (*shape, *axes))
         logs = safe_log(numpyro.sample("probabilities", prior))
@@ -250,13 +283,17 @@ class Autoregressive(AbstractEmission):
         return self, encoding._replace(noise=innovation_variances(encoding, data))
 
     def sample(
-        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+        self,
+        shape: dict[str, int],
+        data: ProgramData,
+        *regressors: Regressor,
+        inputs: Inputs | None = None,
     ) -> Autoregression:
-        size, noise = encoding.num_features, self.spread * encoding.noise
+        size, noise = data.encoding.num_features, self.spread * data.encoding.noise
         strength = self.coefficient_strength
         if strength is None:
             strength = min(size * self.lags, _MOST_COEFFICIENT_STRENGTH)
-        center = encoding.autoregression
+        center = data.encoding.autoregression
         if center is None:
             center = (0 if self.persistence is None else self.persistence) * np.eye(
                 size, size * self.lags
@@ -267,12 +304,12 @@ class Autoregressive(AbstractEmission):
             strength = _LEANING_STRENGTH
             center = center + jnp.clip((1 + 3 * center) / (strength * noise[0]), -1, 1)
         history = Space(
-            "regressor", *(jnp.tile(v, self.lags) for v in Space.observed(encoding)[1:])
+            "regressor", *(jnp.tile(v, self.lags) for v in Space.observed(data.encoding)[1:])
         )
         prior = RegressionBlock.of(
             ("biases", "covariances"),
             shape,
-            Space.observed(encoding),
+            Space.observed(data.encoding),
             noise,
             *regressors,
             Regressor("coefficients", history, strength, center),

@@ -1,66 +1,41 @@
-"""Emissions from any NumPyro distribution, with each feature independent given the state."""
+"""Emissions for counts, choices, sizes, shares, angles and heavy tails.
 
-import abc
-from contextlib import ExitStack
-from typing import NamedTuple, Self
+Each is the story of one feature in one state. Inputs act through the family's usual link, and the
+other parameters are those at the inputs' means.
+"""
 
+from dataclasses import replace
+from typing import ClassVar, Self
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from jaxtyping import Array, Float
+from jax.scipy.special import logit
+from jaxtyping import Array
 
 from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
-from sonorant.data.encoding import Encoding, summarize
-from sonorant.distributions.blocks import Regressor
-from sonorant.distributions.families import DistributionEmission
-from sonorant.inference.guesses import standard_frames, steady_descriptors
-from sonorant.models.parts.emissions import AbstractEmission
-
-# The most variance that a state is expected to have, as a share of the data's.
-_SPREAD = 0.2
+from sonorant.data.encoding import Encoding
+from sonorant.distributions.zero_mass import WithZeros
+from sonorant.inference.guesses import local_mean, standard_frames
+from sonorant.inference.part import check_count
+from sonorant.models.parts.family import Column, Family
 
 
-class Column(NamedTuple):
-    """What priors may know of each feature, in its own units.
-
-    `width` is the deviation to expect within a state: less than the data's, and no more than that
-    between neighbouring frames.
-    """
-
-    mean: Float[Array, " features"]
-    deviation: Float[Array, " features"]
-    width: Float[Array, " features"]
+def _around(name: str, typical: Array | float) -> Array:
+    """A positive parameter, within a factor of 30 of its typical value 19 times in 20."""
+    return jnp.asarray(numpyro.sample(name, dist.LogNormal(jnp.log(typical), 1.7)))
 
 
-class Family(AbstractEmission):
-    """Subclass it and write `distribution`, for one feature in one state."""
+def _probability(name: str) -> Array:
+    """Nearly uniform, but with its mode off the ends, so that no outcome is ruled out."""
+    return jnp.asarray(numpyro.sample(name, dist.Beta(1.05, 1.05)))
 
-    @abc.abstractmethod
-    def distribution(self, column: Column) -> dist.Distribution:
-        """Sample the parameters with `numpyro.sample`, and return the distribution of a value."""
 
-    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
-        return self, summarize(data)
-
-    def sample(
-        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
-    ) -> DistributionEmission:
-        mean, deviation = (
-            jnp.ones(encoding.num_features) if own is None else jnp.asarray(own)
-            for own in (encoding.mean, encoding.deviation)
-        )
-        width = deviation * jnp.sqrt(jnp.minimum(encoding.noise, _SPREAD))
-        plates = shape | {"feature": encoding.num_features}
-        with ExitStack() as stack:
-            for dim, (name, size) in enumerate(plates.items(), -len(plates)):
-                stack.enter_context(numpyro.plate(name, size, dim=dim))
-            each = self.distribution(Column(mean, deviation, width))
-        return DistributionEmission(each.expand(tuple(plates.values())).to_event(1))
-
-    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
-        return steady_descriptors(standard_frames(batch), np.asarray(batch.valid))
+def _smoothed(rng: np.random.Generator, values: np.ndarray, widths: list[int]) -> np.ndarray:
+    return local_mean(values, int(rng.choice(widths)))
 
 
 class StudentT(Family):
@@ -70,4 +45,146 @@ class StudentT(Family):
         locations = numpyro.sample("locations", dist.Normal(column.mean, 3 * column.deviation))
         scales = numpyro.sample("scales", dist.LogNormal(jnp.log(column.width), 1))
         degrees = numpyro.sample("degrees_of_freedom", dist.Gamma(2, 0.1))
-        return dist.StudentT(degrees, locations, scales)
+        return dist.StudentT(degrees, locations + column.effect(column.deviation), scales)
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        return np.isfinite(values)
+
+
+class AbstractCounts(Family):
+    needs: ClassVar[str] = "a whole number from 0"
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        return (values >= 0) & (values % 1 == 0)
+
+    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        roots = standard_frames(batch._replace(values=np.sqrt(batch.values)))
+        return _smoothed(rng, roots, [1, 3, 7])
+
+
+class Poisson(AbstractCounts):
+    def distribution(self, column: Column) -> dist.Distribution:
+        rates = _around("rates", column.mean + 0.01)
+        return dist.Poisson(rates * jnp.exp(column.effect()))
+
+
+class NegativeBinomial(AbstractCounts):
+    """Counts with the variance mean + mean² / size."""
+
+    def distribution(self, column: Column) -> dist.Distribution:
+        means, sizes = _around("means", column.mean + 0.01), _around("sizes", 5.0)
+        return dist.NegativeBinomial2(means * jnp.exp(column.effect()), sizes)
+
+
+class Binomial(Family):
+    """Successes in a fixed number of `trials`."""
+
+    needs: ClassVar[str] = "a whole number from 0 to its trials"
+
+    trials: int
+
+    def __check_init__(self) -> None:
+        check_count("trials", self.trials)
+
+    def distribution(self, column: Column) -> dist.Distribution:
+        logits = logit(_probability("probabilities")) + column.effect()
+        return dist.BinomialLogits(logits, self.trials)
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        return (values >= 0) & (values <= self.trials) & (values % 1 == 0)
+
+    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        return _smoothed(rng, standard_frames(batch), [1, 3, 7])
+
+
+class Bernoulli(Family):
+    """The probability of a 1, or of the later of two labels in sorted order."""
+
+    needs: ClassVar[str] = "0 or 1, or one of two labels"
+
+    def distribution(self, column: Column) -> dist.Distribution:
+        return dist.BernoulliLogits(logit(_probability("probabilities")) + column.effect())
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        return (values == 0) | (values == 1)
+
+    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        return _smoothed(rng, standard_frames(batch), [5, 11, 21])
+
+
+class AbstractSizes(Family):
+    """With `zeros`, a value is zero with the probability `zero_masses`. None follows the data."""
+
+    needs: ClassVar[str] = "positive; give it zeros=True for a mass at zero"
+
+    zeros: bool | None = None
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        zeros = any((frames == 0).any() for frames in data) if self.zeros is None else self.zeros
+        return replace(self, zeros=zeros), super().adapt(data)[1]
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        return values >= 0 if self.zeros else values > 0
+
+    def with_zeros(self, positive: dist.Distribution) -> dist.Distribution:
+        return WithZeros(positive, _probability("zero_masses")) if self.zeros else positive
+
+    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        values = np.asarray(batch.values)
+        least = np.where(values > 0, values, values.max(initial=1, where=values > 0)).min((0, 1))
+        logs = standard_frames(batch._replace(values=np.log(np.maximum(values, least))))
+        return _smoothed(rng, logs, [1, 3])
+
+
+class Gamma(AbstractSizes):
+    """Inputs scale the mean and the deviation alike."""
+
+    def distribution(self, column: Column) -> dist.Distribution:
+        means = _around("means", column.mean + 1e-3 * column.deviation)
+        shapes = (means / _around("deviations", column.deviation)) ** 2
+        return self.with_zeros(dist.Gamma(shapes, shapes / means * jnp.exp(-column.effect())))
+
+
+class LogNormal(AbstractSizes):
+    def distribution(self, column: Column) -> dist.Distribution:
+        medians = _around("medians", column.mean + 1e-3 * column.deviation)
+        spread = jnp.minimum(1, column.width / (column.mean + 1e-3 * column.deviation))
+        deviations = _around("log_deviations", spread)
+        return self.with_zeros(dist.LogNormal(jnp.log(medians) + column.effect(), deviations))
+
+
+class Beta(Family):
+    """Shares with the variance mean (1 - mean) / (1 + precision)."""
+
+    needs: ClassVar[str] = "above 0 and below 1"
+
+    def distribution(self, column: Column) -> dist.Distribution:
+        logits, precisions = logit(_probability("means")), _around("precisions", 10.0)
+        logits = logits + column.effect()
+        return dist.Beta(precisions * jax.nn.sigmoid(logits), precisions * jax.nn.sigmoid(-logits))
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        return (values > 0) & (values < 1)
+
+
+class VonMises(Family):
+    """Angles in radians. A state's `vectors` point to its mean, and their length is its
+    concentration, so that the posterior has no seam at ±π.
+    """
+
+    takes_inputs: ClassVar[bool] = False
+    needs: ClassVar[str] = "an angle in radians, from -2π to 2π"
+
+    def distribution(self, column: Column) -> dist.Distribution:
+        prior = dist.MultivariateStudentT(2, jnp.zeros(2), 2 * jnp.eye(2))
+        x, y = jnp.unstack(jnp.asarray(numpyro.sample("vectors", prior)), axis=-1)
+        angles = numpyro.deterministic("mean_angles", jnp.arctan2(y, x))
+        concentrations = numpyro.deterministic("concentrations", jnp.hypot(x, y))
+        return dist.VonMises(angles, concentrations, validate_args=False)
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        return abs(values) <= 2 * np.pi + 1e-2
+
+    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        points = np.concatenate([np.cos(batch.values), np.sin(batch.values)], -1)
+        return _smoothed(rng, points, [1, 3, 7])

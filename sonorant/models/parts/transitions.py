@@ -7,7 +7,8 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jaxtyping import Bool
+import numpyro.distributions as dist
+from jaxtyping import Array, Bool
 
 from sonorant.distributions import Dirichlet, HDPRows, Probabilities, Sticks
 from sonorant.distributions.blocks import STATE_AXES
@@ -36,6 +37,10 @@ class AbstractTransitions(Part):
     def exits(self, num_states: int) -> Bool[np.ndarray, " states"]:
         """Which states can lead to another."""
         return np.full(num_states, num_states > 1)
+
+    def usable(self, num_states: int) -> int:
+        """How many of the states a path can enter."""
+        return num_states
 
     def one_way(self) -> bool:
         """Whether states can only follow each other in order."""
@@ -115,10 +120,59 @@ class DirichletTransitions(AbstractTransitions):
         if not stays:
             moves = np.where(np.eye(num_states), ~self.exits(num_states), moves)
             return initial, Dirichlet(jnp.asarray(moves * self.concentration, float))
+        return initial, self.rows(moves)
+
+    def rows(self, moves: Bool[Array | np.ndarray, "states states"]) -> AbstractPrior:
         if self.stickiness is None:
-            return initial, StickyRows(jnp.asarray(moves * self.concentration, float))
-        rows = moves * (self.concentration + self.stickiness * np.eye(num_states))
-        return initial, Dirichlet(jnp.asarray(rows))
+            return StickyRows(jnp.asarray(moves * self.concentration, float))
+        counts = self.concentration + self.stickiness * np.eye(len(moves))
+        return Dirichlet(jnp.asarray(moves * counts))
+
+
+class WithSpareStates(AbstractTransitions):
+    """Only the `real` states can be entered. As an array, they leave the program unchanged."""
+
+    transitions: DirichletTransitions
+    real: Bool[np.ndarray, " states"]
+
+    def usable(self, num_states: int) -> int:
+        return int(self.real.sum())
+
+    def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
+        real, to_first = jnp.asarray(self.real), np.arange(num_states) == 0
+        moves = jnp.where(real[:, None], real[None], to_first[None])
+        return Dirichlet(
+            real.astype(float) * self.transitions.concentration
+        ), self.transitions.rows(moves)
+
+
+def sample_rows_for_gradients(rows: Dirichlet) -> Array:
+    """The site "transition", for a chain in whose likelihood it is not conjugate."""
+    # The mode of a flat prior may lie on the boundary, which gradients would never reach.
+    prior = dist.Dirichlet(rows.concentration + 0.01).to_event(1)
+    return jnp.asarray(numpyro.sample("transition", prior, infer={"axes": STATE_AXES}))
+
+
+class StationaryTransitions(AbstractTransitions):
+    """Dirichlet rows, for sequences that begin in the chain's stationary distribution."""
+
+    concentration: float = 1.0
+    stickiness: float = 0.0
+
+    def __check_init__(self) -> None:
+        check_positive("concentration", self.concentration)
+        check_positive("stickiness", self.stickiness, or_zero=True)
+
+    def priors(self, num_states: int, stays: bool) -> tuple[Any, Any]:
+        return DirichletTransitions(self.concentration, self.stickiness).priors(num_states, stays)
+
+    def sample(self, num_states: int, durations: Durations | None = None) -> AbstractChain:
+        if durations is not None:
+            raise ValueError("a stationary start cannot be combined with explicit durations")
+        transition = sample_rows_for_gradients(self.priors(num_states, stays=True)[1])
+        balance = jnp.eye(num_states) - transition.T + 1
+        shares = jnp.linalg.solve(balance, jnp.ones(num_states)).clip(1e-300)
+        return MarkovChain(jnp.log(shares), safe_log(transition))
 
 
 class ExplicitDurations(AbstractTransitions):
@@ -196,6 +250,7 @@ TRANSITIONS: dict[str, AbstractTransitions] = {
     "dirichlet": DirichletTransitions(),
     "sticky": DirichletTransitions(stickiness=None),
     "left-to-right": DirichletTransitions(topology="left-to-right"),
+    "stationary": StationaryTransitions(),
     "explicit-durations": ExplicitDurations(),
     "stick-breaking": StickBreakingTransitions(),
     "hdp": HDPTransitions(),

@@ -6,7 +6,6 @@ priors, which tie each Gaussian to its phone.
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +23,7 @@ from sonorant.distributions.sites import Regressions
 from sonorant.distributions.supervector_mixture import SupervectorMixture
 from sonorant.inference.model import AbstractModel, Statistics
 from sonorant.inference.problem import Problem
+from sonorant.runtime.compiled import compiled
 from sonorant.speech.recognition.acoustics import Acoustics
 from sonorant.speech.recognition.units import SILENCE_STATES
 
@@ -49,7 +49,7 @@ class TranscribedHMM(AbstractModel):
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
 
-@eqx.filter_jit
+@compiled
 def tied_prior(
     statistics: Statistics, parents: Int[np.ndarray, " states"], strengths: Float[np.ndarray, " 2"]
 ) -> DiagonalRegression:
@@ -110,7 +110,7 @@ def split_gaussians(statistics: Statistics, size: int, rng: np.random.Generator)
     return statistics | {"weights": emission[..., 0, 0], "emission": emission}
 
 
-@eqx.filter_jit
+@compiled
 def group_counts(problem: Problem, statistics: Statistics) -> jax.Array:
     """Each row's counts by Gaussian, under a model that has no vectors yet."""
     features = {name: own.mean_field(statistics[name])[0] for name, own in problem.priors().items()}
@@ -119,7 +119,7 @@ def group_counts(problem: Problem, statistics: Statistics) -> jax.Array:
     return process.at_moments(moments).counts(problem.batch)[1]
 
 
-@eqx.filter_jit
+@compiled
 def statistics_given(counts: np.ndarray, belief: Belief) -> Statistics:
     """Those of the mixtures, for groups with these counts and vectors."""
     moments, size = second_moments(belief), counts.shape[-1] // 2
@@ -133,7 +133,7 @@ def mean_acoustics(problem: Problem, statistics: Statistics) -> Acoustics:
     return Acoustics(*(np.asarray(own, np.float32) for own in _means(problem, statistics)))
 
 
-@eqx.filter_jit
+@compiled
 def _means(problem: Problem, statistics: Statistics) -> tuple[jax.Array, ...]:
     priors: dict[str, Any] = problem.priors()
     durations, weights, emission = (

@@ -9,6 +9,8 @@ import numpy as np
 
 from sonorant.data.dataset import Dataset, LoadSettings
 from sonorant.data.formats.tables import clocks
+from sonorant.data.formats.tables.columns import column_key
+from sonorant.data.formats.tables.factors import with_codes, with_indicators
 from sonorant.data.formats.tables.roles import Kind, Roles, assign_roles
 from sonorant.data.formats.tables.table import Table
 from sonorant.data.wild_values import check_values, with_missing
@@ -51,6 +53,8 @@ def table_sequences(
     else:
         rows = roles.split.rows
     columns = [*roles.features, *map(table.find, settings.inputs)]
+    factors = {*map(column_key, settings.factors + settings.inputs)}
+    filled = with_codes(filled, [name for name in columns if column_key(name) in factors], settings)
     values = with_missing(filled.numbers(columns), settings.missing)
     lines = filled.cells.index
     if layout:
@@ -63,7 +67,8 @@ def table_sequences(
         *(np.hsplit(own, [len(roles.features)]) for own in sequences), strict=True
     )
     header = tuple(roles.features) if table.has_header else None
-    return Dataset(features, names, header, times, inputs=inputs if settings.inputs else None)
+    covariates = tuple(with_indicators(own, settings) for own in inputs if settings.inputs)
+    return Dataset(features, names, header, times, inputs=covariates or None)
 
 
 def _report(roles: Roles) -> None:

@@ -24,6 +24,7 @@ from sonorant.distributions.sequences import ProgramData, Sequences
 from sonorant.distributions.sites import Regressions
 from sonorant.inference.model import AbstractModel, Statistics
 from sonorant.kernels import LinearGaussian
+from sonorant.runtime.compiled import compiled
 from sonorant.speech.recognition.ldm.segments import Segments, region_starts
 from sonorant.speech.recognition.ldm.settings import SegmentTraining
 
@@ -205,7 +206,7 @@ def _prior(scatter: np.ndarray, strength: float, outputs: int) -> Regression:
     return Regression(jax.device_put(scatter), jax.device_put(degrees), outputs)
 
 
-@eqx.filter_jit
+@compiled
 def systems_of(priors: dict[str, AbstractPrior], statistics: Statistics) -> LinearGaussian:
     """Each region's system at the posterior mode."""
 

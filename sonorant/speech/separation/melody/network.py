@@ -9,6 +9,7 @@ import numpy as np
 from jax.nn import relu
 from jaxtyping import Array, Float
 
+from sonorant.kernels.numerics import matmul
 from sonorant.speech.separation.melody.cues import BANDS, NOTES, NUM_CUES, STEPS_PER_SEMITONE
 
 type Weights = dict[str, Array | np.ndarray]
@@ -58,11 +59,17 @@ def log_probabilities(
     def linear(name: str, inputs: Array, lag: int = 1) -> Array:
         kernel = jnp.asarray(weights[name])
         if kernel.shape[:2] == (1, 1):
-            outputs = inputs @ kernel[0, 0]
+            outputs = matmul(inputs, kernel[0, 0])
         else:
             layout = "NHWC", "HWIO", "NHWC"
             outputs = jax.lax.conv_general_dilated(
-                inputs, kernel, (1, 1), "SAME", rhs_dilation=(lag, 1), dimension_numbers=layout
+                inputs,
+                kernel,
+                (1, 1),
+                "SAME",
+                rhs_dilation=(lag, 1),
+                dimension_numbers=layout,
+                precision="highest",
             )
         return outputs + weights[f"{name}_bias"][None, None, None]
 

@@ -1,0 +1,125 @@
+"""Emissions from any NumPyro distribution, with each feature independent given the state."""
+
+import abc
+from contextlib import ExitStack
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from sonorant.data.batch import Batch
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding, summarize
+from sonorant.distributions.blocks import Regressor
+from sonorant.distributions.families import DistributionEmission
+from sonorant.distributions.regressed import Inputs
+from sonorant.distributions.sequences import ProgramData
+from sonorant.inference.guesses import standard_frames, steady_descriptors
+from sonorant.kernels.numerics import einsum
+from sonorant.models.parts.emissions import AbstractEmission
+from sonorant.runtime.parallel import HANDLER_STACK
+
+# The most variance that a state is expected to have, as a share of the data's.
+_SPREAD = 0.2
+_SLOPE_SPREAD = 2.5
+
+
+class Column(NamedTuple):
+    """What priors may know of each feature, in its own units.
+
+    `width` is the deviation to expect within a state: less than the data's, and no more than that
+    between neighbouring frames.
+    """
+
+    mean: Float[Array, " features"]
+    deviation: Float[Array, " features"]
+    width: Float[Array, " features"]
+    inputs: Float[Array, "rows frames inputs"] | None = None
+    input_deviation: Float[Array | np.ndarray, " inputs"] | None = None
+
+    def effect(self, scale: ArrayLike = 1.0) -> Array:
+        """Sample `slopes`, and return what the centred inputs add in each frame; or else zero.
+
+        One deviation of an input is expected to add about `scale`.
+        """
+        if self.inputs is None or self.input_deviation is None:
+            return jnp.zeros(())
+        spread = _SLOPE_SPREAD * jnp.asarray(scale)[..., None] / self.input_deviation
+        prior = dist.Normal(0, spread).to_event(1)
+        slopes = numpyro.sample("slopes", prior, infer={"axes": ("input",)})
+        return einsum("rti,kfi->rtkf", self.inputs, jnp.asarray(slopes))
+
+
+class Family(AbstractEmission):
+    """Subclass it and write `distribution`, for one feature in one state."""
+
+    takes_inputs: ClassVar[bool] = True
+    # What `allows` asks of a value, for the message that refuses one.
+    needs: ClassVar[str] = "within its distribution's support"
+
+    @abc.abstractmethod
+    def distribution(self, column: Column) -> dist.Distribution:
+        """Sample the parameters with `numpyro.sample`, and return the distribution of a value."""
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        return self, summarize(data)
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        """Which values it can give. By default, those in any support that has no parameters."""
+        supports = []
+
+        def look() -> None:
+            with HANDLER_STACK, numpyro.handlers.block(), numpyro.handlers.seed(rng_seed=0):
+                plates = {"state": 1, "feature": 1}
+                supports.append(self._within(plates, Column(*jnp.ones((3, 1)))).support)
+
+        jax.eval_shape(look)
+        if any(isinstance(bound, jax.Array) for bound in jax.tree.leaves(supports)):
+            return np.ones(values.shape, bool)
+        return np.asarray(supports[0](values))
+
+    def check(self, data: Dataset, encoding: Encoding) -> None:
+        frames = np.concatenate(data.sequences)
+        if (bad := ~np.isnan(frames) & ~self.allows(frames)).any():
+            frame, column = np.argwhere(bad)[0]
+            index = np.searchsorted(data.lengths.cumsum(), frame, "right")
+            raise ValueError(
+                f"{data.names[index]}: row {frame - data.lengths[:index].sum() + 1} of "
+                f"{data.feature_names[column]} is {frames[frame, column]:g}, but a value of "
+                f"{type(self).__name__} must be {self.needs}"
+            )
+
+    def sample(
+        self,
+        shape: dict[str, int],
+        data: ProgramData,
+        *regressors: Regressor,
+        inputs: Inputs | None = None,
+    ) -> DistributionEmission:
+        encoding = data.encoding
+        mean, deviation = (
+            jnp.ones(encoding.num_features) if own is None else jnp.asarray(own)
+            for own in (encoding.mean, encoding.deviation)
+        )
+        column = Column(mean, deviation, deviation * jnp.sqrt(jnp.minimum(encoding.noise, _SPREAD)))
+        if inputs:
+            centered = inputs.centered(data.batch)
+            column = column._replace(inputs=centered, input_deviation=inputs.deviation)
+        plates = shape | {"feature": encoding.num_features}
+        each = self._within(plates, column)
+        whole = jnp.broadcast_shapes(each.batch_shape, tuple(plates.values()))
+        return DistributionEmission(each.expand(whole).to_event(1))
+
+    def _within(self, plates: dict[str, int], column: Column) -> dist.Distribution:
+        with ExitStack() as stack:
+            for dim, (name, size) in enumerate(plates.items(), -len(plates)):
+                stack.enter_context(numpyro.plate(name, size, dim=dim))
+            return self.distribution(column)
+
+    def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
+        return steady_descriptors(standard_frames(batch), np.asarray(batch.valid))
