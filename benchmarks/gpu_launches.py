@@ -17,6 +17,7 @@ from sonorant.inference.drivers.ascent import estimate, mean_field
 from sonorant.inference.fitting import make_job
 from sonorant.inference.problem import Problem
 from sonorant.kernels import forms
+from sonorant.kernels.rescue import WITHOUT_RESCUE
 from sonorant.models import LDS, GaussianHMM
 
 SEQUENCES, FRAMES, FEATURES = 7200, 500, 39
@@ -67,7 +68,7 @@ def compile_for_h100(function, *arguments):
 
 
 def kernels_in_sequence(program):
-    """A loop whose length depends on the data counts once, and a conditional rescue not at all."""
+    """A loop whose length depends on the data, such as a rescue, counts once."""
     totals, name = {}, None
     # A computation is printed before those that call it, and the entry last.
     for line in program.as_text().splitlines():
@@ -92,7 +93,9 @@ def measure(title, model):
 
     def iteration(problem, statistics):
         features, _ = estimate(mean_field, problem.priors(), statistics)
-        return problem.expected_statistics(features, None)
+        # As in a fit, which compiles the rescue in log space only once it is needed.
+        with WITHOUT_RESCUE(True):
+            return problem.expected_statistics(features, None)
 
     def report(work, compiled):
         memory = compiled.memory_analysis()

@@ -179,6 +179,17 @@ def test_labels_are_numbered_alike_in_every_file(tmp_path):
         sonorant.load(tmp_path, columns="song", factors="song")
 
 
+def test_labels_survive_typing_and_never_hide_a_mistyped_first_row(tmp_path):
+    def read(rows):
+        (tmp_path / "a.csv").write_text("drug,level\n" + rows)
+        return sonorant.load(tmp_path / "a.csv", columns=["drug", "level"], factors="drug")[0]
+
+    typed = read("high dose,1.5\nnone,-\n,2\nhigh\u00a0dose,3\n")
+    assert_allclose(typed.T, [[0, 1, np.nan, 0], [1.5, np.nan, 2, 3]])
+    with pytest.raises(ValueError, match=r"line 2, column level: 'about 1' is not a number"):
+        read("low,about 1\nhigh,2\nlow,3\n")
+
+
 def test_summary_gives_the_exact_interval_of_one_rate(tmp_path):
     counts = np.random.default_rng(0).poisson(4, 200)
     pd.DataFrame({"calls": counts}).to_csv(tmp_path / "calls.csv", index=False)

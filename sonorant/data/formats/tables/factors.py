@@ -50,7 +50,7 @@ def with_codes(table: "Table", columns: Sequence[str], settings: LoadSettings) -
         known = settings.labels_of(column)
         if not known and not table.is_text(column):
             continue
-        cells = [unicodedata.normalize("NFC", str(cell)).strip() for cell in table.cells[column]]
+        cells = [_label(str(cell)) for cell in table.cells[column]]
         new = sorted({cell for cell in cells if cell.lower() not in _NO_LABEL} - set(known))
         _check_labels(table, column, [*known, *new])
         if new:
@@ -61,15 +61,19 @@ def with_codes(table: "Table", columns: Sequence[str], settings: LoadSettings) -
     return replace(table, cells=table.cells.assign(**coded))
 
 
+def _label(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", cell).split())
+
+
 def _check_labels(table: "Table", column: str, labels: list[str]) -> None:
     if len(labels) > MOST_LABELS:
         raise ValueError(f"{table.path}: {column} has over {MOST_LABELS:,} labels")
     spellings: dict[str, str] = {}
     for label in labels:
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
+        if (other := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
             raise ValueError(
                 f"{table.path}: {column} has both {other!r} and {label!r}; spell them one way, or "
-                "so that they differ in more than case"
+                "so that they differ in more than case or a full stop"
             )
 
 

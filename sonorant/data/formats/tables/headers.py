@@ -1,6 +1,7 @@
 """Finding a table among the rows of a file: its header, its units, and what surrounds it."""
 
 import re
+from functools import partial
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -81,13 +82,15 @@ def _further_levels(below: list[list[str]]) -> list[list[str]]:
             pairs = (pair for level in below[:count] for pair in zip(level, row, strict=False))
             if len(row) < 2 or not any(is_word(a) and NUMBER.fullmatch(b) for a, b in pairs):
                 break
-            # A frame whose values are all missing has no number either.
-            return list(
-                takewhile(
-                    lambda level: not is_date(level[0]) and any(map(is_word, level)), below[:count]
-                )
-            )
+            return list(takewhile(partial(_may_be_level, frames=below[count:]), below[:count]))
     return []
+
+
+def _may_be_level(row: list[str], frames: list[list[str]]) -> bool:
+    """A frame has no number either, if its values are all missing or mistyped beside its label."""
+    pairs = (pair for frame in frames for pair in zip(row, frame, strict=False))
+    has_label = any(cell == under and is_word(cell) for cell, under in pairs)
+    return not is_date(row[0]) and any(map(is_word, row)) and not has_label
 
 
 def _check_not_numeric_header(

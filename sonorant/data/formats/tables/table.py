@@ -155,7 +155,7 @@ class Table:
             text = (
                 pd.Series(cells.ravel(), dtype=str).str.normalize("NFKC").str.replace("\u2212", "-")
             )
-        text = text.mask(text.str.lower().isin(MISSING), "nan")
+        text = text.mask(text.isna() | text.str.lower().isin(MISSING), "nan")
         commas = text.str.contains(",", regex=False)
         if commas.any():
             points = text.str.contains(".", regex=False)
