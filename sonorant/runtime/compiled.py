@@ -143,7 +143,9 @@ def _path_of(signature: _Signature) -> Path | None:
 
     function, tree, leaves, settings = signature
     text = repr([_named(function), tree, list(map(_named, leaves)), settings])
-    if " at 0x" in text or not _is_ours(tree) or not jax.config.jax_enable_compilation_cache:
+    # Text that has an address or has been shortened does not identify its value.
+    vague = " at 0x" in text or "..." in text
+    if vague or not _is_ours(tree) or not jax.config.jax_enable_compilation_cache:
         return None
     options = {name: own for name, own in jax.config.values.items() if "cache" not in name}
     key = hashlib.sha256(f"{text}{options}{code_digest()}{_machine()}".encode()).hexdigest()
