@@ -9,6 +9,8 @@ import pytest
 
 # Tracing leaves millions of objects, which frequent collections would only rescan.
 gc.set_threshold(200_000, 20, 100)
+# Each worker has one core, on which compiling a program in pieces only adds work.
+os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_cpu_parallel_codegen_split_count=1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,7 +24,7 @@ def own_cache(tmp_path_factory):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--extended", action="store_true", help="run every test, with XLA's optimiser")
+    parser.addoption("--extended", action="store_true", help="run the slow tests too")
 
 
 def pytest_runtest_setup(item):
@@ -51,21 +53,29 @@ def corpora():
 
 
 @pytest.fixture(scope="module")
-def quick_compile(pytestconfig):
+def quick_compile():
     """For tests on tiny inputs, where XLA's optimiser takes far longer than the work."""
-    jax.config.update("jax_disable_most_optimizations", not pytestconfig.getoption("extended"))
+    jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
 
 
+@pytest.fixture
+def optimized(quick_compile):
+    """For a test among those whose work is long enough to repay the optimiser."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(scope="session")
-def child_environment(tmp_path_factory, pytestconfig):
+def child_environment(tmp_path_factory):
     """For commands run as processes, which share their quickly compiled programs."""
     return os.environ | {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("programs")),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(not pytestconfig.getoption("extended")),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "True",
     }
 
 

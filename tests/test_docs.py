@@ -52,7 +52,7 @@ def run_examples(page, mark):
     "page", [page for page in PAGES if examples(page, "py")], ids=lambda page: page.name
 )
 @pytest.mark.extended
-def test_examples_run_on_corpora(page, corpora, tmp_path, monkeypatch):
+def test_examples_run_on_corpora(page, optimized, corpora, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     audio = sorted((corpora / "cmu_arctic/slt/wav").iterdir())[:40]
     labels = sorted((corpora / "cmu_arctic/slt/lab").iterdir())[:40]
@@ -87,7 +87,7 @@ def test_links_lead_somewhere(page):
 )
 @pytest.mark.extended
 def test_example_scripts_run_on_real_data(
-    script, source, expected, corpora, tmp_path, monkeypatch, capsys
+    script, source, expected, optimized, corpora, tmp_path, monkeypatch, capsys
 ):
     path = ROOT / "examples" / f"{script}.py"
     monkeypatch.setattr("sys.argv", [str(path), str(corpora.resolve() / source)])

@@ -204,12 +204,12 @@ def test_the_commands_rank_and_report_with_names_as_text(tmp_path):
     ],
     ids=lambda model: model.name,
 )
-def test_calibration_passes(model):
+def test_calibration_passes(model, optimized):
     assert calibrated(model).p_value > 0.01
 
 
 @pytest.mark.extended
-def test_calibration_catches_a_planted_error():
+def test_calibration_catches_a_planted_error(optimized):
     distorted = calibrated(GaussianHMM(2, "diagonal"), distort=lambda values: 1.5 * values)
     assert distorted.p_value < 0.001
 

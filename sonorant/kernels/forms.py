@@ -7,14 +7,17 @@ import os
 from typing import Any
 
 import jax
-import numpy as np
 
 STRATEGIES = ("scan", "by-shape", "parallel", "fused")
+# The fused kernel has a thread for each state, in one warpgroup.
+MOST_FUSED_STATES = 128
 # Arithmetic per frame that an accelerator does in about the time of one launch.
-_FREE_OPERATIONS = 2**16
+_FREE_OPERATIONS = 2**20
+# About as many threads as a GPU runs at once.
+_THREADS = 2**17
+_LEAST_FRAMES_PER_BLOCK = 128
+_LEAST_FRAMES_IN_PARALLEL = 64
 _BLOCKS_PER_LAUNCH = 64
-_LEAST_FRAMES_IN_PARALLEL = 2048
-_MOST_STATES_IN_REGISTERS = 32
 
 
 def _checked(name: str) -> str:
@@ -32,12 +35,24 @@ def strategy(name: str) -> Any:
     return CURRENT(_checked(name))
 
 
-def hmm_form(rows: int, frames: int, states: int, dtype: Any) -> str:
+def hmm_form(rows: int, frames: int, states: int, one_matrix: bool) -> str:
     """In parallel, a frame costs `states` times as much, which only few long rows repay."""
+    fusible = one_matrix and states <= MOST_FUSED_STATES
     narrow = frames >= _LEAST_FRAMES_IN_PARALLEL and rows * states**3 <= _FREE_OPERATIONS
-    form = _chosen("parallel" if narrow else "fused")
-    fits = states <= _MOST_STATES_IN_REGISTERS and dtype == np.float32
-    return "scan" if form == "fused" and not fits else form
+    form = _chosen("parallel" if narrow and not fusible else "fused")
+    return "scan" if form == "fused" and not fusible else form
+
+
+def frames_per_block(rows: int, frames: int, states: int) -> int:
+    """Cutting rows up doubles the work, so it is for those that leave most threads idle."""
+    size = max(_LEAST_FRAMES_PER_BLOCK, rows * frames * states // _THREADS)
+    return size if 8 * size <= frames else frames
+
+
+def has_fused_kernel() -> bool:
+    """Pallas compiles it for Hopper and for the data centre's Blackwell."""
+    capability = getattr(jax.local_devices()[0], "compute_capability", "")
+    return capability.partition(".")[0] in ("9", "10")
 
 
 def kalman_in_parallel(frames: int) -> bool:
@@ -52,7 +67,8 @@ def _chosen(by_shape: str) -> str:
 
 
 def on_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
+    chosen = jax.config.jax_default_device or jax.default_backend()
+    return getattr(chosen, "platform", chosen) != "cpu"
 
 
 def block_factor() -> int:

@@ -30,6 +30,11 @@ def finite_or_zero(values: Array) -> Array:
     return jnp.where(jnp.isneginf(values), 0, values)
 
 
+def rescaled(logs: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    """Log weights shifted so that the largest is zero, by a constant that has no derivative."""
+    return logs - lax.stop_gradient(finite_or_zero(logs.max(axis, keepdims=True)))
+
+
 def logsumexp(values: Array, axis: int | tuple[int, ...] = -1) -> Array:
     """log Σ exp, whose derivatives are zero, not NaN, where every term is minus infinity."""
     peak = lax.stop_gradient(finite_or_zero(values.max(axis, keepdims=True)))
@@ -40,7 +45,7 @@ def logsumexp(values: Array, axis: int | tuple[int, ...] = -1) -> Array:
 
 def softmax(values: Array, axis: int | tuple[int, ...] = -1) -> Array:
     """Normalised exponentials; all zero where every term is minus infinity."""
-    weights = jnp.exp(values - lax.stop_gradient(finite_or_zero(values.max(axis, keepdims=True))))
+    weights = jnp.exp(rescaled(values, axis))
     total = weights.sum(axis, keepdims=True)
     return weights / jnp.where(total == 0, 1, total)
 

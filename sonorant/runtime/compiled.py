@@ -45,7 +45,7 @@ def compiled[T](function: Callable[..., T]) -> Callable[..., T]:
     def call(*arguments: Any) -> T:
         leaves, tree = jax.tree.flatten(arguments)
         arrays = [leaf for leaf in leaves if eqx.is_array(leaf)]
-        if not _on_one_cpu(arrays):
+        if not _on_first_device(arrays):
             return plain(*arguments)
         # 1, 1.0 and True are equal, so a static value goes with its type.
         kinds = tuple(jax.typeof(x) if eqx.is_array(x) else (type(x), x) for x in leaves)
@@ -58,10 +58,9 @@ def compiled[T](function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def _on_one_cpu(arrays: list[Any]) -> bool:
+def _on_first_device(arrays: list[Any]) -> bool:
     config = jax.config
-    unusual = config.jax_disable_jit or config.jax_debug_nans or config.jax_default_device
-    if unusual or jax.default_backend() != "cpu":
+    if config.jax_disable_jit or config.jax_debug_nans or config.jax_default_device:
         return False
     placed = (array for array in arrays if isinstance(array, jax.Array))
     return not any(isinstance(own, jax.core.Tracer) or own.committed for own in placed)
@@ -114,7 +113,9 @@ def _machine() -> str:
     from importlib.metadata import version
 
     features = np.show_config("dicts")["SIMD Extensions"]  # type: ignore[call-overload]
-    about = [version(name) for name in _LIBRARIES], features, platform.platform()
+    device = jax.local_devices()[0]
+    hardware = features, device.device_kind, device.client.platform_version
+    about = [version(name) for name in _LIBRARIES], hardware, platform.platform()
     return repr((about, os.environ.get("XLA_FLAGS")))
 
 

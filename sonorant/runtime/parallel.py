@@ -72,7 +72,7 @@ class _Lanes:
         try:
             lanes = [call.arrays for call in calls] + [calls[0].arrays] * (width - len(calls))
             stacked = structure.unflatten(map(_stack, zip(*lanes, strict=True)))
-            leaves, structure = jax.tree.flatten(jax.device_get(function(*stacked)))
+            leaves, structure = jax.tree.flatten(jax.device_get(_in_lanes(function, *stacked)))
             results = [structure.unflatten(x[lane, ...] for x in leaves) for lane in range(width)]
         except Exception as error:
             for call in calls:
@@ -80,6 +80,11 @@ class _Lanes:
         else:
             for call, result in zip(calls, results, strict=False):
                 call.result.set_result(result)
+
+
+@compiled
+def _in_lanes(function: Callable, *arguments: Any) -> Any:
+    return eqx.filter_vmap(function)(*arguments)
 
 
 class _Static(NamedTuple):
@@ -100,12 +105,12 @@ HANDLER_STACK = threading.RLock()
 
 def heavy_step[T](function: Callable[..., T]) -> Callable[..., T]:
     """`compiled`, for a function whose calls from several lanes run as one."""
-    alone, fused = compiled(function), eqx.filter_jit(eqx.filter_vmap(function))
+    alone = compiled(function)
 
     @functools.wraps(function)
     def step(*arguments: Any) -> T:
         lanes = _LANES.get()
-        return lanes.call(fused, arguments) if lanes else alone(*arguments)
+        return lanes.call(function, arguments) if lanes else alone(*arguments)
 
     return step
 

@@ -1,76 +1,83 @@
-"""The scaled HMM recursion as one Pallas kernel for Hopper and later GPUs.
+"""A pass over all frames as one Pallas kernel, where a scan launches several for each frame.
 
-A scan launches several kernels for every frame. Here each thread keeps one row's message in its
-registers from the first frame to the last.
+Each of a block's threads holds one state of one row. Its terms come from the message shifted by
+every number of states in turn, which is a plain slice of shared memory that holds it twice.
 """
 
-import functools
-import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-# The threads of a warpgroup.
-_ROWS_PER_BLOCK = 128
+from sonorant.kernels.forms import MOST_FUSED_STATES as THREADS
+
+# Frames are fetched together, since waiting for memory takes longer than a frame's arithmetic.
+_FRAMES_PER_FETCH = 16
+
+# A frame's message, from the last one under each shift, the matrix's matching entries, the frame's
+# own weights, and whether it is linked to the last.
+type Step = Callable[[list[Array], list[Array], Array, Array], Array]
 
 
 def sweep(
+    step: Step,
     matrix: Float[Array, "states states"],
-    emission: Float[Array, "frames states rows"],
-    linked: Bool[Array, "frames 1 rows"],
-    floor: float,
-    small: float,
-    reverse: bool,
-    interpret: bool,
-) -> tuple[Float[Array, "frames states rows"], Float[Array, "frames 1 rows"]]:
-    """Normalised messages and their normalisers. `matrix` is the transition's, over `small`."""
+    weights: Float[Array, "frames rows states"],
+    linked: Bool[Array, "frames rows 1"],
+) -> Float[Array, "frames rows states"]:
+    """Every frame's message. No row may be linked at its first frame."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    frames, states, rows = emission.shape
-    room = (0, 0), (0, 0), (0, -rows % _ROWS_PER_BLOCK)
-    emission, links = (jnp.pad(x.astype(emission.dtype), room) for x in (emission, linked))
+    frames, rows, states = weights.shape
+    together = THREADS // states
+    blocks, fetches, used = -(-rows // together), -(-frames // _FRAMES_PER_FETCH), together * states
 
-    def kernel(matrix: Any, emission: Any, links: Any, messages: Any, totals: Any) -> None:
-        block = pl.ds(lax.axis_index("block") * _ROWS_PER_BLOCK, _ROWS_PER_BLOCK)
-        columns = [[matrix[i, j] for i in range(states)] for j in range(states)]
+    def by_thread(values: Array) -> Float[Array, "blocks frames threads"]:
+        room = (0, -frames % _FRAMES_PER_FETCH), (0, -rows % together), (0, 0)
+        values = jnp.pad(jnp.broadcast_to(values, weights.shape).astype(weights.dtype), room)
+        values = values.reshape(-1, blocks, together, states).transpose(1, 0, 3, 2)
+        return jnp.pad(values.reshape(blocks, -1, used), ((0, 0), (0, 0), (0, THREADS - used)))
 
-        def step(count: Array, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-            frame, (joint, total) = frames - 1 - count if reverse else count, carry
-            follows, scale = links[frame, 0, block] > 0, small / total
-            priors = (_added(map(operator.mul, joint, column)) * scale for column in columns)
-            joint = [
-                jnp.where(follows, prior, 1) * emission[frame, state, block] + floor
-                for state, prior in enumerate(priors)
-            ]
-            totals[frame, 0, block] = total = _added(joint)
-            for state, value in enumerate(joint):
-                messages[frame, state, block] = value / total
-            return joint, total
+    def kernel(diagonals: Any, weights: Any, links: Any, out: Any, *shared: Any) -> None:
+        (last, own_weights, own_links), block = shared, lax.axis_index("block")
+        entries = [diagonals[shift] for shift in range(states)]
 
-        # No row follows anything at its first frame, so only the layout of this value matters.
-        start = links[0, 0, block] + 1
-        lax.fori_loop(jnp.int32(0), jnp.int32(frames), step, ([start] * states, start))
+        @pl.loop(jnp.int32(0), jnp.int32(fetches))
+        def _(fetch: Array) -> None:
+            first = fetch * _FRAMES_PER_FETCH
+            own_weights[...] = weights[block, pl.ds(first, _FRAMES_PER_FETCH)]
+            own_links[...] = links[block, pl.ds(first, _FRAMES_PER_FETCH)]
 
-    results = plgpu.kernel(
+            @pl.loop(jnp.int32(0), jnp.int32(_FRAMES_PER_FETCH))
+            def _(frame: Array) -> None:
+                shifted = [last[pl.ds(shift * together, THREADS)] for shift in range(states)]
+                message = step(shifted, entries, own_weights[frame], own_links[frame] > 0)
+                out[block, first + frame] = message
+                last[pl.ds(0, THREADS)] = message
+                last[pl.ds(used, THREADS)] = message
+
+    target = np.minimum(np.arange(THREADS) // together, states - 1)
+    diagonals = matrix[(target + np.arange(states)[:, None]) % states, target]
+    inputs, fetched = (by_thread(weights), by_thread(linked)), (_FRAMES_PER_FETCH, THREADS)
+    messages = plgpu.kernel(
         kernel,
-        out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (emission, links)),
-        grid=(emission.shape[-1] // _ROWS_PER_BLOCK,),
+        out_type=jax.ShapeDtypeStruct(inputs[0].shape, weights.dtype),
+        scratch_types=[plgpu.SMEM(s, weights.dtype) for s in ((2 * THREADS,), fetched, fetched)],
+        grid=(blocks,),
         grid_names=("block",),
-        interpret=_interpreter() if interpret else None,
-    )(matrix, emission, links)
-    return results[0][..., :rows], results[1][..., :rows]
+    )(diagonals, *inputs)
+    messages = messages[:, :frames, :used].reshape(blocks, frames, states, together)
+    return messages.transpose(1, 0, 3, 2).reshape(frames, -1, states)[:, :rows]
 
 
-def _added(terms: Any) -> Array:
-    return functools.reduce(operator.add, terms)
-
-
-def _interpreter() -> Any:
-    # JAX has not yet made this class public.
-    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
-
-    return InterpretGPUParams()
+def fold(operation: Callable[[Array, Array], Array], terms: list[Array]) -> Array:
+    """Reduce by halves, so that few operations wait for each other."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return operation(fold(operation, terms[:half]), fold(operation, terms[half:]))

@@ -24,7 +24,6 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sonorant.kernels.forms import hmm_form
 from sonorant.kernels.hmm import log_space, scaled
 from sonorant.kernels.hmm import paths as hmm_paths
 from sonorant.kernels.hmm.log_space import Chains, map_rows
@@ -195,19 +194,15 @@ def _run(
     chains = Chains(
         initial.reshape(-1, states), steps, emission.reshape(-1, frames, states), valid, linked
     )
-    parallel = parallel or hmm_form(len(valid), frames, states, dtype) == "parallel"
+    parallel = parallel or chains.form == "parallel"
     return kernel(chains, parallel, lambda result: result if rows else result[0], *extra)
-
-
-def _share_one_matrix(chains: Chains) -> bool:
-    return chains.log_transition.shape[:2] == (1, 1)
 
 
 @partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array, Array]:
     """Log normalisers, marginals, and counts that are summed over rows only if `pooled`."""
     rows, _, states = chains.log_emission.shape
-    by_rows = min(rows, states) >= _LEAST_FOR_RESCUE_BY_ROWS and _share_one_matrix(chains)
+    by_rows = min(rows, states) >= _LEAST_FOR_RESCUE_BY_ROWS and chains.one_matrix
 
     def exact(chains: Chains) -> tuple[Array, Array, Array]:
         normalizers, marginals, counts = map_rows(
@@ -317,10 +312,11 @@ def _masked(chains: Chains, paths: Array, normalizers: Array) -> Array:
 
 def _viterbi(chains: Chains, parallel: bool, unbatch: Callable) -> Array:
     chains = jax.lax.stop_gradient(chains)
-    if not parallel and _share_one_matrix(chains):
+    if not parallel and chains.one_matrix:
         return unbatch(_masked(chains, *hmm_paths.viterbi(chains)))
     best, gains = map_rows(partial(log_space.forward, parallel=parallel, reduce=jnp.max), chains)
-    return unbatch(_masked(chains, map_rows(log_space.backtrack, chains, best), gains))
+    paths = map_rows(partial(log_space.backtrack, parallel=parallel), chains, best)
+    return unbatch(_masked(chains, paths, gains))
 
 
 def _sample(
@@ -331,12 +327,13 @@ def _sample(
     def exact() -> tuple[Array, Array]:
         filtered, normalizers = map_rows(partial(log_space.forward, parallel=parallel), chains)
         noise = jax.random.gumbel(key, filtered.shape, filtered.dtype)
-        return map_rows(log_space.backtrack, chains, filtered + noise), normalizers
+        backtrack = partial(log_space.backtrack, parallel=parallel)
+        return map_rows(backtrack, chains, filtered + noise), normalizers
 
-    if not parallel and _share_one_matrix(chains):
+    if not parallel and chains.one_matrix:
         # Counts by row stay out of the backward loop, so the compiler can drop them.
         fast = scaled.posterior(chains, pooled=False)
-        paths = fast.draw(jax.random.uniform(key, chains.valid.shape, fast.normalizers.dtype))
+        paths = fast.draw(key)
         paths, normalizers = redo_unless(fast.trusted.all(), (paths, fast.normalizers), exact)
     else:
         paths, normalizers = exact()

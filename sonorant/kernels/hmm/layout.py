@@ -21,7 +21,7 @@ _REDUCTIONS: dict[Callable, Callable] = {
 
 
 class Layout(NamedTuple):
-    """Messages are (frames, rows, states), or rows last when there are many."""
+    """Messages are (frames, rows, states), or for a scan over many rows, rows last."""
 
     rows: int
     states: int
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
     @property
     def wide(self) -> bool:
-        return self.fused or (self.rows >= max(self.states, 8) and self.states <= 32)
+        return not self.fused and self.rows >= max(self.states, 8) and self.states <= 32
 
     @property
     def axis(self) -> int:

@@ -1,18 +1,20 @@
 """Forward-backward in log space: exact on every input, and differentiable to any order."""
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from sonorant.kernels.numerics import finite_or_zero, logsumexp, softmax
-from sonorant.kernels.ragged import following, preceding
+from sonorant.kernels.forms import hmm_form
+from sonorant.kernels.hmm.tree import Reduction, Stretches, boundaries, follow_back, joined
+from sonorant.kernels.numerics import finite_or_zero, logsumexp, rescaled, softmax
+from sonorant.kernels.ragged import preceding
 
-type Reduction = Callable[[Array, int], Array]
+# A tree keeps a matrix for each leaf, so leaves of one frame would take much memory.
+_FRAMES_PER_LEAF = 8
 
 
 class Chains(NamedTuple):
@@ -23,6 +25,16 @@ class Chains(NamedTuple):
     log_emission: Float[Array, "rows frames states"]
     valid: Bool[Array, "rows frames"]
     linked: Bool[Array, "rows frames"]
+
+    @property
+    def one_matrix(self) -> bool:
+        """Whether all rows and frames have the same transitions."""
+        return self.log_transition.shape[:2] == (1, 1)
+
+    @property
+    def form(self) -> str:
+        rows, frames, states = self.log_emission.shape
+        return hmm_form(rows, frames, states, self.one_matrix)
 
     def scores(self) -> Float[Array, "rows frames states"]:
         """Emissions, plus the initial distribution where a sequence begins; zero on padding."""
@@ -42,11 +54,10 @@ class Chain(NamedTuple):
         shared = len(self.log_transition) == 1
         return jnp.where(self.linked[frame], self.log_transition[0 if shared else frame], 0)
 
-    def reversed(self) -> "Chain":
-        """One row with time running backwards."""
-        steps = self.log_transition
-        steps = steps if len(steps) == 1 else following(steps)[::-1]
-        return Chain(steps.mT, self.scores[::-1], following(self.linked)[::-1])
+    def transfer_into(self, frame: Array) -> Float[Array, "states states"]:
+        """The same with the frame's scores, up to a constant. Past the last frame it is zero."""
+        transfer = self.transition_into(frame) + rescaled(self.scores[frame])
+        return jnp.where(frame < len(self.scores), transfer, 0)
 
 
 def map_rows[T](function: Callable[..., T], chains: Chains, *others: Array) -> T:
@@ -58,53 +69,66 @@ def map_rows[T](function: Callable[..., T], chains: Chains, *others: Array) -> T
     )(steps, (chains.scores(), chains.linked, *others))
 
 
-def _blocks(num_frames: int, parallel: bool) -> Array:
-    """Frame numbers as (blocks, frames). The last block may run past the end."""
-    size = math.isqrt(num_frames) if parallel else num_frames
-    return jnp.arange(-(-num_frames // size) * size).reshape(-1, size)
+class _Blocks(NamedTuple):
+    """Frames that advance side by side, and the messages at each block's two ends.
+
+    The last block may run past the end.
+    """
+
+    frames: Int[Array, "blocks size"]
+    entering: Float[Array, "blocks states"]
+    ending: Float[Array, "blocks states"]
+
+
+def _blocks(chain: Chain, parallel: bool, reduce: Reduction) -> _Blocks:
+    num_frames, num_states = chain.scores.shape
+    size = min(_FRAMES_PER_LEAF, num_frames) if parallel else num_frames
+    frames = jnp.arange(-(-num_frames // size) * size).reshape(-1, size)
+    if len(frames) == 1:
+        return _Blocks(frames, *[jnp.zeros((1, num_states), chain.scores.dtype)] * 2)
+
+    def at(frames: Array) -> Stretches:
+        return Stretches(jax.vmap(chain.transfer_into)(frames), ~chain.linked[frames])
+
+    def extend(so_far: Stretches, frames: Array) -> tuple[Stretches, None]:
+        return joined(so_far, at(frames), reduce), None
+
+    return _Blocks(frames, *boundaries(lax.scan(extend, at(frames[:, 0]), frames.T[1:])[0], reduce))
 
 
 def forward(
     chain: Chain, parallel: bool = False, reduce: Reduction = logsumexp
 ) -> tuple[Float[Array, "frames states"], Float[Array, " frames"]]:
-    """Normalised forward messages of one row, and the logarithm of each normaliser.
+    """Normalised forward messages of one row, and the logarithm of each normaliser."""
+    return _forward(chain, _blocks(chain, parallel, reduce), reduce)
 
-    With `parallel`, blocks of frames advance side by side, from entry messages that an
-    associative scan finds (Hassan, Särkkä & García-Fernández, 2021).
-    """
+
+def _forward(chain: Chain, blocks: _Blocks, reduce: Reduction) -> tuple[Array, Array]:
     num_frames, num_states = chain.scores.shape
+    certain = jnp.log(jnp.eye(num_states, dtype=chain.scores.dtype)[0])
 
-    def advance(message: Array, frame: Array) -> Array:
-        step = chain.transition_into(frame)
-        return reduce(message[..., None] + step, -2) + chain.scores[frame]
-
-    def step(message: Array, frame: Array) -> tuple[Array, tuple[Array, Array]]:
-        joint = advance(message, frame)
+    def normalized(joint: Array) -> tuple[Array, tuple[Array, Array]]:
         normalizer = reduce(joint, -1)
         message = joint - finite_or_zero(normalizer)
         # After an impossible frame, a later sequence of the row must start afresh.
-        carried = jnp.where(jnp.isneginf(normalizer), certain, message)
-        return carried, (message, normalizer)
+        return jnp.where(jnp.isneginf(normalizer), certain, message), (message, normalizer)
 
-    def rescaled(matrix: Array) -> Array:
-        return matrix - lax.stop_gradient(finite_or_zero(matrix.max((-2, -1), keepdims=True)))
+    def step(message: Array, frame: Array) -> tuple[Array, tuple[Array, Array]]:
+        prior = reduce(message[:, None] + chain.transition_into(frame), -2)
+        return normalized(jnp.where(chain.linked[frame], prior, 0) + chain.scores[frame])
 
-    def transfer(frames: Array) -> Array:
-        return lax.scan(lambda m, t: (rescaled(advance(m, t)), None), identity, frames)[0]
+    def run(entering: Array, frames: Array) -> tuple[Array, Array]:
+        return lax.scan(step, normalized(entering)[0], frames)[1]
 
-    def compose(early: Array, late: Array) -> Array:
-        return rescaled(reduce(early[..., None] + late[..., None, :, :], -2))
-
-    identity = jnp.log(jnp.eye(num_states, dtype=chain.scores.dtype))
-    certain = identity[0]
-    blocks = _blocks(num_frames, parallel)
-    if len(blocks) == 1:
-        return lax.scan(step, certain, blocks[0])[1]
-    entries = lax.associative_scan(compose, jax.vmap(transfer)(blocks[:-1]))[:, 0]
-    entries = entries - finite_or_zero(reduce(entries, -1))[:, None]
-    entries = jnp.concatenate([certain[None], entries])
-    messages, normalizers = jax.vmap(lambda m, t: lax.scan(step, m, t)[1])(entries, blocks)
+    messages, normalizers = _each_block(run, blocks.entering, blocks.frames)
     return messages.reshape(-1, num_states)[:num_frames], normalizers.ravel()[:num_frames]
+
+
+def _each_block(function: Callable, messages: Array, frames: Array) -> Any:
+    """A lone block is not mapped, since its slices would turn into gathers."""
+    if len(frames) > 1:
+        return jax.vmap(function)(messages, frames)
+    return jax.tree.map(lambda result: result[None], function(messages[0], frames[0]))
 
 
 def posterior(chain: Chain, parallel: bool = False) -> tuple[Array, Array, Array]:
@@ -114,31 +138,36 @@ def posterior(chain: Chain, parallel: bool = False) -> tuple[Array, Array, Array
     frames share one matrix.
     """
     num_frames, num_states = chain.scores.shape
-    filtered, normalizers = forward(chain, parallel)
+    blocks = _blocks(chain, parallel, logsumexp)
+    filtered, normalizers = _forward(chain, blocks, logsumexp)
     before = preceding(filtered)
-    after = forward(chain.reversed(), parallel)[0][::-1]
     shared = len(chain.log_transition) == 1
     possible = ~jnp.isneginf(normalizers).any()
 
-    def step(carry: tuple[Array, Array], frame: Array) -> tuple[tuple[Array, Array], tuple]:
-        pairs = before[frame][:, None] + chain.transition_into(frame) + after[frame]
-        pairs = softmax(pairs, (0, 1)) * possible
+    def step(carry: tuple[Array, ...], frame: Array) -> tuple[tuple[Array, ...], tuple]:
+        after, total, lost = carry
+        onward = chain.transfer_into(frame) + after
+        pairs = softmax(before[frame][:, None] + onward, (0, 1)) * possible
         marginal = pairs.sum(0)
         pairs = pairs * (chain.linked[frame] & (frame < num_frames))
         # Compensated summation: a float32 total would stop growing on a long sequence.
-        total, lost = carry
         grown = total + (pairs + lost)
-        return (grown, (pairs + lost) - (grown - total)), (marginal, None if shared else pairs)
+        carry = rescaled(logsumexp(onward)), grown, (pairs + lost) - (grown - total)
+        return carry, (marginal, None if shared else pairs)
 
     zero = jnp.zeros((num_states, num_states), filtered.dtype)
-    (totals, _), (marginals, pairs) = jax.vmap(lambda t: lax.scan(step, (zero, zero), t))(
-        _blocks(num_frames, parallel)
+    (_, totals, _), (marginals, pairs) = _each_block(
+        lambda ending, frames: lax.scan(step, (ending, zero, zero), frames, reverse=True),
+        blocks.ending,
+        blocks.frames,
     )
     counts = totals.sum(0)[None] if shared else pairs.reshape(-1, *zero.shape)[:num_frames]
     return normalizers, marginals.reshape(-1, num_states)[:num_frames], counts
 
 
-def backtrack(chain: Chain, scores: Float[Array, "frames states"]) -> Array:
+def backtrack(
+    chain: Chain, scores: Float[Array, "frames states"], parallel: bool = False
+) -> Int[Array, " frames"]:
     """Walk one row backwards, taking the state that maximises its score plus the step out.
 
     Max-product messages as scores give the Viterbi path; filtered log probabilities with Gumbel
@@ -146,9 +175,13 @@ def backtrack(chain: Chain, scores: Float[Array, "frames states"]) -> Array:
     """
     last = len(scores) - 1
 
-    def step(state: Array, frame: Array) -> tuple[Array, Array]:
-        leaving = jnp.where(frame < last, chain.transition_into(frame + 1)[:, state], 0)
-        state = lax.argmax(scores[frame] + leaving, 0, jnp.int32)
-        return state, state
+    def leaving(frame: Array) -> Array:
+        return jnp.where(frame < last, chain.transition_into(frame + 1), 0)
 
-    return lax.scan(step, jnp.int32(0), jnp.arange(last + 1), reverse=True)[1]
+    def step(state: Array, frame: Array) -> tuple[Array, Array]:
+        return (lax.argmax(scores[frame] + leaving(frame)[:, state], 0, jnp.int32),) * 2
+
+    frames = jnp.arange(last + 1)
+    if parallel:
+        return follow_back(lax.argmax(scores[..., None] + jax.vmap(leaving)(frames), 1, jnp.int32))
+    return lax.scan(step, jnp.int32(0), frames, reverse=True)[1]

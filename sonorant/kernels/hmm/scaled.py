@@ -9,14 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from sonorant.kernels.forms import hmm_form
-from sonorant.kernels.hmm import fused as hmm_fused
-from sonorant.kernels.hmm import paths
+from sonorant.kernels.hmm import blocks, fused, paths
 from sonorant.kernels.hmm.layout import Layout
 from sonorant.kernels.hmm.log_space import Chains
 from sonorant.kernels.numerics import finite_or_zero
@@ -50,13 +47,11 @@ def _exp(logs: Array) -> Array:
 
 
 def exponentiate(chains: Chains) -> Scaled:
-    rows, frames, states = chains.log_emission.shape
-    shared = chains.log_transition.shape[:2] == (1, 1)
-    fused = shared and hmm_form(rows, frames, states, chains.log_emission.dtype) == "fused"
-    layout = Layout(rows, states, fused)
+    rows, _, states = chains.log_emission.shape
+    layout = Layout(rows, states, chains.form == "fused")
     # A state that is hard to enter from anywhere has that cost moved into its emission, which is
     # rescaled frame by frame. Stick-breaking priors make many such states.
-    if shared:
+    if chains.one_matrix:
         entry = chains.log_transition[0, 0].max(0)
         transition = jnp.exp(chains.log_transition[0, 0] - finite_or_zero(entry)[None])
         entry = layout.inward(entry[None, None])
@@ -100,12 +95,18 @@ def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, 
         total = layout.fold(jnp.add, joint)
         return (joint, total), (joint * (1 / total), total)
 
+    def fused_step(last: list[Array], entries: list[Array], own: Array, linked: Array) -> Array:
+        prior = fused.fold(jnp.add, list(map(jnp.multiply, last, entries)))
+        return jnp.where(linked, prior * (small / fused.fold(jnp.add, last)), 1) * own + floor
+
     start = jnp.ones_like(scaled.emission[0])
     frames = scaled.emission, following(scaled.linked) if reverse else scaled.linked
     if layout.fused:
-        return hmm_fused.sweep(
-            matrix, *frames, floor, small, reverse, jax.default_backend() == "cpu"
-        )
+        order = slice(None, None, -1 if reverse else 1)
+        emission, linked = (own[order] for own in frames)
+        joint = blocks.sweep(fused_step, matrix, emission, linked, in_logs=False)[order]
+        total = layout.fold(jnp.add, joint)
+        return joint / total, total
     # Matrix t leads into frame t. An index past the end takes the last, and is never linked.
     numbers = None if scaled.shared else jnp.arange(len(scaled.emission), dtype=jnp.int32) + reverse
     first = start, layout.fold(jnp.add, start)
@@ -162,10 +163,10 @@ def _smooth_by_frame(scaled: Scaled, filtered: Array, floor: float) -> tuple[Arr
 
 
 class ScaledPosterior(NamedTuple):
-    """`draw` maps uniform numbers to a path from the posterior, for rows that share one matrix."""
+    """`draw` gives a path from the posterior, for rows that share one matrix."""
 
     normalizers: Float[Array, "rows frames"]
-    draw: Callable[[Float[Array, "rows frames"]], paths.Paths]
+    draw: Callable[[PRNGKeyArray], paths.Paths]
     marginals: Float[Array, "rows frames states"]
     counts: Float[Array, "#rows #frames states states"]
     trusted: Bool[Array, " rows"]
