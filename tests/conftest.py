@@ -25,11 +25,13 @@ def own_cache(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--extended", action="store_true", help="run the slow tests too")
+    parser.addoption("--exhaustive", action="store_true", help="and every model by every method")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("extended") and not item.config.getoption("extended"):
-        pytest.skip("run with --extended")
+    for tier in "extended", "exhaustive":
+        if item.get_closest_marker(tier) and not item.config.getoption(tier):
+            pytest.skip(f"run with --{tier}")
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

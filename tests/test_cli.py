@@ -181,6 +181,7 @@ def test_damaged_and_newer_fits_are_refused(fit, tmp_path):
         sonorant.load_fit(tmp_path / "run")
 
 
+@pytest.mark.extended
 def test_arviz_reads_a_fit(fit):
     tree = fit.to_arviz(400)
     assert tree.posterior["means"].dims == ("chain", "draw", "state", "feature")

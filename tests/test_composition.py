@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from oracles import accuracy
+from tiers import METHODS, methods
 
 import sonorant
 from sonorant.distributions import HiddenChain, Sequences
@@ -32,12 +33,7 @@ pytestmark = [
     pytest.mark.usefixtures("quick_compile"),
     pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning"),
 ]
-METHODS = ("em", "vi", "svi", "gibbs", "nuts", "guide")
 BRIEF = {"gibbs": {"chains": 2, "draws": 200}, "nuts": {"chains": 1, "draws": 100, "warmup": 150}}
-
-
-def methods(*chosen, quick=()):
-    return [m if m in quick else pytest.param(m, marks=pytest.mark.extended) for m in chosen]
 
 
 def fit(model, data, method):
@@ -59,8 +55,8 @@ def busiest(fit, count, key):
     return used[np.argsort(key[used])]
 
 
-@pytest.mark.parametrize("method", methods("vi", "svi", "gibbs", "nuts", "guide"))
-def test_heavy_tails_cost_a_stick_breaking_hmm_no_extra_states(method):
+@pytest.mark.parametrize("method", methods("vi", "gibbs", among=METHODS[1:]))
+def test_heavy_tails_cost_a_stick_breaking_hmm_no_extra_states(method, optimized):
     rng = np.random.default_rng(0)
     locations, scales = np.array([[200.0, -3], [260, 0], [330, -2]]), np.array([[6, 0.3]] * 3)
     paths = [visits(rng, 300, lambda _: rng.geometric(0.1)) for _ in range(4)]
@@ -75,8 +71,8 @@ def test_heavy_tails_cost_a_stick_breaking_hmm_no_extra_states(method):
     assert 2.5 < np.median(parameters["degrees_of_freedom"][order]) < 4.5
 
 
-@pytest.mark.parametrize("method", methods("vi", "svi", "gibbs", quick=["vi"]))
-def test_a_sticky_hdp_learns_how_long_its_states_last(method):
+@pytest.mark.parametrize("method", methods("vi", "gibbs", among=METHODS[1:4]))
+def test_a_sticky_hdp_learns_how_long_its_states_last(method, optimized):
     rng, usual = np.random.default_rng(1), np.array([3, 6, 9])
     paths = [visits(rng, 250, lambda k: usual[k] + rng.integers(-1, 2)) for _ in range(4)]
     data = [rng.normal(3.0 * p, 0.6)[:, None] for p in paths]
@@ -91,8 +87,8 @@ def test_a_sticky_hdp_learns_how_long_its_states_last(method):
     assert_allclose(jumps, (1 - np.eye(3)) / 2, atol=0.15)
 
 
-@pytest.mark.parametrize("method", methods(*METHODS))
-def test_a_switching_lds_finds_each_speakers_vector(method):
+@pytest.mark.parametrize("method", methods("vi", "gibbs"))
+def test_a_switching_lds_finds_each_speakers_vector(method, optimized):
     rng, turns = np.random.default_rng(2), np.array([0.15, -0.6])
     vectors, loadings = rng.normal(size=8), np.array([1.0, -0.5, 0.8, 0.3])
     readout, data, paths = np.array([[1, 0, 1, 1], [0, 1, 1, -1]]), [], []
@@ -119,7 +115,7 @@ def test_a_switching_lds_finds_each_speakers_vector(method):
 FEW = [np.array([-1.4, -0.6, np.nan, -2.1, 1.7, 2.4, 1.1, 0.2])[:, None]]
 
 
-@pytest.mark.parametrize("method", methods(*METHODS, quick=["em"]))
+@pytest.mark.parametrize("method", methods("vi", "nuts", quick=["em"]))
 def test_every_driver_runs_the_program_that_a_model_shows(method):
     class Changed(GaussianHMM):
         def program(self, data):

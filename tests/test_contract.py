@@ -60,17 +60,24 @@ MODELS = {
     "durations-speakers": HMM(2, "full", durations=2, groups=1),
     "lds-speakers": LDS(1, "full", groups=1),
 }
-# These are made of the same parts as other models.
-RELATIVES = (
-    "slds-per-regime",
-    "ppca",
-    "lattice",
-    "slds-durations",
-    "durations-speakers",
-    "lds-speakers",
+# Their likelihoods are only locally affine, and tests/test_nonlinear.py has their oracles.
+NONLINEAR = {
+    "recurrent-counts": SwitchingLDS(2, 1, "poisson", transitions="recurrent"),
+    "recurrent-ar": HMM(2, "ar", "recurrent"),
+}
+# Together they have every part, and they include every headline model.
+AGAINST_NUTS = (
+    "full",
+    "autoregressive",
+    "stick-breaking",
+    "sticky-hdp",
+    "lds",
+    "slds",
     "supervector",
-    "durations",
-    "factor-analyzer",
+    "student-t",
+    "hdp-durations",
+    "factor-mixture",
+    "recurrent-counts",
 )
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compile"),
@@ -78,13 +85,13 @@ pytestmark = [
 ]
 
 
-def extended_except(*quick):
-    return [
-        pytest.param(name, marks=() if name in quick else pytest.mark.extended) for name in MODELS
-    ]
+def extended_except(*quick, among=MODELS):
+    return [pytest.param(n, marks=() if n in quick else pytest.mark.extended) for n in among]
 
 
-@pytest.fixture(params=extended_except(*MODELS.keys() - RELATIVES), scope="module")
+@pytest.fixture(
+    params=extended_except("full", "stick-breaking", "lds", "slds", "supervector"), scope="module"
+)
 def name(request):
     return request.param
 
@@ -97,15 +104,17 @@ def sequences(name, lengths):
     ]
     if name == "left-to-right":
         data = [rng.integers(3, size=(n, 1)).astype(float) for n in lengths]
+    if name == "recurrent-counts":
+        data = [np.round(abs(frames - 5) / 2) for frames in data]
     data[0][-1, 0] = np.nan
-    if name != "autoregressive":
+    if name not in ("autoregressive", "recurrent-ar"):
         data[0][1] = data[1][-1] = data[1][0, -1] = np.nan
     return data
 
 
 def bind(name, data, packing=None):
     data = sonorant.load(data)
-    model, encoding = MODELS[name].adapt(data)
+    model, encoding = (MODELS | NONLINEAR)[name].adapt(data)
     program = Program.of(model, encoding)
     batch = program.batch(data, packing or one_per_row(data.lengths), float)
     return Problem(program, jax.device_put(batch))
@@ -335,9 +344,7 @@ def geweke_scores(name, distort=lambda values: values, chains=3000):
     return changes.mean(0) / (changes.std(0) + 1e-12) * chains**0.5
 
 
-@pytest.mark.parametrize(
-    "name", extended_except("full", "autoregressive", "sticky-hdp", "slds"), indirect=True
-)
+@pytest.mark.parametrize("name", extended_except("full", among=MODELS | NONLINEAR), indirect=True)
 def test_gibbs_passes_gewekes_test(name):
     assert abs(geweke_scores(name)).max() < 4.2
 
@@ -346,15 +353,25 @@ def test_gewekes_test_catches_a_planted_error():
     assert abs(geweke_scores("full", lambda values: 1.2 * values)).max() > 6
 
 
-@pytest.mark.parametrize("name", extended_except("full"), indirect=True)
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in AGAINST_NUTS else pytest.mark.exhaustive)
+        for name in MODELS | NONLINEAR
+    ],
+    indirect=True,
+)
 def test_gibbs_and_nuts_agree(name):
     # A random walk explains steps in level as well as two states do, and short chains stay in one
     # of those modes. Fewer frames let them cross, and steps in variance leave only one.
-    data = sequences(name, [12, 8] if name == "slds" else [40, 24])
-    if name in ("autoregressive", "slds-per-regime"):
+    data = sequences(name, [12, 8] if name in ("slds", "recurrent-counts") else [40, 24])
+    if name in ("autoregressive", "recurrent-ar", "slds-per-regime"):
         data = [frames * 20 ** (np.arange(len(frames)) // 8 % 2)[:, None] for frames in data]
     fits = [
-        sonorant.fit(MODELS[name], data, method, chains=1, warmup=200, draws=draws, restarts=1)
+        sonorant.fit(
+            (MODELS | NONLINEAR)[name], data, method, chains=1, warmup=200, draws=draws, restarts=1
+        )
         for method, draws in (("gibbs", 400), ("nuts", 400))
     ]
     errors = [fit.trace.std() / fit.diagnostics["effective_draws"] ** 0.5 for fit in fits]

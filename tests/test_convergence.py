@@ -24,6 +24,7 @@ def overlapping(seed=0):
     return np.random.default_rng(seed).normal(1.3 * (np.arange(300) // 10 % 2))
 
 
+@pytest.mark.extended
 def test_chains_run_until_arviz_agrees():
     fit = sonorant.fit(GaussianHMM(2), overlapping(), "gibbs", thin=2)
     posterior = arviz.from_dict({"posterior": fit.draws()})
@@ -48,6 +49,7 @@ def test_too_little_sampling_is_not_convergence(settings, cause):
     json.dumps(fit.summary(), allow_nan=False)
 
 
+@pytest.mark.extended
 def test_modes_of_equal_mass_are_found_and_reported():
     # Two states for three levels may join the middle one to either side, as the data is symmetric.
     half = np.random.default_rng(0).normal(8.0 * (np.arange(150) // 25 % 3 - 1))

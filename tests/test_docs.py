@@ -34,7 +34,9 @@ def examples(page, mark="python"):
     ],
     ids=lambda page: page.name,
 )
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, request):
+    if page.stem == "adding-a-model":
+        request.getfixturevalue("optimized")
     monkeypatch.chdir(tmp_path)
     Path("recordings").mkdir()
     soundfile.write("recordings/noise.wav", np.random.default_rng(0).uniform(-1, 1, 8000), 16000)

@@ -63,6 +63,7 @@ def test_every_driver_takes_labels_frozen_parameters_and_a_seed(method):
         assert_allclose(fit.draws()["means"].std((0, 1)), 0.1, rtol=0.4)
 
 
+@pytest.mark.extended
 def test_minibatches_reach_the_full_bound():
     data = FIVE_STATES.sample(0, 400)[0]
     full = sonorant.fit(GaussianHMM(5, "diagonal"), data, "vi")
@@ -86,6 +87,7 @@ def test_nonparametric_models_find_three_states_at_an_offset(model, method):
     assert accuracy(fit.states(), LABELS) == 1
 
 
+@pytest.mark.extended
 def test_sticks_choose_the_number_of_components():
     rng, labels = np.random.default_rng(0), np.arange(1000) // 20 % 2
     frames = rng.normal(np.where(labels, rng.choice([-6, 6], 1000), 0))

@@ -16,6 +16,8 @@ from scipy.special import logsumexp
 from scipy.stats import norm
 
 import sonorant
+from sonorant.data.batch import one_per_row
+from sonorant.inference.latent_guesses import path_by_regime
 from sonorant.kernels import LinearGaussian, kalman_smoother
 from sonorant.models import LDS, Autoregressive, GaussianHMM, SwitchingLDS
 
@@ -164,6 +166,7 @@ def test_autoregression_with_two_lags():
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
 @pytest.mark.parametrize("model", [LDS(3), SwitchingLDS(2, 3)], ids=["lds", "slds"])
 @pytest.mark.parametrize("kind", ["one channel", "explosive", "constant", "one frame"])
+@pytest.mark.extended
 def test_awkward_data_gives_a_finite_fit(model, kind):
     frames = {
         "one channel": TRAIN[:, 0],
@@ -173,3 +176,24 @@ def test_awkward_data_gives_a_finite_fit(model, kind):
     }[kind]
     fit = sonorant.fit(model, frames, restarts=1)
     assert np.isfinite([fit.objective, *fit.score()]).all()
+
+
+@pytest.mark.extended
+def test_an_lds_finds_a_trend_and_a_slow_cycle_beneath_noise(optimized):
+    rng, weeks = np.random.default_rng(3), np.arange(1400)
+    signal = 100 + 0.02 * weeks + 3 * np.sin(2 * np.pi * weeks / 47.5)
+    values = rng.normal(signal, 0.5)[:-100]
+    forecast = sonorant.fit(LDS(3), values).forecast(values, 100)[0].mean[:, 0]
+    assert np.sqrt(np.mean((forecast - signal[-100:]) ** 2)) < 0.5
+
+
+def test_regimes_own_views_are_joined_into_one_path():
+    rng, regimes = np.random.default_rng(0), np.arange(900) // 30 % 3
+    path = [np.ones(2)]
+    for turn in np.array([0.1, -0.35, 0.6])[regimes[1:]]:
+        rotation = np.array([[np.cos(turn), -np.sin(turn)], [np.sin(turn), np.cos(turn)]])
+        path.append(0.99 * rotation @ path[-1] + 0.1 * rng.normal(size=2))
+    frames = np.einsum("tpi,ti->tp", rng.normal(size=(3, 6, 2))[regimes], path)
+    found = path_by_regime(one_per_row(np.array([900])).batch([frames], float), 2, regimes)
+    errors = np.linalg.lstsq(np.c_[found, np.ones(900)], path)[1]
+    assert errors.sum() < 0.02 * np.square(path).sum()

@@ -142,6 +142,7 @@ def test_cells_have_their_neighbours(lattice, degrees):
     assert_array_equal(lattice.adjacent, lattice.adjacent.T)
 
 
+@pytest.mark.extended
 def test_a_lattice_of_gaussians_unrolls_a_curve():
     rng = np.random.default_rng(3)
     walk = abs(np.cumsum(rng.integers(-1, 2, size=400)) % 6 - 3)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
+from tiers import methods
 from typer.testing import CliRunner
 
 import sonorant
@@ -60,6 +61,7 @@ def forward(initial, steps, scores):
     return special.logsumexp(logs)
 
 
+@pytest.mark.extended
 def test_every_family_recovers_its_parameters_and_scores_as_scipy_does():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
@@ -131,14 +133,8 @@ DRIVEN = HMM(
 )
 
 
-@pytest.mark.parametrize(
-    "method",
-    [
-        "em",
-        *(pytest.param(m, marks=pytest.mark.extended) for m in ("vi", "gibbs", "nuts", "guide")),
-    ],
-)
-def test_covariates_act_on_emissions_and_on_the_move_into_their_row(method, tmp_path):
+@pytest.mark.parametrize("method", methods("em", "nuts"))
+def test_covariates_act_on_emissions_and_on_the_move_into_their_row(method, optimized, tmp_path):
     table = choices()
     brief = {"chains": 1, "warmup": 100, "draws": 100} if method in ("gibbs", "nuts") else {}
     fit = sonorant.fit(DRIVEN, table, method, restarts=1, **brief)
@@ -190,6 +186,7 @@ def test_labels_survive_typing_and_never_hide_a_mistyped_first_row(tmp_path):
         read("low,about 1\nhigh,2\nlow,3\n")
 
 
+@pytest.mark.extended
 def test_summary_gives_the_exact_interval_of_one_rate(tmp_path):
     counts = np.random.default_rng(0).poisson(4, 200)
     pd.DataFrame({"calls": counts}).to_csv(tmp_path / "calls.csv", index=False)

@@ -97,8 +97,9 @@ def test_states_far_narrower_than_the_data_are_resolved():
 
 @pytest.mark.parametrize(
     ("machine", "states", "least"),
-    [(FIVE_STATES, 5, 19), pytest.param(TRIPHONE, 7, 16, marks=pytest.mark.extended)],
+    [(FIVE_STATES, 5, 19), (TRIPHONE, 7, 16)],
 )
+@pytest.mark.extended
 def test_the_stick_breaking_hmm_finds_the_number_of_states(machine, states, least):
     successes = 0
     for seed in range(20):

@@ -38,6 +38,7 @@ def test_an_hmms_forecast_is_its_chain_run_on(emission):
     assert_allclose(fit.forecast(steps=3)[0].mean, chances @ means, atol=1e-9)
 
 
+@pytest.mark.extended
 def test_a_switching_autoregressions_forecast_sums_over_paths():
     fit = sonorant.fit(GaussianHMM(2, Autoregressive(2)), FRAMES, "em", restarts=1)
     found = fit.parameters

@@ -108,6 +108,7 @@ def test_a_rare_state_and_heavy_tails_leave_the_states_apart():
     assert accuracy(sonorant.fit(StickyHDPHMM(6), rng.normal(6 * labels)).states(), labels) > 0.99
 
 
+@pytest.mark.extended
 def test_the_geyser(corpora):
     waiting = sonorant.load(corpora / "series/geyser.csv", columns="waiting")
     assert_allclose(

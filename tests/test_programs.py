@@ -12,6 +12,7 @@ import pytest
 from oracles import accuracy, dense_kalman, forward_backward
 from scipy import optimize, stats
 from scipy.special import expit, logsumexp, softmax
+from tiers import METHODS, methods
 
 import sonorant
 from sonorant.distributions import HiddenMarkov, LinearStateSpace
@@ -24,13 +25,8 @@ pytestmark = [
     pytest.mark.usefixtures("quick_compile"),
     pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning"),
 ]
-METHODS = ("em", "vi", "svi", "gibbs", "nuts", "guide")
 EVEN = np.ones(2) / 2
 STICKY = np.array([[0.9, 0.1], [0.1, 0.9]])
-
-
-def methods(*quick):
-    return [m if m in quick else pytest.param(m, marks=pytest.mark.extended) for m in METHODS]
 
 
 def sample(name, prior, *shape):
@@ -103,7 +99,7 @@ def heavy_tailed_fit(method):
     return sonorant.fit(heavy_tailed, FEW, method)
 
 
-@pytest.mark.parametrize("method", methods("vi", "gibbs")[1:])
+@pytest.mark.parametrize("method", methods("vi", "svi", "nuts", "guide", quick=["gibbs"])[1:])
 def test_conjugate_and_other_sites_together_give_the_posterior(method):
     fit, (evidence, mean, deviation) = heavy_tailed_fit(method), exact_posterior()
     draws = flat(fit.draws(4000)).reshape(-1, len(mean))
@@ -248,7 +244,7 @@ def test_a_dirichlet_site_is_conjugate_only_where_counts_update_it(program, conj
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", methods("em", "vi", "gibbs"))
 @pytest.mark.parametrize("power", [1, 2])
 def test_a_site_that_is_not_used_affinely_still_gets_its_posterior(method, power):
     """The states are plain to see, so the posterior is one integral over the chance of staying."""
@@ -311,7 +307,7 @@ def gaussian(data):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", methods("svi", "gibbs"))
 def test_vectors_in_large_units_with_gaps_are_recovered_with_one_numbering(method):
     """Two features, as there are two states, so an axis's size does not show what it numbers."""
     rng, means = np.random.default_rng(1), np.array([[500.0, 1500], [700, 1100]])
@@ -346,7 +342,7 @@ def regression_parts(inputs, shift, levels, slope, push):
     return softmax(logits, -1), np.add.outer(shift + slope * inputs, levels)
 
 
-@pytest.mark.parametrize("method", methods())
+@pytest.mark.parametrize("method", methods("vi", "nuts"))
 def test_inputs_and_groups_reach_emissions_and_moves(method, tmp_path):
     rng, shifts = np.random.default_rng(2), {"ann": 0.8, "bob": -0.8}
     speakers, inputs, frames = ["bob", "ann", "bob"], [], []
@@ -408,8 +404,7 @@ def exact_variances(volumes):
     return grid @ softmax(logs + np.log(grid).sum(0))
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.extended
+@pytest.mark.parametrize("method", methods("em", "gibbs"))
 def test_the_nile_has_its_known_variances(method, corpora):
     fit = sonorant.fit(local_level, corpora / "series/nile.csv", method)
     drift, noise = fit.parameters["drift"], fit.parameters["noise"]

@@ -282,6 +282,7 @@ def test_spellings_in_a_language_model_are_summed(tmp_path):
     np.testing.assert_allclose(np.exp(found), [0.8, 0.5, 0.5])
 
 
+@pytest.mark.extended
 def test_training_in_parts_or_resumed_gives_the_same_recogniser(tones, tmp_path, monkeypatch):
     def trained(**resources):
         settings = {"components": 2, "rank": 2, "normalize": "none"}

@@ -96,6 +96,7 @@ def test_phones_are_learnt_from_label_files_then_recognised_and_aligned(words, t
         assert_allclose([own.end for own in found], [own.end for own in said], atol=0.04)
 
 
+@pytest.mark.extended
 def test_words_are_learnt_from_transcripts_alone(words):
     settings = {"state_dim": 1, "noise": "diagonal", "dynamics": "none", "passes": 1}
     features = AudioFeatures(num_cepstra=6, deltas=0)

@@ -147,6 +147,7 @@ def subjects(seed, count=24):
         ("guide", {"max_iterations": 100, "draws": 5}),
     ],
 )
+@pytest.mark.extended
 def test_every_driver_finds_the_states_and_the_subjects(method, settings):
     fit = sonorant.fit(SupervectorHMM(2, 1), subjects(0)[0], method, restarts=1, **settings)
     unseen, vectors, states = subjects(1)
@@ -162,6 +163,7 @@ def fit():
     return sonorant.fit(SupervectorHMM(2, 1), subjects(0)[0], restarts=1)
 
 
+@pytest.mark.extended
 def test_a_saved_fit_predicts_new_subjects_better_than_a_plain_hmm(fit, tmp_path):
     fit.save(tmp_path / "run")
     unseen = subjects(1)[0]
@@ -173,6 +175,7 @@ def test_a_saved_fit_predicts_new_subjects_better_than_a_plain_hmm(fit, tmp_path
     assert (scores[1::2] - fit.score(unseen[1::2])).mean() > 1
 
 
+@pytest.mark.extended
 def test_gaps_are_filled_from_the_subjects_own_means(fit):
     whole = subjects(1)[0]
     holed = replace(whole, sequences=tuple(np.where(np.eye(16, 2) > 0, np.nan, s) for s in whole))

@@ -86,6 +86,7 @@ def test_arviz_works_on_the_export_unchanged(sampled, tmp_path):
 
 
 @pytest.mark.parametrize("model", [LDS(2), SupervectorHMM(2, 1)], ids=["lds", "supervector"])
+@pytest.mark.extended
 def test_groups_are_the_unit_of_the_likelihood(model):
     data = sonorant.load(np.split(rotations(0)[0], 4), groups=["a", "b", "a", "c"])
     fit = sonorant.fit(model, data, "em", restarts=1)
@@ -106,6 +107,7 @@ def test_labels_are_aligned_although_the_sampler_swaps_them():
     assert fit.states_used_posterior[3] > 0.5
 
 
+@pytest.mark.extended
 def test_mixture_components_are_aligned():
     frames = np.random.default_rng(0).normal(np.tile([-3, 3], 50))
     fit = sonorant.fit(GaussianHMM(1, GaussianMixture(2)), frames, "gibbs")
@@ -174,6 +176,7 @@ class Page(HTMLParser):
         self.text += text
 
 
+@pytest.mark.extended
 def test_the_commands_rank_and_report_with_names_as_text(tmp_path):
     name, table = r"<script>$\x$", tmp_path / "a$^$b.csv"
     np.savetxt(table, FRAMES, delimiter=",", header=f"{name},y", comments="")

@@ -94,12 +94,25 @@ def fit(
     transition_inputs: Annotated[
         str | None, Option(help="Columns that act on the move into their row.")
     ] = None,
+    dynamics_inputs: Annotated[
+        str | None, Option(help="Columns that act on an LDS's state in their row.")
+    ] = None,
+    shared: Annotated[
+        str | None, Option(help="Parameters with one value for all states, separated by commas.")
+    ] = None,
+    random_effects: Annotated[
+        str | None, Option(help="Parameters that vary among sequences, or among their groups.")
+    ] = None,
+    prior: Annotated[
+        list[str] | None,
+        Option(help="A prior as in 'rates=Gamma(2, 0.1)', or a fixed value as in 'dynamics=1'."),
+    ] = None,
     lags: Annotated[int | None, Option(help="The order of the emission ar.")] = None,
     transitions: Annotated[
         str | None,
         Option(
-            help="dirichlet, sticky, stationary, left-to-right, stick-breaking, hdp or "
-            "explicit-durations."
+            help="dirichlet, sticky, stationary, left-to-right, stick-breaking, hdp, "
+            "explicit-durations, or for slds and ar, recurrent."
         ),
     ] = None,
     features: Annotated[str | None, Option(help="For audio: mfcc, plp or log-mel.")] = None,
@@ -158,7 +171,11 @@ def fit(
         emission=_with_lags(emission, lags),
         emission_inputs=emission_inputs,
         transition_inputs=transition_inputs,
+        dynamics_inputs=dynamics_inputs,
         transitions=transitions,
+        shared=shared,
+        random_effects=random_effects,
+        prior=prior or None,
     )
     settings = given(
         restarts=restarts,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from sonorant.data.batch import Batch
-from sonorant.distributions.dynamics import informative
+from sonorant.distributions.dynamics import Chooser, informative
 from sonorant.distributions.emissions import (
     AbstractStateEmission,
     Scores,
@@ -88,21 +88,37 @@ class Autoregression(AbstractStateEmission):
         def row(frames: tuple[Array, ...]) -> Array:
             values, states, linked, conditioned, noise = frames
             maps = self._conditioned_maps(values, states, linked, conditioned, plain)
-            return self._run(values, linked, noise, lambda frame: maps[frame])
+            return self._run(values, linked, noise, lambda frame, *_: (maps[frame], 0))
 
         noise = noise_of(key, values.shape, values.dtype)
         return jax.lax.map(row, (values, states, mask.linked, conditioned, noise))
 
     def simulate(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
+        return self.run_on(key, batch, states, jnp.ones(states.shape, bool), None)
+
+    def run_on(
+        self, key: PRNGKeyArray, batch: Batch, states: States, keep: Array, choose: Chooser | None
+    ) -> Values:
+        """Missing values drawn forwards. Unless told to `keep` a state, it may `choose` one."""
         values, plain = jnp.asarray(batch.values), self._maps(batch.values.dtype)
         linked = frame_mask(states.shape, batch.lengths, batch.starts).linked
 
-        def row(values: Array, states: Array, linked: Array, noise: Array) -> Array:
-            return self._run(
-                values, linked, noise, lambda t: plain[jnp.where(linked[t], states[t], -1)]
-            )
+        def row(values: Array, states: Array, keep: Array, linked: Array, *rest: Array) -> Array:
+            noise, key = rest
 
-        return jax.vmap(row)(values, states, linked, noise_of(key, values.shape, values.dtype))
+            def map_at(frame: Array, before: Array, history: Array) -> tuple[Array, Array]:
+                state = states[frame]
+                if choose:
+                    own_key, last = jax.random.fold_in(key, frame), history[: self._size]
+                    chosen = choose(own_key, before, last, linked[frame])
+                    state = jnp.where(keep[frame], state, chosen)
+                return plain[jnp.where(linked[frame], state, -1)], state
+
+            return self._run(values, linked, noise, map_at)
+
+        noise = noise_of(key, values.shape, values.dtype)
+        keys = jax.random.split(jax.random.fold_in(key, 1), len(values))
+        return jax.vmap(row)(values, states, keep, linked, noise, keys)
 
     def expected(self, batch: Batch, marginals: Scores, transition: Array | None) -> Values | None:
         """With several states, only the frames after the last observation have a closed form."""
@@ -144,20 +160,21 @@ class Autoregression(AbstractStateEmission):
         opening = jnp.eye(maps.shape[1], maps.shape[2], weights.shape[-1])
         return jnp.concatenate([maps, opening[None]]).astype(dtype)
 
-    def _run(
-        self, values: Array, linked: Array, noise: Array, map_at: Callable[[Array], Array]
-    ) -> Array:
-        """One row, with each missing value drawn by its frame's map."""
+    def _run(self, values: Array, linked: Array, noise: Array, map_at: Callable) -> Array:
+        """One row, with each missing value drawn by its frame's map.
 
-        def step(history: Array, frame: Array) -> tuple[Array, Array]:
+        `map_at` gives that and the frame's state, from the frame, the last state and the history.
+        """
+
+        def step(carry: tuple[Array, Array], frame: Array) -> tuple[tuple[Array, Array], Array]:
+            state, history = carry
             earlier = jnp.where(linked[frame], history, 0)
-            draw = matmul(
-                map_at(frame), jnp.concatenate([jnp.ones(1, noise.dtype), earlier, noise[frame]])
-            )
+            own, state = map_at(frame, state, earlier)
+            draw = matmul(own, jnp.concatenate([jnp.ones(1, noise.dtype), earlier, noise[frame]]))
             value = jnp.where(jnp.isnan(values[frame]), draw, values[frame])
-            return self._pushed(history, value, linked[frame]), value
+            return (jnp.int32(state), self._pushed(history, value, linked[frame])), value
 
-        start = jnp.zeros(self._size * self.lags, values.dtype)
+        start = jnp.int32(0), jnp.zeros(self._size * self.lags, values.dtype)
         return jax.lax.scan(step, start, jnp.arange(len(values)))[1]
 
     def _conditioned_maps(

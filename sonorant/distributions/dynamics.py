@@ -1,5 +1,6 @@
 """A continuous state under given regime weights: what the LDS and the switching LDS share."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -17,12 +18,14 @@ from sonorant.kernels.kalman.switching import Quadratic, Regimes
 from sonorant.kernels.kalman.tridiagonal import Tridiagonal
 from sonorant.kernels.numerics import LOG_2PI, cholesky, einsum, matmul
 from sonorant.kernels.ragged import FrameMask, following, frame_mask, preceding
-from sonorant.kernels.small import rows_first, rows_last
+from sonorant.kernels.small import apply, identity, rows_first, rows_last, transpose
 
 # The state's path under "latent". A Gaussian belief adds "covariances" and "cross", whose
 # frame t is Cov(x_t, x_{t-1}).
 type Belief = dict[str, Array]
 type Weights = Float[Array, "#rows #frames regimes"]
+# A frame's regime from a key, the last regime, the last vector, and whether it follows those.
+type Chooser = Callable[[PRNGKeyArray, Array, Array, Array], Array]
 
 
 def informative(batch: Batch) -> FrameMask:
@@ -44,6 +47,13 @@ def _outer(left: Array, right: Array) -> Array:
 
 def _only(flags: Bool[Array, "rows frames"], values: Array) -> Array:
     return jnp.where(flags.reshape(flags.shape + (1,) * (values.ndim - 2)), values, 0)
+
+
+def expected_evidence(evidence: Quadratic, belief: Belief) -> Scores:
+    means = belief["latent"]
+    square = _outer(means, means) + belief.get("covariances", 0)
+    linear = evidence.constant + (evidence.linear * means[:, :, None]).sum(-1)
+    return linear + einsum("...kij,...ij->...k", evidence.square, square)
 
 
 class Pieces(NamedTuple):
@@ -90,8 +100,7 @@ class LinearDynamics(eqx.Module):
         first += einsum("rtij,ij->rt", square, opening[1:, 1:])
         scores = jnp.where(mask.linked[..., None], later + preceding(earlier, 1), first[..., None])
         if evidence is not None:
-            scores += evidence.constant + (evidence.linear * means[:, :, None]).sum(-1)
-            scores += einsum("...kij,...ij->...k", evidence.square, square)
+            scores += expected_evidence(evidence, belief)
         return _only(mask.valid, scores)
 
     def _chain(
@@ -152,33 +161,55 @@ class LinearDynamics(eqx.Module):
         )
         latent = rows_first(moments.draw)  # type: ignore[arg-type]
         if batch.gaps is not None:
-            latent = self.run_on(rest_key, batch, states, latent, mask.valid)
+            latent = self.run_on(rest_key, batch, states, latent, mask.valid)[1]
         return latent, (tridiagonal.log_integral(chain, moments) + constant).sum()
 
-    def run_on(
-        self, key: PRNGKeyArray, batch: Batch, states: States, latent: Latent, keep: Array
+    def draw_between(
+        self,
+        key: PRNGKeyArray,
+        mask: FrameMask,
+        weights: Weights,
+        evidence: Quadratic,
+        latent: Latent,
+        held: Bool[Array, "rows frames"],
     ) -> Latent:
-        """Simulate the state forwards wherever `keep` is false, and there is no padding."""
+        """The state's path, given that it is `latent` in the frames that are `held`."""
+        (diagonal, coupling, linear), _ = self._chain(mask, weights, evidence)
+        known, fixed = rows_last(_only(held, latent)), held.T[:, None, None]
+        linear -= preceding(apply(coupling, known)) + apply(transpose(coupling), following(known))
+        diagonal = jnp.where(fixed, identity(self.size), diagonal)
+        chain = Tridiagonal(diagonal, jnp.where(fixed | following(fixed), 0, coupling), linear)
+        drawn = tridiagonal.solve(chain, jax.random.normal(key, linear.shape, linear.dtype)).draw
+        return jnp.where(held[..., None], latent, rows_first(drawn))  # type: ignore[arg-type]
+
+    def run_on(
+        self,
+        key: PRNGKeyArray,
+        batch: Batch,
+        states: States,
+        latent: Latent,
+        keep: Array,
+        choose: Chooser | None = None,
+    ) -> tuple[States, Latent]:
+        """Simulate the state forwards wherever `keep` is false, and with `choose` the regime."""
         mask = frame_mask(states.shape, batch.lengths, batch.starts)
         first, later = (regression_moments(t, self.size) for t in (self.opening, self.steps))
         opening, maps = (
             jnp.concatenate([w, cholesky(c)], -1).astype(latent.dtype) for w, c in (first, later)
         )
 
-        def step(previous: Array, frame: tuple[Array, ...]) -> tuple[Array, Array]:
-            known, kept, linked, state, noise = frame
+        def step(last: tuple[Array, Array], frame: tuple[Array, ...]) -> tuple[tuple, tuple]:
+            known, kept, linked, state, noise, key = frame
+            if choose:
+                state = jnp.where(kept, state, choose(key, *last, linked)).astype(state.dtype)
             fresh = matmul(opening, with_ones(noise))
-            drawn = jnp.where(linked, matmul(maps[state], with_ones(previous, noise)), fresh)
-            return (jnp.where(kept, known, drawn),) * 2
+            drawn = jnp.where(linked, matmul(maps[state], with_ones(last[1], noise)), fresh)
+            return ((state, jnp.where(kept, known, drawn)),) * 2
 
-        frames = (
-            latent,
-            keep,
-            mask.linked,
-            states,
-            jax.random.normal(key, latent.shape, latent.dtype),
-        )
-        return jax.vmap(lambda row: jax.lax.scan(step, row[0][0], row)[1])(frames)
+        noise = jax.random.normal(key, latent.shape, latent.dtype)
+        keys = jax.random.split(jax.random.fold_in(key, 1), states.shape)
+        frames = latent, keep, mask.linked, states, noise, keys
+        return jax.vmap(lambda row: jax.lax.scan(step, (row[3][0], row[0][0]), row)[1])(frames)
 
     def regimes(self, dtype: jnp.dtype) -> Regimes:
         mean, covariance = regression_moments(self.opening, self.size)

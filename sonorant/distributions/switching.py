@@ -1,6 +1,7 @@
 """The switching LDS as a process: two chains, each tractable given the other."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,14 @@ from numpyro.distributions import Distribution, constraints
 
 from sonorant.data.batch import Batch
 from sonorant.distributions.chain import AbstractChain
-from sonorant.distributions.dynamics import Belief, LinearDynamics, informative
-from sonorant.distributions.emissions import Scores, pick
+from sonorant.distributions.dynamics import Belief, LinearDynamics, expected_evidence, informative
+from sonorant.distributions.emissions import Scores, States, pick
 from sonorant.distributions.prior import map_leading
 from sonorant.distributions.process import AbstractCoupledProcess, Assignment, StatePosterior, blank
-from sonorant.distributions.readout import AbstractReadout, Latent
+from sonorant.distributions.readout import Latent
 from sonorant.kernels.kalman.switching import Quadratic, switching_filter
 from sonorant.kernels.numerics import LOG_2PI
-from sonorant.kernels.ragged import frame_mask
+from sonorant.kernels.ragged import FrameMask, frame_mask
 
 _DECODING_SWEEPS = 12
 
@@ -30,7 +31,7 @@ class SwitchingProcess(AbstractCoupledProcess):
 
     chain: AbstractChain
     dynamics: LinearDynamics
-    emission: AbstractReadout
+    emission: Any
     latent_path: Latent | None = None
 
     @property
@@ -41,8 +42,27 @@ class SwitchingProcess(AbstractCoupledProcess):
     def state_dim(self) -> int:
         return self.dynamics.size
 
+    def _chain_given(self, belief: Belief, mask: FrameMask) -> AbstractChain:
+        return self.chain
+
+    def _evidence(self, batch: Batch, belief: Belief) -> Quadratic:
+        return self.emission.evidence(batch)
+
     def _scores(self, batch: Batch, belief: Belief) -> Scores:
-        return self.dynamics.scores(informative(batch), belief, self.emission.evidence(batch))
+        return self.dynamics.scores(informative(batch), belief, self._evidence(batch, belief))
+
+    def _belief_given(self, batch: Batch, marginals: Scores) -> Belief:
+        return self.dynamics.infer(informative(batch), marginals, self.emission.evidence(batch))[1]
+
+    def _draw_latent(
+        self, key: PRNGKeyArray, batch: Batch, states: States, memory: Belief
+    ) -> tuple[States, Latent, Array]:
+        return states, *self.dynamics.draw(key, batch, states, self.emission.evidence(batch))
+
+    def _run_on(
+        self, key: PRNGKeyArray, batch: Batch, states: States, latent: Latent, keep: Array
+    ) -> tuple[States, Latent]:
+        return self.dynamics.run_on(key, batch, states, latent, keep)
 
     def bound(self, batch: Batch, memory: Belief | None) -> tuple[Array, Belief | None]:
         """One sweep of structured mean field: q(regimes) given q(state), then the reverse."""
@@ -55,16 +75,17 @@ class SwitchingProcess(AbstractCoupledProcess):
         return total - (marginals * scores).sum() + value.sum(), belief
 
     def draw(self, key: PRNGKeyArray, batch: Batch, memory: Belief) -> tuple[Assignment, Array]:
-        (regime_key, path_key, gap_key), readout = jax.random.split(key, 3), self.emission
-        path, _ = self.chain.draw(regime_key, batch, self._scores(batch, memory))
-        states = path.states
-        latent, value = self.dynamics.draw(path_key, batch, states, readout.evidence(batch))
-        filled = readout.fill_gaps(gap_key, batch, states, latent)
-        return path._replace(filled=filled, memory={"latent": latent}), value
+        regime_key, path_key, gap_key = jax.random.split(key, 3)
+        chain = self._chain_given(memory, informative(batch))
+        path, _ = chain.draw(regime_key, batch, self._scores(batch, memory))
+        states, latent, value = self._draw_latent(path_key, batch, path.states, memory)
+        filled = self.emission.fill_gaps(gap_key, batch, states, latent)
+        return path._replace(states=states, filled=filled, memory={"latent": latent}), value
 
     def score(self, batch: Batch, assignment: Assignment) -> Array:
         scores = self._scores(assignment.filled or batch, assignment.memory)
-        return pick(scores, assignment.states).sum() + self.chain.score(batch, assignment)
+        chain = self._chain_given(assignment.memory, informative(batch))
+        return pick(scores, assignment.states).sum() + chain.score(batch, assignment)
 
     def _filter(self, batch: Batch) -> tuple[Array, Array]:
         evidence = self.emission.evidence(batch)
@@ -83,13 +104,13 @@ class SwitchingProcess(AbstractCoupledProcess):
 
     def _settle(self, batch: Batch) -> Belief:
         """Mean field from the filter's regimes, which start it near the right optimum."""
-        evidence = self.emission.evidence(batch)
-        _, belief = self.dynamics.infer(informative(batch), self._filter(batch)[1], evidence)
+        belief = self._belief_given(batch, self._filter(batch)[1])
         return jax.lax.fori_loop(0, _DECODING_SWEEPS, lambda _, b: self.bound(batch, b)[1], belief)
 
     def decode(self, batch: Batch, memory: Belief | None = None) -> StatePosterior:
         belief = memory or self._settle(batch)
-        return self.chain.decode(batch, self._scores(batch, belief))._replace(memory=belief)
+        chain = self._chain_given(belief, informative(batch))
+        return chain.decode(batch, self._scores(batch, belief))._replace(memory=belief)
 
     def emit(self, key: PRNGKeyArray, batch: Batch, assignment: Assignment) -> Array:
         latent = assignment.memory["latent"]
@@ -98,7 +119,8 @@ class SwitchingProcess(AbstractCoupledProcess):
     def simulate(self, key: PRNGKeyArray, batch: Batch) -> Array:
         path_key, regime_key, value_key = jax.random.split(key, 3)
         latent = self.sample_path(path_key, batch) if self.latent_path is None else self.latent_path
-        path, _ = self.chain.draw(regime_key, batch, self._path_scores(batch, latent, None))
+        chain, scores = self._along(batch, latent, None)
+        path, _ = chain.draw(regime_key, batch, scores)
         return self.emission.complete(value_key, blank(batch), path.states, latent)
 
     def sample_sites(self, batch: Batch) -> "SwitchingProcess":
@@ -110,28 +132,33 @@ class SwitchingProcess(AbstractCoupledProcess):
         shape, dtype = batch.starts.shape, batch.values.dtype
         path, _ = self.chain.draw(regime_key, batch, jnp.zeros((*shape, self.num_states), dtype))
         nothing = jnp.zeros((*shape, self.dynamics.size), dtype)
-        return self.dynamics.run_on(path_key, batch, path.states, nothing, jnp.zeros(shape, bool))
+        return self._run_on(path_key, batch, path.states, nothing, jnp.zeros(shape, bool))[1]
 
-    def _path_scores(self, batch: Batch, latent: Latent, evidence: Quadratic | None) -> Scores:
+    def _along(
+        self, batch: Batch, latent: Latent, evidence: Quadratic | None
+    ) -> tuple[AbstractChain, Scores]:
+        """The regimes' chain and scores, given the state's path."""
         mask = frame_mask(batch.starts.shape, batch.lengths, batch.starts)
-        return self.dynamics.scores(mask, {"latent": latent.astype(batch.values.dtype)}, evidence)
+        path = {"latent": latent.astype(batch.values.dtype)}
+        return self._chain_given(path, mask), self.dynamics.scores(mask, path, evidence)
 
     def path_log_prob(
         self, batch: Batch, latent: Latent, evidence: Quadratic | None = None
     ) -> Array:
         """log p(path), or with the frames' `evidence`, log p(path, frames); regimes summed out."""
-        scores = self._path_scores(batch, latent, evidence)
-        return self.chain.log_prob(batch, scores)
+        chain, scores = self._along(batch, latent, evidence)
+        return chain.log_prob(batch, scores)
 
     def log_prob(self, batch: Batch) -> Array:
         if self.latent_path is None:
             return self.log_predictive(batch).sum(1)
-        path, evidence = self.latent_path, self.emission.evidence(batch)
+        path = self.latent_path
+        evidence = self._evidence(batch, {"latent": path})
         if evidence.constant.shape[-1] > 1:
             return self.path_log_prob(batch, path, evidence) - self.path_log_prob(batch, path)
         # A shared readout does not depend on the regimes.
-        frames = self._path_scores(batch, path, evidence) - self._path_scores(batch, path, None)
-        return frames[..., 0].sum(1)
+        frames = expected_evidence(evidence, {"latent": path})[..., 0]
+        return jnp.where(batch.valid, frames, 0).sum(1)
 
 
 class LatentPath(Distribution):

@@ -1,7 +1,8 @@
 from .calibration import calibrate
 from .comparison import Comparison, compare
+from .drivers.gibbs import Gibbs
 from .drivers.guide import Guide
-from .drivers.mcmc import NUTS, Gibbs
+from .drivers.nuts import NUTS
 from .drivers.optimizers import EM, VI
 from .drivers.stochastic import SVI
 from .fitting import fit, fit_many

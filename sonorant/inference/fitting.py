@@ -13,8 +13,9 @@ from sonorant.data.dataset import Dataset
 from sonorant.data.loading import as_dataset
 from sonorant.inference.drivers.convergence import shortfall
 from sonorant.inference.drivers.driver import AbstractDriver
+from sonorant.inference.drivers.gibbs import Gibbs
 from sonorant.inference.drivers.guide import Guide
-from sonorant.inference.drivers.mcmc import NUTS, Gibbs
+from sonorant.inference.drivers.nuts import NUTS
 from sonorant.inference.drivers.optimizers import EM, VI
 from sonorant.inference.drivers.stochastic import SVI
 from sonorant.inference.jobs import Job, run, sharing_programs

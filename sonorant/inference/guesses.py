@@ -109,29 +109,3 @@ def motion_descriptors(rng: np.random.Generator, values: np.ndarray) -> np.ndarr
         ],
         -1,
     )
-
-
-def guess_latent(rng: np.random.Generator, batch: Batch, size: int) -> dict[str, np.ndarray]:
-    """A belief about a continuous state: the whitened principal components of the frames.
-
-    Where there are too few channels, delayed copies of the frames supply further directions.
-    """
-    valid = np.asarray(batch.valid)
-    frames = np.array(batch.values[valid], float)
-    for channel in frames.T:
-        seen = np.flatnonzero(~np.isnan(channel))
-        if len(seen) < len(channel):
-            channel[:] = np.interp(np.arange(len(channel)), seen, channel[seen]) if len(seen) else 0
-    copies, follows = [frames], ~np.asarray(batch.starts)[valid]
-    while len(copies) * frames.shape[1] < size:
-        copies.append(np.where(follows[:, None], np.roll(copies[-1], 1, 0), copies[-1]))
-    stacked = np.hstack(copies)
-    variances, directions = np.linalg.eigh(stacked.T @ stacked / len(stacked))
-    scores = stacked @ directions[:, ::-1][:, :size] / np.sqrt(abs(variances[::-1][:size]) + 1e-6)
-    steps = np.diff(scores, axis=0)[follows[1:]]
-    # Some doubt keeps the first noise estimates from zero, where EM would barely move.
-    doubt = np.clip(np.median(steps**2, 0) / 8, 1e-10, 0.1) if len(steps) else np.full(size, 0.1)
-    latent = np.zeros((*valid.shape, size), batch.values.dtype)
-    latent[valid] = scores + 0.1 * np.sqrt(doubt) * rng.normal(size=scores.shape)
-    covariances = np.broadcast_to(np.diag(doubt).astype(latent.dtype), (*latent.shape, size))
-    return {"latent": latent, "covariances": covariances, "cross": np.zeros_like(covariances)}

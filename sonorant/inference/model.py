@@ -40,6 +40,11 @@ class AbstractModel(Part):
         """The arguments of `sonorant.load` that follow from the columns that the model names."""
         return {}
 
+    @property
+    def takes_new_groups(self) -> bool:
+        """Whether its parameters by group have a last entry, for any group not seen in training."""
+        return False
+
     def read(self, source: Any) -> Dataset:
         """The data as `sonorant.load` reads it, with the columns that the model names."""
         if isinstance(source, Dataset):

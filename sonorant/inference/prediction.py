@@ -18,6 +18,7 @@ from sonorant.inference.part import check_count
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.program.program import Program
 from sonorant.inference.stream import in_parts
+from sonorant.inference.table import check_level
 from sonorant.runtime.compiled import compiled
 from sonorant.runtime.spool import Spool
 
@@ -150,8 +151,7 @@ def _predict(
 ) -> list[Prediction]:
     """The sequences, with what is missing from the `wanted` frames summarised over draws."""
     check_count("draws", draws, least=2)
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, not {level}")
+    check_level(level)
     rng, most = np.random.default_rng(seed), min(draws, _MOST_PARAMETER_DRAWS)
     parameters = spread(fit.feature_draws(most, seed), most)
     found: dict[int, Prediction] = {}

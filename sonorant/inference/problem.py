@@ -294,6 +294,7 @@ def encode_parameters(program: Program, parameters: Mapping[str, Any] | None) ->
     for block in chosen.values():
         if block.dims.keys() - given.keys():
             raise ValueError(
-                f"{' and '.join(block.dims)} share a prior, and must be given together"
+                f"{' and '.join(block.dims)} share a prior, and must be given together; to fix "
+                "only one, give its value in the model's priors"
             )
     return {name: block.encode(given) for name, block in chosen.items()}

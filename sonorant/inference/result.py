@@ -1,6 +1,7 @@
 """The result of a fit, and what can be asked of it."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,21 +14,22 @@ from jaxtyping import Array, Float, Int
 
 from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
-from sonorant.distributions import HiddenChain
 from sonorant.distributions.chain import AbstractChain
-from sonorant.distributions.markov import MarkovChain
 from sonorant.inference import prediction
+from sonorant.inference.criteria import free_parameters
 from sonorant.inference.draws import in_use, spread
+from sonorant.inference.effects import effect_table
 from sonorant.inference.export import to_arviz
 from sonorant.inference.model import Draws, Features
+from sonorant.inference.online import OnlineFilter
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.problem import decode
 from sonorant.inference.program.program import Program
 from sonorant.inference.program.structure import parts_of
+from sonorant.inference.residuals import filtered_of, plain_chain, pseudo_residuals
 from sonorant.inference.storage import read_posterior, save_posterior
 from sonorant.inference.stream import in_parts
 from sonorant.inference.table import parameter_table
-from sonorant.kernels import hmm_filter
 from sonorant.runtime.compiled import compiled
 
 if TYPE_CHECKING:
@@ -134,6 +136,30 @@ class Fit(Posterior):
         with jax.enable_x64(True):
             total = sum(np.asarray(_filter(self.program, own, batch)) for own in draws)
         return packing.gather(np.asarray(total) / len(draws))
+
+    def online(self, group: str | None = None) -> OnlineFilter:
+        """A filter whose `update(frame)` gives `filtered` one frame at a time."""
+        return OnlineFilter(self, group)
+
+    def residuals(
+        self, data: Any = None, seed: int = 0
+    ) -> list[Float[np.ndarray, "frames features"]]:
+        """Pseudo-residuals: under the right model, standard normal and independent in time."""
+        rng = np.random.default_rng(seed)
+        return self._in_parts(data, partial(pseudo_residuals, self, self.typical_features(), rng))
+
+    def effect(self, name: str, level: float = 0.9) -> "pandas.DataFrame":
+        """Moves, long-run shares and states' means at each `value` of an input, with the others at
+        their means. The curves have a `name`, `mean`, `low` and `high`, as in `table`.
+        """
+        return effect_table(self, self.typical_features(), name, level)
+
+    def information_criteria(self) -> dict[str, float]:
+        """After `em`: the `log_likelihood`, the number of free `parameters`, `aic` and `bic`."""
+        count, value = free_parameters(self), float(self.score().sum())
+        frames = int(self.data.observed_lengths.sum())
+        criteria = {"aic": 2 * count - 2 * value, "bic": count * math.log(frames) - 2 * value}
+        return {"log_likelihood": value, "parameters": count} | criteria
 
     def segment(self, data: Any = None) -> list[Segmentation]:
         def of_part(part: Dataset, packing: Packing) -> list[Segmentation]:
@@ -281,12 +307,7 @@ def _increments(totals: np.ndarray) -> np.ndarray:
 
 @compiled
 def _filter(program: Program, features: Features, batch: Batch) -> Array:
-    process = program.process(program.central(features), batch)
-    if not isinstance(process, HiddenChain) or not isinstance(process.chain, MarkovChain):
-        raise ValueError(
-            "filtered probabilities need an HMM with no durations, groups or continuous state"
-        )
-    return hmm_filter(**process.chain.potentials(batch, process.emission.scores(batch))).filtered
+    return filtered_of(plain_chain(program, features, batch), batch)
 
 
 @compiled

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sonorant.data.dataset import Dataset
+from sonorant.distributions.count_readout import READOUT_WEIGHTS
 from sonorant.inference.program.program import Program
 from sonorant.inference.result import Fit
 from sonorant.runtime.notices import listing
@@ -31,6 +32,8 @@ class Tally(NamedTuple):
 def _prefixes(program: Program, data: Dataset) -> dict[int, str]:
     """The columns on which a state's density could shrink, and the prefix of their parameters."""
     structure, found = program.structure, dict[int, str]()
+    if READOUT_WEIGHTS in structure.fitted_locally:
+        return found
     for site in structure.sites if (structure.num_states or 1) > 1 else ():
         column, dot, name = site.name.rpartition(".")
         gaussian = site.update == "conjugate" and not site.probabilities

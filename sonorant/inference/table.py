@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from sonorant.distributions.blocks import STATE_AXES
 from sonorant.inference.draws import in_use
 from sonorant.inference.drivers.convergence import effective_draws, r_hat
-from sonorant.inference.drivers.mcmc import Gibbs
+from sonorant.inference.drivers.gibbs import Gibbs
 from sonorant.inference.model import Draws, Features
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.problem import Problem
@@ -24,14 +24,18 @@ _LEAST_EFFECTIVE_DRAWS = 50
 _MOST_ROWS_DIAGNOSED = 2000
 
 
+def check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, not {level}")
+
+
 def parameter_table(fit: Posterior, typical: Features, level: float) -> Any:
     import pandas as pd
 
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, not {level}")
+    check_level(level)
     sampled = fit.method in _SAMPLERS
     estimates = _quantities(fit, fit.outcome.features)
-    draws = estimates if sampled else _quantities(fit, _sampled_from(fit, typical))
+    draws = estimates if sampled else _quantities(fit, posterior_features(fit, typical))
     entries = list(_entries(fit, estimates))
     if not entries:
         raise ValueError(f"{fit.model.title} identifies no parameter by itself; see fit.parameters")
@@ -62,8 +66,10 @@ def parameter_table(fit: Posterior, typical: Features, level: float) -> Any:
     return table
 
 
-def _sampled_from(fit: Posterior, start: Features) -> dict[str, np.ndarray]:
+def posterior_features(fit: Posterior, start: Features) -> dict[str, np.ndarray]:
     """An optimiser has no intervals or too narrow ones, so a short Gibbs run from it gives them."""
+    if fit.method in _SAMPLERS:
+        return fit.outcome.features
     free = {name: own for name, own in start.items() if name not in fit.frozen}
     with jax.enable_x64(True):
         template = Problem(fit.program, None, fit.frozen, free)
@@ -80,9 +86,12 @@ def _quantities(fit: Posterior, features: dict[str, np.ndarray]) -> Draws:
     leaving = 1 - np.diagonal(transition, axis1=-2, axis2=-1)
     if not (leaving > 0).all():
         return draws
-    # The least-squares form also answers for a chain whose states cannot all reach each other.
-    balance = transition.mT - np.eye(transition.shape[-1]) + 1
-    return draws | {"dwell_times": 1 / leaving, "stationary": np.linalg.pinv(balance).sum(-1)}
+    return draws | {"dwell_times": 1 / leaving, "stationary": stationary_of(transition)}
+
+
+def stationary_of(transition: np.ndarray) -> np.ndarray:
+    """The least-squares form also answers for a chain whose states cannot all reach each other."""
+    return np.linalg.pinv(transition.mT - np.eye(transition.shape[-1]) + 1).sum(-1)
 
 
 def _entries(fit: Posterior, draws: Draws) -> Iterator[tuple[str, str, tuple[int, ...]]]:
@@ -101,7 +110,8 @@ def _entries(fit: Posterior, draws: Draws) -> Iterator[tuple[str, str, tuple[int
             unused = not all(used[at[axis]] for axis in STATE_AXES if axis in at)
             mirrored = "covariance" in name and len(place) > 1 and place[-1] < place[-2]
             reference = name == "transition_slopes" and place[0] == place[1]
-            if not (unused or mirrored or reference):
+            shown_by_group = "group" in at and name.endswith("effects")
+            if not (unused or mirrored or reference or shown_by_group):
                 shown = [own[index] for own, index in zip(labels, place, strict=True) if own]
                 yield f"{name}[{', '.join(shown)}]" if shown else name, name, place
 
@@ -111,7 +121,9 @@ def _labels(fit: Posterior, axis: str, size: int) -> list[str]:
     data, (column, _, kind) = fit.data, axis.rpartition(".")
     if kind in ("feature", "other_feature"):
         return [] if column else list(data.feature_names)
-    if kind in ("input", "move_input"):
+    if kind == "group":
+        return [*data.group_names, "new"][:size]
+    if kind.endswith("input"):
         return [data.input_names[index] for index in fit.model.inputs_along(kind)]
     if kind == "symbol" and fit.encoding.symbols is not None and (column or data.num_features == 1):
         index = data.feature_names.index(column) if column else 0

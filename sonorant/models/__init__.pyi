@@ -22,6 +22,7 @@ from .parts.transitions import (
     DirichletTransitions,
     ExplicitDurations,
     HDPTransitions,
+    RecurrentTransitions,
     StationaryTransitions,
     StickBreakingTransitions,
 )
@@ -59,6 +60,7 @@ __all__ = [
     "NegativeBinomial",
     "Poisson",
     "ProbabilisticPCA",
+    "RecurrentTransitions",
     "SourceFilterNMF",
     "StationaryTransitions",
     "StickBreakingHMM",

@@ -38,6 +38,8 @@ def options_of(name: str) -> dict[str, str]:
         keywords["states"] = size
     if "groups" in keywords:
         keywords["rank"] = keywords.pop("groups")
+    if "priors" in keywords:
+        keywords["prior"] = "priors"
     return keywords
 
 

@@ -10,7 +10,11 @@ from sonorant.inference.model import AbstractModel
 from sonorant.inference.part import check_count
 from sonorant.models.parts.durations import Durations
 from sonorant.models.parts.groups import GroupVector
-from sonorant.models.parts.transitions import AbstractTransitions, ExplicitDurations
+from sonorant.models.parts.transitions import (
+    AbstractTransitions,
+    ExplicitDurations,
+    RecurrentTransitions,
+)
 
 MAX_STATES = 4096
 
@@ -34,6 +38,8 @@ class AbstractChainModel(AbstractModel):
         check_count("num_states", self.num_states, most=MAX_STATES)
         if self.durations and isinstance(self.transitions, ExplicitDurations):
             raise ValueError("ExplicitDurations has durations of its own; give only one of them")
+        if isinstance(self.transitions, RecurrentTransitions) and (self.durations or self.groups):
+            raise ValueError("recurrent transitions cannot be combined with durations or groups")
 
     def check(self, data: Dataset, encoding: Encoding) -> None:
         durations = self.durations

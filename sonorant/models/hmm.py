@@ -19,9 +19,11 @@ from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, with_input_moments
 from sonorant.distributions import HiddenChain, Sequences
+from sonorant.distributions.blocks import Space
 from sonorant.distributions.chain import AbstractChain
 from sonorant.distributions.groups import GroupedProcess
 from sonorant.distributions.process import AbstractProcess, Assignment, Memory
+from sonorant.distributions.recurrent_autoregression import RecurrentAutoregression
 from sonorant.distributions.regressed import Inputs
 from sonorant.distributions.sequences import ProgramData
 from sonorant.inference.guesses import guess_states, with_local_slopes
@@ -35,14 +37,18 @@ from sonorant.models.parts.inputs import (
     Chosen,
     as_inputs,
     check_takes_inputs,
+    loading_of,
     positions_of,
     sample_driven_chain,
 )
-from sonorant.models.parts.named_emissions import as_emission
+from sonorant.models.parts.named_emissions import as_emission, with_sites_named
+from sonorant.models.parts.priors import Priors, as_priors
+from sonorant.models.parts.restating import restating
 from sonorant.models.parts.transitions import (
     AbstractTransitions,
     DirichletTransitions,
     HDPTransitions,
+    RecurrentTransitions,
     StickBreakingTransitions,
     WithSpareStates,
     as_transitions,
@@ -76,11 +82,18 @@ class AbstractHMM(AbstractChainModel):
 
     @property
     def loading(self) -> dict[str, Any]:
-        chosen = self.emission_inputs + self.transition_inputs
-        names = [name for name in dict.fromkeys(chosen) if isinstance(name, str)]
-        return self.emission.loading | ({"inputs": names} if names else {})
+        return self.emission.loading | loading_of(self.emission_inputs + self.transition_inputs)
 
     def program(self, data: ProgramData) -> None:
+        numpyro.sample("observations", Sequences(self.sample_process(data), data), obs=data.values)
+
+    def sample_process(self, data: ProgramData) -> AbstractProcess:
+        transitions, states = self.transitions, {"state": self.num_states}
+        if isinstance(transitions, RecurrentTransitions) and isinstance(
+            self.emission, Autoregressive
+        ):
+            steered = transitions.sample_on(self.num_states, Space.observed(data.encoding))
+            return RecurrentAutoregression(steered, self.emission.sample(states, data))
         if driving := Inputs.of(data.encoding, self.transition_inputs):
             chain: AbstractChain = sample_driven_chain(
                 self.transitions, self.num_states, driving, data.batch
@@ -89,11 +102,9 @@ class AbstractHMM(AbstractChainModel):
             chain = self.transitions.sample(self.num_states, self.durations)
         inputs = Inputs.of(data.encoding, self.emission_inputs)
         shifts = [self.groups.regressor()] if self.groups else []
-        emission = self.emission.sample({"state": self.num_states}, data, *shifts, inputs=inputs)
-        process: AbstractProcess = HiddenChain(chain, emission)
-        if self.groups:
-            process = GroupedProcess.of(process, self.groups.rank)
-        numpyro.sample("observations", Sequences(process, data), obs=data.values)
+        emission = self.emission.sample(states, data, *shifts, inputs=inputs)
+        process = HiddenChain(chain, emission)
+        return GroupedProcess.of(process, self.groups.rank) if self.groups else process
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         emission, encoding = self.emission.adapt(data)
@@ -150,10 +161,13 @@ class HMM(AbstractHMM):
         emission: "full", "diagonal", "mixture", "categorical", "ar", a family such as "poisson",
             a part, or a dict of those by column.
         transitions: "dirichlet", "sticky", "stationary", "left-to-right", "stick-breaking", "hdp",
-            a matrix that is zero where a move is forbidden, or a part.
+            with "ar" also "recurrent"; a matrix that is zero where a move is forbidden; or a part.
         durations: `Durations`, or its `max_duration`.
         groups: `GroupVector`, or its `rank`.
         emission_inputs, transition_inputs: Covariates, by name or position among the data's inputs.
+        priors: A NumPyro distribution or a fixed value for some parameters, by name.
+        shared: Parameters of the emission that have one value for all states.
+        random_effects: Parameters that vary among the data's groups.
     """
 
     name: ClassVar[str] = "hmm"
@@ -165,6 +179,47 @@ class HMM(AbstractHMM):
     groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
     emission_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
     transition_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
+    priors: Priors = eqx.field(default=(), converter=as_priors, static=True)
+    shared: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
+    random_effects: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
+
+    def __check_init__(self) -> None:
+        if self._restated and self.groups:
+            raise ValueError("priors, shared and random_effects cannot be combined with groups")
+        if "transition" in self.random_effects and self.durations:
+            raise ValueError("with durations, the transitions cannot have random effects")
+
+    @property
+    def _restated(self) -> list[str]:
+        return [*dict(self.priors), *map(str, self.shared + self.random_effects)]
+
+    @property
+    def built_in(self) -> bool:
+        return super().built_in and not self._restated
+
+    @property
+    def takes_new_groups(self) -> bool:
+        return bool(self.random_effects)
+
+    def program(self, data: ProgramData) -> None:
+        with restating(data, self.priors, self.shared, self.random_effects):
+            process = self.sample_process(data)
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        if self.random_effects and len(data.group_names) < 2:
+            raise ValueError("random_effects need several sequences, or groups of them")
+        named = replace(self, emission=with_sites_named(self.emission, self._restated))
+        return AbstractHMM.adapt(named, data)  # type: ignore[return-value]
+
+    def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
+        """Where emissions differ by group, some restarts put each sequence on its own scale."""
+        own = super().descriptors(rng, batch, memory)
+        if not {*self.random_effects} - {"transition"} or rng.random() < 0.3:
+            return own
+        frames = np.ma.masked_invalid(np.where(np.asarray(batch.valid)[..., None], own, np.nan))
+        spread = frames.std(1, keepdims=True) + 1e-9
+        return ((frames - frames.mean(1, keepdims=True)) / spread).filled(0)
 
     def with_spare_states(self, num_states: int) -> "HMM | None":
         transitions = self.transitions

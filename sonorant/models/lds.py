@@ -7,7 +7,8 @@
 Each line is a regression with a matrix-normal inverse-Wishart prior.
 """
 
-from typing import ClassVar, Self
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,39 +17,76 @@ import numpyro
 
 from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
-from sonorant.data.encoding import Encoding, standardize
-from sonorant.distributions import Sequences
+from sonorant.data.encoding import Encoding, standardize, summarize, with_input_moments
+from sonorant.distributions import LinearStateSpace, Sequences
 from sonorant.distributions.dynamics import LinearDynamics
 from sonorant.distributions.groups import GroupedProcess
 from sonorant.distributions.linear import LinearProcess
+from sonorant.distributions.markov import MarkovChain
+from sonorant.distributions.nonlinear import NonlinearProcess
 from sonorant.distributions.process import AbstractProcess, Assignment
+from sonorant.distributions.regressed import Inputs
 from sonorant.distributions.regression import regression_features
 from sonorant.distributions.sequences import ProgramData
-from sonorant.inference.guesses import guess_latent
+from sonorant.inference.guesses import local_mean, standard_frames
+from sonorant.inference.latent_guesses import (
+    belief_around,
+    guess_latent,
+    predictive_path,
+    principal_path,
+)
 from sonorant.inference.model import AbstractModel, Draws
+from sonorant.models.parts.family import Family
 from sonorant.models.parts.groups import GroupVector, as_groups, without_group_means
+from sonorant.models.parts.inputs import Chosen, as_inputs, loading_of, positions_of
 from sonorant.models.parts.linear import (
+    COUNTS,
     apart_from_coordinates,
     check_linear_settings,
+    sample_count_readout,
     sample_dynamics,
     sample_readout,
 )
+from sonorant.models.parts.named_system import sample_system
+from sonorant.models.parts.priors import Priors, as_priors
+from sonorant.models.parts.restating import restating
+
+_HORIZONS = 8, 160
 
 
 class AbstractLinearModel(AbstractModel):
     """A model with a continuous state, which is identified only up to its coordinates."""
 
+    @property
+    def counts(self) -> Family | None:
+        """The family of its observations, unless they are Gaussian."""
+        return COUNTS.get(getattr(self, "emission", ""))
+
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
-        return self, standardize(data)
+        return self, summarize(data) if self.counts else standardize(data)
+
+    def check(self, data: Dataset, encoding: Encoding) -> None:
+        if self.counts:
+            self.counts.check(data, encoding)
+
+    def as_gaussian(self, rng: np.random.Generator, batch: Batch) -> Batch:
+        """Frames from which to guess the state. Single counts say too little of it."""
+        if not self.counts:
+            return batch
+        roots = standard_frames(batch._replace(values=np.sqrt(batch.values)))
+        smooth = local_mean(roots * np.asarray(batch.valid)[..., None], rng.choice([3, 5]))
+        return batch._replace(values=smooth.astype(batch.values.dtype))
 
     def identified_quantities(self, draws: Draws) -> Draws:
         return apart_from_coordinates(draws)
 
 
 class LDS(AbstractLinearModel):
-    """`emission` says whether the observation noise is "diagonal" or "full".
+    """`emission` is "diagonal" or "full" Gaussian noise, or "poisson" or "bernoulli".
 
     With `groups`, a `GroupVector` or its rank, each speaker or subject shifts the observations.
+    `dynamics_inputs` and `emission_inputs` are covariates, by name or position. `priors` has a
+    NumPyro distribution or a fixed value for some parameters, by name.
     """
 
     name: ClassVar[str] = "lds"
@@ -56,22 +94,90 @@ class LDS(AbstractLinearModel):
     state_dim: int
     emission: str = "diagonal"
     groups: GroupVector | None = eqx.field(default=None, converter=as_groups)
+    dynamics_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
+    emission_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
+    priors: Priors = eqx.field(default=(), converter=as_priors, static=True)
 
     def __check_init__(self) -> None:
         check_linear_settings(self.state_dim, self.emission)
+        if self.groups and not self._conjugate:
+            raise ValueError("an LDS with groups takes no inputs or priors")
+        if self.counts and (self.groups or not self._conjugate):
+            raise ValueError(f"an LDS of {self.emission} values takes no groups, inputs or priors")
+
+    @property
+    def _conjugate(self) -> bool:
+        return not (self.priors or self.dynamics_inputs or self.emission_inputs)
+
+    @property
+    def built_in(self) -> bool:
+        return super().built_in and self._conjugate
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        return loading_of(self.dynamics_inputs + self.emission_inputs)
+
+    def inputs_along(self, axis: str) -> Chosen:
+        return self.dynamics_inputs if axis == "dynamics_input" else self.emission_inputs
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        if self._conjugate:
+            return super().adapt(data)
+        model = replace(
+            self,
+            dynamics_inputs=positions_of(self.dynamics_inputs, data),
+            emission_inputs=positions_of(self.emission_inputs, data),
+        )
+        takes_inputs = self.dynamics_inputs or self.emission_inputs
+        return model, with_input_moments(summarize(data), data) if takes_inputs else summarize(data)
+
+    def identified_quantities(self, draws: Draws) -> Draws:
+        """A fixed readout that shows the whole state leaves its coordinates no freedom."""
+        readout = dict(self.priors).get("emission")
+        fixed = readout is not None and readout.family is None
+        if fixed and np.linalg.matrix_rank(draws["emission"][0, 0]) == self.state_dim:
+            return draws
+        return super().identified_quantities(draws)
+
+    def _program_by_name(self, data: ProgramData) -> None:
+        chosen = self.dynamics_inputs, self.emission_inputs
+        inputs = (Inputs.of(data.encoding, columns) for columns in chosen)
+        readout = dict(self.priors).get("emission")
+        with restating(data, self.priors):
+            system = sample_system(data, self.state_dim, self.emission, readout, *inputs)
+        chain = LinearStateSpace(system, data.num_frames, data.lengths)
+        numpyro.sample("observations", chain, obs=data.values)
 
     def program(self, data: ProgramData) -> None:
+        if not self._conjugate:
+            return self._program_by_name(data)
         dynamics = sample_dynamics({}, data.encoding, self.state_dim)
-        readout = sample_readout({}, data.encoding, self.state_dim, self.emission, self.groups)
-        process: AbstractProcess = LinearProcess(dynamics, readout)
+        if self.counts:
+            counts = sample_count_readout(data.encoding, self.state_dim, self.emission)
+            one_regime = MarkovChain(jnp.zeros(1), jnp.zeros((1, 1)))
+            process: AbstractProcess = NonlinearProcess(one_regime, dynamics, counts)
+        else:
+            readout = sample_readout({}, data.encoding, self.state_dim, self.emission, self.groups)
+            process = LinearProcess(dynamics, readout)
         if self.groups:
             process = GroupedProcess.of(process, self.groups.rank)
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
-    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment | None:
+        if not self._conjugate:
+            return None
         states = np.zeros(batch.starts.shape, np.int32)
         vectors = self.groups and self.groups.guess(rng, batch, states)
-        latent = guess_latent(rng, without_group_means(batch) if vectors else batch, self.state_dim)
+        batch, path = without_group_means(batch) if vectors else self.as_gaussian(rng, batch), None
+        # A state that single frames cannot show is sought in windows, whose length restarts vary.
+        if batch.values.shape[-1] < self.state_dim or rng.random() < 0.5:
+            horizon = int(np.exp(rng.uniform(*np.log(_HORIZONS))))
+            while path is None and horizon > 1:
+                path, horizon = predictive_path(batch, self.state_dim, horizon), horizon // 2
+        path = principal_path(batch, self.state_dim) if path is None else path
+        latent = belief_around(rng, batch, path)
+        if self.counts:
+            return Assignment(states, memory=latent)  # type: ignore[arg-type]
         return Assignment(states, belief=latent, memory=vectors)  # type: ignore[arg-type]
 
 
@@ -94,4 +200,5 @@ class FactorAnalyzer(AbstractLinearModel):
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
-        return LDS(self.state_dim).guess(rng, batch)
+        states = np.zeros(batch.starts.shape, np.int32)
+        return Assignment(states, belief=guess_latent(rng, batch, self.state_dim))  # type: ignore[arg-type]

@@ -8,7 +8,7 @@
 The state carries across switches. The priors are the LDS's, and the HMMs' for the regimes.
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -17,14 +17,19 @@ import numpyro
 from tqdm.auto import tqdm
 
 from sonorant.data.batch import Batch
-from sonorant.data.encoding import identity
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding, identity
 from sonorant.distributions import Sequences
+from sonorant.distributions.blocks import Space
+from sonorant.distributions.chain import AbstractChain
 from sonorant.distributions.groups import GroupedProcess
+from sonorant.distributions.nonlinear import NonlinearProcess
 from sonorant.distributions.process import AbstractProcess, Assignment, Memory
 from sonorant.distributions.sequences import ProgramData
 from sonorant.distributions.switching import SwitchingProcess
 from sonorant.inference.drivers.optimizers import VI
-from sonorant.inference.guesses import guess_latent, motion_descriptors
+from sonorant.inference.guesses import motion_descriptors
+from sonorant.inference.latent_guesses import belief_around, guess_latent, path_by_regime
 from sonorant.inference.problem import Problem, decode
 from sonorant.inference.program.program import Program
 from sonorant.models.chain import AbstractChainModel
@@ -33,8 +38,17 @@ from sonorant.models.lds import AbstractLinearModel
 from sonorant.models.parts.durations import Durations, as_durations
 from sonorant.models.parts.emissions import Autoregressive
 from sonorant.models.parts.groups import GroupVector, as_groups, without_group_means
-from sonorant.models.parts.linear import check_linear_settings, sample_dynamics, sample_readout
-from sonorant.models.parts.transitions import AbstractTransitions, as_transitions
+from sonorant.models.parts.linear import (
+    check_linear_settings,
+    sample_count_readout,
+    sample_dynamics,
+    sample_readout,
+)
+from sonorant.models.parts.transitions import (
+    AbstractTransitions,
+    RecurrentTransitions,
+    as_transitions,
+)
 
 _SMOOTH_MOTION = Autoregressive(coefficient_strength=20.0, persistence=0.9)
 
@@ -42,9 +56,10 @@ _SMOOTH_MOTION = Autoregressive(coefficient_strength=20.0, persistence=0.9)
 class SwitchingLDS(AbstractChainModel, AbstractLinearModel):
     """`num_states` regimes move a state of `state_dim` numbers.
 
-    `emission` says whether the observation noise is "diagonal" or "full". Unless
+    `emission` is "diagonal" or "full" Gaussian noise, or "poisson" or "bernoulli". Unless
     `shared_emission`, each regime reads the state in its own way. `transitions`, `durations` and
-    `groups` are as for `HMM`; with "stick-breaking" or "hdp", `num_states` is only a limit.
+    `groups` are as for `HMM`; with "stick-breaking" or "hdp", `num_states` is only a limit, and
+    with "recurrent", the state steers the moves.
     """
 
     name: ClassVar[str] = "slds"
@@ -59,33 +74,57 @@ class SwitchingLDS(AbstractChainModel, AbstractLinearModel):
 
     def __check_init__(self) -> None:
         check_linear_settings(self.state_dim, self.emission)
+        if self.counts and (self.groups or not self.shared_emission):
+            raise ValueError(f"{self.emission} values need a shared emission, and no groups")
+
+    @property
+    def _recurrent(self) -> bool:
+        return isinstance(self.transitions, RecurrentTransitions)
+
+    def check(self, data: Dataset, encoding: Encoding) -> None:
+        AbstractChainModel.check(self, data, encoding)
+        AbstractLinearModel.check(self, data, encoding)
 
     def program(self, data: ProgramData) -> None:
         regimes, size = {"state": self.num_states}, self.state_dim
-        chain = self.transitions.sample(self.num_states, self.durations)
+        if isinstance(self.transitions, RecurrentTransitions):
+            chain: AbstractChain = self.transitions.sample_on(self.num_states, Space.latent(size))
+        else:
+            chain = self.transitions.sample(self.num_states, self.durations)
         dynamics = sample_dynamics(regimes, data.encoding, size)
-        readers = {} if self.shared_emission else regimes
-        readout = sample_readout(readers, data.encoding, size, self.emission, self.groups)
-        process: AbstractProcess = SwitchingProcess(chain, dynamics, readout)
+        if self.counts:
+            readout: Any = sample_count_readout(data.encoding, size, self.emission)
+        else:
+            readers = {} if self.shared_emission else regimes
+            readout = sample_readout(readers, data.encoding, size, self.emission, self.groups)
+        kind = NonlinearProcess if self.counts or self._recurrent else SwitchingProcess
+        process: AbstractProcess = kind(chain, dynamics, readout)
         if self.groups:
             process = GroupedProcess.of(process, self.groups.rank)
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         """Principal components as the state, segmented by an autoregressive HMM."""
-        vectors = {}
+        vectors, size, batch = {}, self.state_dim, self.as_gaussian(rng, batch)
         if self.groups:
             vectors = self.groups.guess(rng, batch, np.zeros(batch.starts.shape, int))
             batch = without_group_means(batch)
-        belief = guess_latent(rng, batch, self.state_dim)
-        scores = batch._replace(values=belief["latent"], gaps=None)
-        steps = np.diff(belief["latent"][batch.valid], axis=0, prepend=0)
-        encoding = identity(self.state_dim)._replace(noise=np.median(steps**2, 0) + 1e-10)
-        helper = Program.of(HMM(self.num_states, _SMOOTH_MOTION, self.transitions), encoding)
+        # Regimes that read the state in their own ways spread the frames over more directions.
+        seen = size if self.shared_emission else min(batch.values.shape[-1], 3 * size)
+        belief = guess_latent(rng, batch, max(size, seen))
+        states = self._segmented(rng, batch._replace(values=belief["latent"], gaps=None))
+        if seen > size:
+            belief = belief_around(rng, batch, path_by_regime(batch, size, states[batch.valid]))
+        return Assignment(states, memory=belief | vectors)  # type: ignore[arg-type]
+
+    def _segmented(self, rng: np.random.Generator, scores: Batch) -> np.ndarray:
+        steps = np.diff(scores.values[scores.valid], axis=0, prepend=0)
+        encoding = identity(steps.shape[1])._replace(noise=np.median(steps**2, 0) + 1e-10)
+        transitions = as_transitions("sticky") if self._recurrent else self.transitions
+        helper = Program.of(HMM(self.num_states, _SMOOTH_MOTION, transitions), encoding)
         problem = Problem(helper, jax.device_put(scores))
         found, _ = VI(max_iterations=100, tolerance=1e-4).solve(problem, rng, tqdm(disable=True))
-        states = np.maximum(decode(helper, found.features, problem.batch).states, 0)
-        return Assignment(states, memory=belief | vectors)  # type: ignore[arg-type]
+        return np.maximum(decode(helper, found.features, problem.batch).states, 0)
 
     def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
         return motion_descriptors(rng, np.asarray(memory["latent"]))

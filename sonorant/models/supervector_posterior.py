@@ -7,7 +7,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from sonorant.distributions.group_effects import Belief
-from sonorant.inference.drivers.mcmc import NUTS, Gibbs
+from sonorant.inference.drivers.gibbs import Gibbs
+from sonorant.inference.drivers.nuts import NUTS
 from sonorant.inference.part import check_count
 from sonorant.inference.problem import Problem
 from sonorant.inference.result import Fit

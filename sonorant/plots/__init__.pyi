@@ -2,7 +2,9 @@ from .checks import (
     autocorrelation_check,
     comparison,
     distribution_check,
+    effect_curves,
     objective_trace,
+    residual_quantiles,
     states_used,
 )
 from .graph import transition_graph
@@ -17,10 +19,12 @@ __all__ = [
     "autocorrelation_check",
     "comparison",
     "distribution_check",
+    "effect_curves",
     "hinton",
     "objective_trace",
     "pitch_track",
     "recovered_movement",
+    "residual_quantiles",
     "segmentation",
     "separated_song",
     "spectrogram",

@@ -64,6 +64,34 @@ def autocorrelation_check(
     axes.set_ylabel(f"autocorrelation of {fit.data.feature_names[feature]}", parse_math=False)
 
 
+def residual_quantiles(axes: Axes, fit: Fit, feature: int = 0) -> None:
+    """A feature's pseudo-residuals against the normal's quantiles, with a 90% band for each."""
+    from scipy import stats
+
+    residuals = np.concatenate(fit.residuals())[:, feature]
+    residuals = np.sort(residuals[~np.isnan(residuals)])
+    ranks = np.arange(1, len(residuals) + 1)
+    low, middle, high = stats.norm.ppf(stats.beta.ppf([[0.05], [0.5], [0.95]], ranks, ranks[::-1]))
+    axes.fill_between(middle, low, high, color=_BAND)
+    axes.plot(middle, residuals, ".", color=_INK, markersize=3)
+    axes.set_xlabel("normal quantile")
+    axes.set_ylabel(f"residual of {fit.data.feature_names[feature]}", parse_math=False)
+
+
+def effect_curves(axes: Axes, fit: Fit, name: str, kind: str = "stationary") -> None:
+    """The curves of `fit.effect(name)` of one `kind`: "stationary", "transition" or "mean"."""
+    table = fit.effect(name)
+    curves = table[table.name.str.startswith(f"{kind}[")]
+    if curves.empty:
+        raise ValueError(f"{name} acts on nothing of the kind {kind!r}")
+    for title, curve in curves.groupby("name", sort=False):
+        axes.fill_between(curve.value, curve.low, curve.high, alpha=0.25, linewidth=0)
+        axes.plot(curve.value, curve["mean"], label=title)
+    axes.set_xlabel(name, parse_math=False)
+    for text in axes.legend(frameon=False).get_texts():
+        text.set_parse_math(False)
+
+
 def _against_band(axes: Axes, positions: np.ndarray, curves: np.ndarray) -> None:
     low, high = np.quantile(curves[1:], [0.05, 0.95], 0)
     axes.fill_between(positions, low, high, color=_BAND, label="simulated")

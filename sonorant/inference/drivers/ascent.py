@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from sonorant.distributions.gradient_sites import JOINT_SITES
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.process import Memory
+from sonorant.inference.drivers.leaps import leap
 from sonorant.inference.gradients import log_joint_of, newton_step
 from sonorant.inference.model import Features, Statistics
 from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem
@@ -27,6 +28,7 @@ type Estimator = Callable[[AbstractPrior, Array], tuple[Array, Array]]
 
 _MOST_STEPS_PER_CALL = 50
 _FRAMES_PER_CALL = 500_000
+_STEPS_BEFORE_LEAPING, _LEAST_STEPS_TO_LEAP = 50, 8
 # The rounding error, in nats per frame, past which float32 gives way to float64.
 _MOST_ROUNDING = 2e-3
 
@@ -160,19 +162,32 @@ def climb(
     least_gain = tolerance * problem.num_frames
     per_call = int(np.clip(_FRAMES_PER_CALL // problem.num_frames, 1, _MOST_STEPS_PER_CALL))
     advance: Callable = _advance_stream if isinstance(problem, Stream) else _advance
+    structure = problem.program.structure
+    leaps = structure.state_dim and per_call >= _LEAST_STEPS_TO_LEAP and advance is _advance
 
-    def step(so_far: Climb) -> Climb:
+    def stretch(so_far: Climb) -> Climb:
         left = iterations - len(so_far.trace)
         limits = np.array([min(per_call, left), least_gain, target, left])
         position, objectives, count, features = advance(problem, estimator, so_far.position, limits)
         trace = so_far.trace + np.asarray(objectives)[: int(count)].tolist()
-        if not np.isfinite(trace[-1]):
-            raise NonFiniteError(
-                f"the objective became {trace[-1]} at iteration {len(trace)}", features
-            )
         bar.set_postfix(objective=f"{trace[-1]:.1f}", refresh=False)
         bar.update(int(count))
         return Climb(position, trace, abs(float(position.gain)) < least_gain, features)
+
+    def step(so_far: Climb) -> Climb:
+        result = stretch(so_far)
+        if not np.isfinite(last := result.trace[-1]):
+            message = f"the objective became {last} at iteration {len(result.trace)}"
+            raise NonFiniteError(message, result.features)
+        if not leaps or len(so_far.trace) < _STEPS_BEFORE_LEAPING or finished(result):
+            return result
+        start = Position(*leap(structure, so_far.position, result.position))
+        ahead = stretch(result._replace(position=start))
+        if not ahead.trace[-1] > last:
+            return result
+        # The first sweeps after a leap only make up for its error.
+        since = np.maximum(ahead.trace[len(result.trace) :], last).tolist()
+        return ahead._replace(trace=result.trace + since)
 
     def finished(so_far: Climb) -> bool:
         if not so_far.trace:

@@ -4,20 +4,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
+from tqdm.auto import tqdm
 
 from sonorant.data.batch import Batch
 from sonorant.distributions.blocks import STATE_AXES
 from sonorant.distributions.gradient_sites import JOINT_SITES
 from sonorant.distributions.process import Assignment, Memory
-from sonorant.inference.drivers.ascent import Position
+from sonorant.inference.drivers.ascent import Position, climb, mean_field
 from sonorant.inference.gradients import laplace_belief, log_joint_of
 from sonorant.inference.guesses import guess_states, standard_frames
 from sonorant.inference.model import Statistics
 from sonorant.inference.problem import Problem, statistics_of
 from sonorant.inference.program.program import Program
 from sonorant.runtime.compiled import compiled
+from sonorant.runtime.devices import to_host
 
 _DRAWS_FOR_A_START = 5
+_SWEEPS_WITH_REGIMES_HELD = 20
 # The share of a guess's counts that is spread out. It flickers, so its durations are far off.
 _SMOOTHING, _SMOOTHING_OF_DURATIONS, _SMOOTHING_OF_MAPS = 0.2, 0.5, 0.5
 
@@ -32,7 +35,21 @@ def first_position(problem: Problem, rng: np.random.Generator) -> Position:
         statistics[JOINT_SITES] = _joint_belief(problem, guess, start)
     if problem.start or problem.frozen:
         return Position(*_sweep_from_given(problem, statistics))
-    return Position(statistics, guess.memory)
+    position, structure = Position(statistics, guess.memory), program.structure
+    if structure.fitted_locally and structure.state_dim and (structure.num_states or 1) > 1:
+        return _settled(problem, position, guess)
+    return position
+
+
+def _settled(problem: Problem, position: Position, guess: Assignment) -> Position:
+    """Weights take several steps to learn, and regimes would dissolve meanwhile unless held."""
+    labels = np.asarray(guess.states, np.int32)
+    if problem.batch.labels is not None:
+        known = to_host(problem.batch.labels)
+        labels = np.where(known < 0, labels, known)
+    held = problem.with_batch(problem.batch._replace(labels=problem.sharding.place(labels)))
+    found = climb(held, mean_field, position, tqdm(disable=True), _SWEEPS_WITH_REGIMES_HELD, 0)
+    return Position(*found.position[:2])
 
 
 def _clustered(program: Program, rng: np.random.Generator, batch: Batch) -> Assignment:

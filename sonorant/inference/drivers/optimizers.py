@@ -17,6 +17,7 @@ from sonorant.inference.drivers.ascent import (
     at_mode,
     check_rounding,
     climb,
+    estimate_for,
     mean_field,
     rounding_error,
 )
@@ -26,8 +27,9 @@ from sonorant.inference.drivers.moves import moves_for
 from sonorant.inference.drivers.search import MoveSearch
 from sonorant.inference.model import Features
 from sonorant.inference.part import check_count, check_positive
-from sonorant.inference.problem import Outcome, Problem, posterior_mean
+from sonorant.inference.problem import Outcome, Problem, log_predictive, posterior_mean
 from sonorant.inference.stream import Stream
+from sonorant.runtime.devices import to_host
 from sonorant.runtime.parallel import repeated
 from sonorant.runtime.progress import begin_stage
 from sonorant.runtime.resumable import once
@@ -78,8 +80,9 @@ class AbstractAscent(AbstractDriver):
         for result, _ in attempts:
             check_rounding(problem, result)
         # Starts that reach one optimum differ by rounding, which must not choose among them.
-        enough = max(result.trace[-1] for result, _ in attempts) - _TIE * problem.num_frames
-        best, report = next(attempt for attempt in attempts if attempt[0].trace[-1] >= enough)
+        merits = [merit(problem, result) for result, _ in attempts] if restarts > 1 else [0.0]
+        enough = max(merits) - _TIE * problem.num_frames
+        best, report = attempts[next(index for index, own in enumerate(merits) if own >= enough)]
         return best, report | _account(problem, best) | {"restarts": restarts}
 
     def _solve_stream(self, stream: Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
@@ -93,8 +96,25 @@ class AbstractAscent(AbstractDriver):
         return best, report | _account(stream, best)
 
 
+def merit(problem: Problem | Stream, result: Climb) -> float:
+    """What rival optima are ranked by: as a rule, the objective.
+
+    Where the frames leave the state in doubt, mean field loses much at each switch, and so prefers
+    too few regimes. There the filter's likelihood takes the place of its bound.
+    """
+    structure = problem.program.structure
+    if not (structure.fitted_locally and structure.state_dim) or isinstance(problem, Stream):
+        return result.trace[-1]
+    statistics, template = result.position.statistics, problem.without_frames
+    scores = log_predictive(problem.program, posterior_mean(template, statistics), problem.batch)
+    return float(to_host(scores).sum() + estimate_for(template, mean_field, statistics)[1])
+
+
 def _account(problem: Problem | Stream, best: Climb) -> dict[str, Any]:
     """Every step of an ascent should gain, so a loss beyond rounding is a fault in the model."""
+    if problem.program.structure.fitted_locally:
+        # Newton's steps seek a fixed point, and may lose on the way.
+        return {"iterations": len(best.trace)}
     fall = -float(np.diff(best.trace).min(initial=0))
     fell = fall > _LEAST_FALL * problem.num_frames + 10 * rounding_error(problem, best)
     return {"iterations": len(best.trace)} | ({"objective_fell": fall} if fell else {})

@@ -5,7 +5,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from sonorant.inference.drivers.ascent import Climb, Position
-from sonorant.inference.drivers.optimizers import SMALL_DATA_VALUES, VI
+from sonorant.inference.drivers.optimizers import SMALL_DATA_VALUES, VI, merit
 from sonorant.inference.problem import Problem
 from sonorant.inference.stream import Stream
 from sonorant.runtime.parallel import repeated
@@ -28,12 +28,11 @@ def starts_of_chains(
     driver = VI(tolerance=_TOLERANCE, restarts=1, move_sweeps=0 if given else None)
     found = repeated(lambda own: driver.solve(problem, own, bar)[0], fits, rng)
     # Rounding must not choose among fits of one optimum, so their order is kept.
-    best = max(climb.trace[-1] for climb in found)
+    merits = np.array([merit(problem, climb) for climb in found])
+    deficits = merits.max() - merits
     # Each fit stops a few of its last gains short of its optimum.
-    enough = best - _MOST_DEFICIT - 10 * _TOLERANCE * problem.num_frames
-    rivals = sorted(
-        (c for c in found if c.trace[-1] >= enough), key=lambda c: round(best - c.trace[-1], 2)
-    )
+    most = _MOST_DEFICIT + 10 * _TOLERANCE * problem.num_frames
+    rivals = [found[i] for i in np.argsort(deficits.round(2), kind="stable") if deficits[i] <= most]
     chosen = _most_unlike(rivals, chains)
     positions = [chosen[chain % len(chosen)].position for chain in range(chains)]
     return positions, {"starts": fits, "starts_passed_over": fits - len(rivals)}

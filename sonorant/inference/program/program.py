@@ -120,7 +120,7 @@ class Program(eqx.Module):
     @property
     def streams(self) -> bool:
         """Whether data too large for memory can be fitted in parts."""
-        return self.structure.packs and not self.site_groups
+        return self.structure.packs and not (self.site_groups or self.structure.fitted_locally)
 
     def _data(self, batch: Batch | None = None) -> ProgramData:
         batch = batch or self.training or _empty_batch(self.encoding)
@@ -161,6 +161,8 @@ class Program(eqx.Module):
     def dims(self) -> dict[str, tuple[str, ...]]:
         """The names of each parameter's axes. One column's own emission has its own features."""
         dims = {n: axes for block in self.block_shapes().values() for n, axes in block.dims.items()}
+        by_group = [name for name, axes in dims.items() if axes[-1:] == ("group",)]
+        dims |= {name.removesuffix("effects") + "by_group": dims[name] for name in by_group}
         for name, axes in dims.items():
             column, own = name.rpartition(".")[0], ("feature", "other_feature", "symbol")
             dims[name] = tuple(f"{column}.{a}" if column and a in own else a for a in axes)
@@ -268,6 +270,8 @@ class Program(eqx.Module):
             openings = self.encoding.apply(np.array([frames[0] for frames in data]))
             known = np.isclose(openings, self.training.values[groups, 0], equal_nan=True).all(1)
             groups = np.where(known, groups, -1)
+        if self.model.takes_new_groups:
+            return np.where(groups < 0, len(numbers), groups)
         if (groups < 0).any():
             raise ValueError(
                 f"{data.names[groups.argmin()]}: the program has parameters by sequence or group, "

@@ -13,6 +13,7 @@ from sonorant.distributions.factor_mixture import FactorMixture
 from sonorant.distributions.families import DistributionEmission, unwrapped
 from sonorant.distributions.groups import AbstractGrouped
 from sonorant.distributions.markov import MarkovChain
+from sonorant.distributions.normal_weights import NormalWeights
 from sonorant.distributions.semi_markov import SegmentChain
 from sonorant.distributions.sequences import ProgramData, ProgramError, Sequences
 from sonorant.distributions.sites import AbstractConjugateSite, Probabilities, Regressions
@@ -23,6 +24,7 @@ type Update = Literal["conjugate", "by state", "joint"]
 _SYMBOLIC = dist.CategoricalProbs, dist.CategoricalLogits, dist.BernoulliProbs, dist.BernoulliLogits
 # Inference holds about this many numbers for each segment that a state might emit.
 _VALUES_PER_SEGMENT = 5
+_VALUES_PER_PREDICTOR = 2
 
 
 class Site(NamedTuple):
@@ -54,6 +56,7 @@ class Structure(NamedTuple):
         exchangeable: Whether renumbering the sites' state axes changes nothing.
         packs: Whether sequences may lie end to end in a row, and be fitted in parts.
         divisible: False if some site has an entry for each training sequence or frame.
+        fitted_locally: Sites of `NormalWeights`, in which the likelihood is only locally affine.
         digest: Of the operations of a program that is not built in.
     """
 
@@ -76,6 +79,7 @@ class Structure(NamedTuple):
     divisible: bool = True
     reads_values: bool = False
     reads_groups: bool = False
+    fitted_locally: tuple[str, ...] = ()
     digest: str = ""
 
     def updated(self, update: Update) -> tuple[Site, ...]:
@@ -129,6 +133,9 @@ def structure_of(trace: Trace) -> Structure:
     )
     varying = [c for c in parts_of(process, MarkovChain) if c.log_transition.ndim > 2]
     values += sum(chain.num_states**2 for chain in varying)
+    weights = {n: getattr(site["fn"], "prior", None) for n, site in trace.latent.items()}
+    weights = {name: own for name, own in weights.items() if isinstance(own, NormalWeights)}
+    values += sum(_VALUES_PER_PREDICTOR * math.prod(w.point_shape[:-1]) for w in weights.values())
     entering: tuple[str, ...] = ()
     num_states = process.num_states
     if isinstance(process, FactorMixture):
@@ -148,12 +155,13 @@ def structure_of(trace: Trace) -> Structure:
         ordered=rows is not None and rows.ordered,
         growing_mixtures=mixtures is not None and mixtures.nonparametric,
         has_mode=all(prior.has_mode for prior in priors.values()),
-        single_precision=not process.state_dim
+        single_precision=not (process.state_dim or weights)
         and all(s.update == "conjugate" for s in sites)
         and not emissions,
         symbolic="symbol" in sizes or any(isinstance(unwrapped(e), _SYMBOLIC) for e in emissions),
         exchangeable="cell" not in sizes,
         packs=isinstance(trace.chain, Sequences),
+        fitted_locally=tuple(weights),
     )
 
 

@@ -42,17 +42,29 @@ class Column(NamedTuple):
     inputs: Float[Array, "rows frames inputs"] | None = None
     input_deviation: Float[Array | np.ndarray, " inputs"] | None = None
 
-    def effect(self, scale: ArrayLike = 1.0) -> Array:
+    @staticmethod
+    def of(data: ProgramData, inputs: Inputs | None) -> "Column":
+        encoding = data.encoding
+        mean, deviation = (
+            jnp.ones(encoding.num_features) if own is None else jnp.asarray(own)
+            for own in (encoding.mean, encoding.deviation)
+        )
+        width = deviation * jnp.sqrt(jnp.minimum(encoding.noise, _SPREAD))
+        if inputs is None:
+            return Column(mean, deviation, width)
+        return Column(mean, deviation, width, inputs.centered(data.batch), inputs.deviation)
+
+    def effect(self, scale: ArrayLike = 1.0, axes: tuple[str, ...] = ("input",)) -> Array:
         """Sample `slopes`, and return what the centred inputs add in each frame; or else zero.
 
-        One deviation of an input is expected to add about `scale`.
+        One deviation of an input is expected to add about `scale`. `axes` are those of no plate.
         """
         if self.inputs is None or self.input_deviation is None:
             return jnp.zeros(())
         spread = _SLOPE_SPREAD * jnp.asarray(scale)[..., None] / self.input_deviation
-        prior = dist.Normal(0, spread).to_event(1)
-        slopes = numpyro.sample("slopes", prior, infer={"axes": ("input",)})
-        return einsum("rti,kfi->rtkf", self.inputs, jnp.asarray(slopes))
+        prior = dist.Normal(0, spread).to_event(len(axes))
+        slopes = numpyro.sample("slopes", prior, infer={"axes": axes})
+        return einsum("...i,...kfi->...kf", self.inputs, jnp.asarray(slopes))
 
 
 class Family(AbstractEmission):
@@ -101,17 +113,8 @@ class Family(AbstractEmission):
         *regressors: Regressor,
         inputs: Inputs | None = None,
     ) -> DistributionEmission:
-        encoding = data.encoding
-        mean, deviation = (
-            jnp.ones(encoding.num_features) if own is None else jnp.asarray(own)
-            for own in (encoding.mean, encoding.deviation)
-        )
-        column = Column(mean, deviation, deviation * jnp.sqrt(jnp.minimum(encoding.noise, _SPREAD)))
-        if inputs:
-            centered = inputs.centered(data.batch)
-            column = column._replace(inputs=centered, input_deviation=inputs.deviation)
-        plates = shape | {"feature": encoding.num_features}
-        each = self._within(plates, column)
+        plates = shape | {"feature": data.encoding.num_features}
+        each = self._within(plates, Column.of(data, inputs))
         whole = jnp.broadcast_shapes(each.batch_shape, tuple(plates.values()))
         return DistributionEmission(each.expand(whole).to_event(1))
 

@@ -37,6 +37,12 @@ def as_inputs(value: Any) -> Chosen:
     return () if value is None else tuple(np.atleast_1d(np.asarray(value, object)).tolist())
 
 
+def loading_of(chosen: Chosen) -> dict[str, Any]:
+    """The arguments of `sonorant.load` that read the named columns as inputs."""
+    names = [name for name in dict.fromkeys(chosen) if isinstance(name, str)]
+    return {"inputs": names} if names else {}
+
+
 def positions_of(chosen: Chosen, data: Dataset) -> tuple[int, ...]:
     """A text column's name stands for all of its indicators."""
     names, positions = data.input_names, []
@@ -71,5 +77,5 @@ def sample_driven_chain(transitions: Any, count: int, inputs: Inputs, batch: Bat
     prior = dist.Normal(0, spread / inputs.deviation[None, None]).to_event(3)
     slopes = numpyro.sample("transition_slopes", prior, infer={"axes": (*STATE_AXES, "move_input")})
     effects = einsum("rti,jki->rtjk", inputs.centered(batch), jnp.asarray(slopes))
-    steps = jax.nn.log_softmax(safe_log(transition)[None, None] + effects)
+    steps = jax.nn.log_softmax(safe_log(transition) + effects)
     return MarkovChain(safe_log(initial), steps)

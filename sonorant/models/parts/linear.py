@@ -4,30 +4,49 @@ The priors expect a state of unit variance that moves about as smoothly as the d
 """
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+from jax.scipy.special import logit
 
 from sonorant.data.encoding import Encoding
 from sonorant.distributions.blocks import RegressionBlock, Regressor, Space
+from sonorant.distributions.count_readout import READOUT_WEIGHTS, CountReadout
 from sonorant.distributions.dynamics import LinearDynamics
 from sonorant.distributions.isotropic_regression import IsotropicRegression
+from sonorant.distributions.normal_weights import NormalWeights, WeightsBlock
 from sonorant.distributions.readout import DiagonalReadout, FullReadout
 from sonorant.distributions.sites import Regressions
 from sonorant.inference.model import Draws
 from sonorant.inference.part import check_count
+from sonorant.models.parts.families import Bernoulli, Poisson
 from sonorant.models.parts.groups import GroupVector
 
 MAX_STATE_DIM = 512
 # The most noise that the priors expect, in units of the data's variance.
 _NOISE = 0.1
+COUNTS = {"poisson": Poisson(), "bernoulli": Bernoulli()}
+_LEAST_LEVEL = 1e-3
 
 
 def check_linear_settings(state_dim: int, emission: str) -> None:
     check_count("state_dim", state_dim, most=MAX_STATE_DIM)
-    if emission not in ("diagonal", "full"):
-        raise ValueError(f"emission must be 'diagonal' or 'full', not {emission!r}")
+    if emission not in ("diagonal", "full", *COUNTS):
+        raise ValueError(
+            f"emission must be 'diagonal', 'full', 'poisson' or 'bernoulli', not {emission!r}"
+        )
+
+
+def sample_count_readout(encoding: Encoding, size: int, family: Any) -> CountReadout:
+    """Each bias is expected near its feature's own level, and each loading to be of order one."""
+    level = jnp.asarray(encoding.mean).clip(_LEAST_LEVEL)
+    level = jnp.log(level) if family == "poisson" else logit(level.clip(max=1 - _LEAST_LEVEL))
+    mean = jnp.zeros((len(level), 1 + size)).at[:, 0].set(level)
+    prior = NormalWeights.of(mean, jnp.ones(1 + size))
+    weights = numpyro.sample(READOUT_WEIGHTS, Regressions(WeightsBlock(prior)))
+    return CountReadout(jnp.asarray(weights), family)
 
 
 def sample_dynamics(regimes: dict[str, int], encoding: Encoding, size: int) -> LinearDynamics:
@@ -86,8 +105,12 @@ def apart_from_coordinates(draws: Draws) -> Draws:
         "weights",
         "emission_variances",
         "emission_covariance",
+        "emission_slopes",
     )
     kept = {name: draws[name] for name in plain if name in draws}
+    if "transition_slopes" in draws:
+        # It is the matrix at the origin.
+        del kept["transition"]
     if "loadings" in draws:
         kept["group_variances"] = (draws["loadings"] ** 2).sum(-1)
     if "dynamics" not in draws:
@@ -95,6 +118,8 @@ def apart_from_coordinates(draws: Draws) -> Draws:
         shared = (draws["emission"] ** 2).sum(-1)
         return kept | {"emission_bias": draws["emission_bias"], "shared_variances": shared}
     dynamics, readout = draws["dynamics"], draws["emission"]
+    if "dynamics_slopes" in draws:
+        kept["input_responses"] = readout @ draws["dynamics_slopes"]
     if dynamics.shape[-1] == 1:
         kept["dynamics"] = dynamics
     else:

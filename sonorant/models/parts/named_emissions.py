@@ -1,6 +1,6 @@
 """Emissions by the names that models and the command line take."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from sonorant.models.parts.by_column import ByColumn
@@ -21,6 +21,7 @@ from sonorant.models.parts.families import (
     StudentT,
     VonMises,
 )
+from sonorant.models.parts.named_gaussians import MultivariateNormal, Normal
 
 EMISSIONS: dict[str, AbstractEmission] = {
     "diagonal": Gaussian("diagonal"),
@@ -55,3 +56,19 @@ def as_emission(value: Any) -> AbstractEmission:
     if not isinstance(value, str) or value not in EMISSIONS:
         raise ValueError(f"emission must be one of {', '.join(EMISSIONS)}, not {value!r}")
     return EMISSIONS[value]
+
+
+def with_sites_named(emission: AbstractEmission, names: Collection[str]) -> AbstractEmission:
+    """The emission, in a form that has a site for any of its parameters among the `names`."""
+    if isinstance(emission, ByColumn):
+        parts = (
+            with_sites_named(part, [n.removeprefix(f"{column}.") for n in names])
+            for column, part in zip(emission.columns, emission.parts, strict=True)
+        )
+        return ByColumn(emission.columns, tuple(parts))
+    if isinstance(emission, Gaussian) and {"means", "variances", "covariances", "slopes"} & {
+        *names
+    }:
+        diagonal = emission.covariance == "diagonal" or "variances" in names
+        return Normal() if diagonal else MultivariateNormal()
+    return emission

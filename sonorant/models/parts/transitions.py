@@ -11,17 +11,21 @@ import numpyro.distributions as dist
 from jaxtyping import Array, Bool
 
 from sonorant.distributions import Dirichlet, HDPRows, Probabilities, Sticks
-from sonorant.distributions.blocks import STATE_AXES
+from sonorant.distributions.blocks import STATE_AXES, Space
 from sonorant.distributions.chain import AbstractChain
 from sonorant.distributions.markov import MarkovChain
+from sonorant.distributions.normal_weights import NormalWeights
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.probabilities import safe_log
+from sonorant.distributions.recurrence import MOVE_WEIGHTS, RecurrenceBlock, RecurrentChain
 from sonorant.distributions.semi_markov import SegmentChain
+from sonorant.distributions.sites import Regressions
 from sonorant.distributions.sticky import StickyRows
 from sonorant.inference.part import Part, check_positive
 from sonorant.models.parts.durations import Durations
 
 _INITIAL_CONCENTRATION = 5.0
+_LOG_ODDS_OF_A_MOVE = -4.0
 
 
 class AbstractTransitions(Part):
@@ -175,6 +179,29 @@ class StationaryTransitions(AbstractTransitions):
         return MarkovChain(jnp.log(shares), safe_log(transition))
 
 
+class RecurrentTransitions(AbstractTransitions):
+    """The log odds of each move against staying are linear in the last continuous state, or for
+    an autoregression in the last frame. One deviation of that is expected to add `steepness`.
+    """
+
+    steepness: float = 3.0
+
+    def __check_init__(self) -> None:
+        check_positive("steepness", self.steepness)
+
+    def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
+        raise ValueError("recurrent transitions need a SwitchingLDS, or an HMM with emission 'ar'")
+
+    def sample_on(self, num_states: int, space: Space) -> RecurrentChain:
+        opening = Dirichlet(jnp.ones(num_states))
+        initial = numpyro.sample("initial", Probabilities(opening, ("state",)))
+        size = len(space.scale)
+        mean = jnp.zeros((num_states, num_states, 1 + size)).at[..., 0].set(_LOG_ODDS_OF_A_MOVE)
+        prior = NormalWeights.of(mean, self.steepness * jnp.ones(1 + size))
+        weights = numpyro.sample(MOVE_WEIGHTS, Regressions(RecurrenceBlock(prior, space)))
+        return RecurrentChain.of(safe_log(initial), jnp.asarray(weights))
+
+
 class ExplicitDurations(AbstractTransitions):
     """`DirichletTransitions` together with `Durations(max_duration, duration_concentration)`."""
 
@@ -254,6 +281,7 @@ TRANSITIONS: dict[str, AbstractTransitions] = {
     "explicit-durations": ExplicitDurations(),
     "stick-breaking": StickBreakingTransitions(),
     "hdp": HDPTransitions(),
+    "recurrent": RecurrentTransitions(),
 }
 
 
