@@ -72,6 +72,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.extended
 def test_inversion_recovers_new_movements_with_honest_intervals(folder):
     arguments = "invert", folder / "run", folder / "new", "--out", folder / "out"
     assert "correlation 0.9" in run(*arguments, "--truth", folder / "test.csv", "--plot")

@@ -32,6 +32,7 @@ def fit():
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_the_demo_finds_five_states(tmp_path):
     assert "Stick-breaking HMM: 5 states" in run("demo", "--out", tmp_path)
     assert (tmp_path / "hinton.png").read_bytes().startswith(b"\x89PNG")
@@ -182,6 +183,7 @@ def test_damaged_and_newer_fits_are_refused(fit, tmp_path):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_arviz_reads_a_fit(fit):
     tree = fit.to_arviz(400)
     assert tree.posterior["means"].dims == ("chain", "draw", "state", "feature")

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -11,6 +12,7 @@ from oracles import base_data
 import sonorant
 from sonorant.inference import padding
 from sonorant.models import GaussianHMM
+from sonorant.runtime import compiled
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -40,6 +42,7 @@ def test_spare_states_change_no_result(method, monkeypatch):
         assert_allclose(shared.parameters[name], values, atol=1e-6)
 
 
+@pytest.mark.extended
 def test_another_process_compiles_nothing_and_repairs_a_damaged_program(
     tmp_path, child_environment
 ):
@@ -58,3 +61,10 @@ def test_another_process_compiles_nothing_and_repairs_a_damaged_program(
     damaged = min(tmp_path.rglob("*.program"))
     damaged.write_bytes(damaged.read_bytes()[:-100])
     assert run(2).tolist() == [score, 1]
+
+
+def test_a_loaded_program_gives_arrays_like_any_others(tmp_path):
+    values, path = np.ones((3, 5), np.float32), tmp_path / "double.program"
+    compiled._store(path, jax.jit(lambda x: 2 * x).lower(values).compile())
+    doubled = compiled._load(path)(values)
+    assert jax.typeof(doubled) == jax.typeof(jax.numpy.asarray(values))

@@ -55,7 +55,7 @@ def busiest(fit, count, key):
     return used[np.argsort(key[used])]
 
 
-@pytest.mark.parametrize("method", methods("vi", "gibbs", among=METHODS[1:]))
+@pytest.mark.parametrize("method", methods("vi", among=METHODS[1:]))
 def test_heavy_tails_cost_a_stick_breaking_hmm_no_extra_states(method, optimized):
     rng = np.random.default_rng(0)
     locations, scales = np.array([[200.0, -3], [260, 0], [330, -2]]), np.array([[6, 0.3]] * 3)
@@ -71,7 +71,7 @@ def test_heavy_tails_cost_a_stick_breaking_hmm_no_extra_states(method, optimized
     assert 2.5 < np.median(parameters["degrees_of_freedom"][order]) < 4.5
 
 
-@pytest.mark.parametrize("method", methods("vi", "gibbs", among=METHODS[1:4]))
+@pytest.mark.parametrize("method", methods("vi", among=METHODS[1:4]))
 def test_a_sticky_hdp_learns_how_long_its_states_last(method, optimized):
     rng, usual = np.random.default_rng(1), np.array([3, 6, 9])
     paths = [visits(rng, 250, lambda k: usual[k] + rng.integers(-1, 2)) for _ in range(4)]
@@ -87,7 +87,7 @@ def test_a_sticky_hdp_learns_how_long_its_states_last(method, optimized):
     assert_allclose(jumps, (1 - np.eye(3)) / 2, atol=0.15)
 
 
-@pytest.mark.parametrize("method", methods("vi", "gibbs"))
+@pytest.mark.parametrize("method", methods("vi"))
 def test_a_switching_lds_finds_each_speakers_vector(method, optimized):
     rng, turns = np.random.default_rng(2), np.array([0.15, -0.6])
     vectors, loadings = rng.normal(size=8), np.array([1.0, -0.5, 0.8, 0.3])
@@ -115,7 +115,7 @@ def test_a_switching_lds_finds_each_speakers_vector(method, optimized):
 FEW = [np.array([-1.4, -0.6, np.nan, -2.1, 1.7, 2.4, 1.1, 0.2])[:, None]]
 
 
-@pytest.mark.parametrize("method", methods("vi", "nuts", quick=["em"]))
+@pytest.mark.parametrize("method", methods("svi", "nuts", quick=["em"]))
 def test_every_driver_runs_the_program_that_a_model_shows(method):
     class Changed(GaussianHMM):
         def program(self, data):
@@ -174,7 +174,7 @@ def test_each_site_gets_the_update_that_its_use_allows(model, updates):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("method", ["vi", "gibbs", "nuts"])
+@pytest.mark.parametrize("method", methods("vi", "gibbs", among=["vi", "gibbs", "nuts"]))
 def test_sites_of_all_three_kinds_agree_with_importance_sampling(method):
     rng, count = np.random.default_rng(0), 400_000
     first, rows = rng.random(count), rng.random((count, 2))

@@ -65,19 +65,15 @@ NONLINEAR = {
     "recurrent-counts": SwitchingLDS(2, 1, "poisson", transitions="recurrent"),
     "recurrent-ar": HMM(2, "ar", "recurrent"),
 }
-# Together they have every part, and they include every headline model.
-AGAINST_NUTS = (
-    "full",
-    "autoregressive",
-    "stick-breaking",
-    "sticky-hdp",
-    "lds",
-    "slds",
-    "supervector",
-    "student-t",
-    "hdp-durations",
-    "factor-mixture",
-    "recurrent-counts",
+HEADLINE = "full", "stick-breaking", "sticky-hdp", "lds", "slds", "supervector"
+# These pair parts that other models have, so CI only holds them to their oracle.
+PAIRINGS = (
+    "slds-per-regime",
+    "slds-durations",
+    "durations-speakers",
+    "lds-speakers",
+    "durations",
+    "factor-analyzer",
 )
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compile"),
@@ -94,6 +90,14 @@ def extended_except(*quick, among=MODELS):
 )
 def name(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def pairings_on_request(request):
+    name = getattr(request.node, "callspec", None) and request.node.callspec.params.get("name")
+    oracle = request.function is test_the_program_and_the_filter_match_enumeration
+    if name in PAIRINGS and not oracle and not request.config.getoption("exhaustive"):
+        pytest.skip("run with --exhaustive")
 
 
 def sequences(name, lengths):
@@ -357,7 +361,7 @@ def test_gewekes_test_catches_a_planted_error():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=() if name in AGAINST_NUTS else pytest.mark.exhaustive)
+        pytest.param(name, marks=() if name in HEADLINE else pytest.mark.exhaustive)
         for name in MODELS | NONLINEAR
     ],
     indirect=True,

@@ -42,6 +42,7 @@ def test_chains_run_until_arviz_agrees():
         ({"chains": 1}, "one chain"),
     ],
 )
+@pytest.mark.extended
 def test_too_little_sampling_is_not_convergence(settings, cause):
     with pytest.warns(SonorantWarning, match=f"gibbs did not converge.*{cause}"):
         fit = sonorant.fit(GaussianHMM(2), overlapping(), "gibbs", thin=2, **settings)
@@ -99,6 +100,7 @@ def test_an_objective_that_falls_is_reported(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+@pytest.mark.extended
 def test_what_a_linear_system_identifies_is_averaged():
     rng = np.random.default_rng(0)
     level = rng.normal(size=100).cumsum() + rng.normal(0, 2, 100)

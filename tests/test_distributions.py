@@ -76,6 +76,7 @@ def test_invalid_probabilities_are_refused():
         HiddenMarkov(UNIFORM, 2 * BASE_TRANSITION, BASE_EMISSIONS["independent"](), 300)
 
 
+@pytest.mark.extended
 def test_nuts_runs_on_a_users_program_with_structural_zeros():
     values = np.repeat([0.0, 2, 4], 20) + 0.3 * np.random.default_rng(0).normal(size=60)
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 import typer.main
+from tiers import methods
 
 import sonorant
 from sonorant.cli import app
@@ -34,13 +35,19 @@ def examples(page, mark="python"):
     ],
     ids=lambda page: page.name,
 )
-def test_examples_run(page, tmp_path, monkeypatch, request):
-    if page.stem == "adding-a-model":
-        request.getfixturevalue("optimized")
+def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("recordings").mkdir()
     soundfile.write("recordings/noise.wav", np.random.default_rng(0).uniform(-1, 1, 8000), 16000)
     run_examples(page, "python")
+
+
+@pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+@pytest.mark.parametrize("method", methods(among=["em", "svi", "gibbs", "nuts", "guide"]))
+def test_a_new_family_and_a_new_model_run_under_every_method(method, optimized):
+    source = "\n".join(examples(ROOT / "docs/adding-a-model.md"))
+    assert source.count('method="vi"') == 2
+    exec(source.replace('method="vi"', f"method={method!r}"), {"__name__": "example"})
 
 
 def run_examples(page, mark):
@@ -51,7 +58,14 @@ def run_examples(page, mark):
 
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page, "py")], ids=lambda page: page.name
+    "page",
+    [
+        # One trains a recogniser for minutes, and test_recognition.py trains small ones.
+        pytest.param(page, marks=[pytest.mark.exhaustive] * (page.stem == "recognition"))
+        for page in PAGES
+        if examples(page, "py")
+    ],
+    ids=lambda page: page.name,
 )
 @pytest.mark.extended
 def test_examples_run_on_corpora(page, optimized, corpora, tmp_path, monkeypatch):
@@ -83,7 +97,12 @@ def test_links_lead_somewhere(page):
     ("script", "source", "expected"),
     [
         ("posterior_experiment", "fsdd/recordings", r"concentration 3.0: R-hat 1\."),
-        ("comparison_study", "mocap6/sensor_data_per_tstep.csv", r"se_diff\nautoregressive HMM"),
+        pytest.param(
+            "comparison_study",
+            "mocap6/sensor_data_per_tstep.csv",
+            r"se_diff\nautoregressive HMM",
+            marks=pytest.mark.exhaustive,
+        ),
         ("own_model", "cmu_arctic/slt/wav/arctic_a0001.flac", r"from 0\.[12]\d s to [23]\."),
     ],
 )

@@ -112,6 +112,7 @@ def test_gpb2_agrees_with_enumeration_and_a_particle_filter():
     assert_allclose(fit.score(frames), particle_filter(frames, rng), atol=0.15)
 
 
+@pytest.mark.extended
 def test_lds_results_equal_the_kalman_smoother():
     fit = sonorant.fit(LDS(2), TRAIN)
     values = fit.parameters

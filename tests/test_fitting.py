@@ -30,6 +30,7 @@ def test_unequal_lengths(precision):
 
 
 @both_precisions
+@pytest.mark.extended
 def test_sequences_of_one_frame_make_a_mixture(precision):
     fit = base_fit(FRAMES[:, None], precision=precision)
     assert_allclose(fit.parameters["transition"], 1 / 3)
@@ -37,6 +38,7 @@ def test_sequences_of_one_frame_make_a_mixture(precision):
 
 
 @both_precisions
+@pytest.mark.extended
 def test_missing_values(precision):
     frames = FRAMES.copy()
     frames[100:110] = frames[::7, 1] = np.nan
@@ -59,6 +61,7 @@ def test_offsets_and_units(precision, offset, scale):
     ("column", "message"),
     [(np.zeros(300), "Constant"), (np.full(300, -80), "Constant"), (FRAMES[:, 0], "A copy")],
 )
+@pytest.mark.extended
 def test_constant_and_duplicated_features(precision, column, message):
     with pytest.warns(SonorantWarning, match=f"{message}.*feature 2"):
         fit = base_fit(100 * np.column_stack([FRAMES, column]), precision=precision)
@@ -97,7 +100,7 @@ def test_states_far_narrower_than_the_data_are_resolved():
 
 @pytest.mark.parametrize(
     ("machine", "states", "least"),
-    [(FIVE_STATES, 5, 19), (TRIPHONE, 7, 16)],
+    [(FIVE_STATES, 5, 19), pytest.param(TRIPHONE, 7, 16, marks=pytest.mark.exhaustive)],
 )
 @pytest.mark.extended
 def test_the_stick_breaking_hmm_finds_the_number_of_states(machine, states, least):

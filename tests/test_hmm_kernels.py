@@ -10,6 +10,8 @@ from scipy.stats import chisquare, norm
 
 from sonorant.kernels import hmm_filter, hmm_log_likelihood, hmm_posterior, hmm_sample, hmm_viterbi
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def cast(dtype, *arrays):
     return [jnp.asarray(array, dtype) for array in arrays]
@@ -77,7 +79,8 @@ def test_gradients_with_structural_zeros(dtype):
 
 
 @pytest.mark.parametrize("parallel", [False, True])
-def test_a_million_frames_lose_no_digits(dtype, parallel):
+@pytest.mark.extended
+def test_a_million_frames_lose_no_digits(dtype, parallel, optimized):
     frames, transition = 1_000_000, np.array([[0.9, 0.1], [0.1, 0.9]])
     chain = cast(dtype, log([0.5, 0.5]), log(transition), np.full((frames, 2), -55.3))
     result = hmm_posterior(*chain, parallel=parallel)
@@ -87,7 +90,7 @@ def test_a_million_frames_lose_no_digits(dtype, parallel):
 
 
 @pytest.mark.parametrize("shape", [(1, 12, 3), (3, 12, 7), (9, 12, 4), (30, 12, 11), (25, 6, 40)])
-def test_ragged_sparse_chains_with_extreme_scores(dtype, shape):
+def test_ragged_sparse_chains_with_extreme_scores(dtype, shape, optimized):
     rng = np.random.default_rng(0)
     for spread in (1, 1, 5, 10, 20, 40, 100, 400):
         initial, transition, scores = random_chain(rng, shape, spread, rng.choice([0, 0.5, 0.9]))
@@ -152,7 +155,11 @@ def test_packed_sequences_equal_separate_ones(x64, parallel):
 
 @pytest.mark.parametrize(
     ("steps", "pooled"),
-    [((), False), pytest.param((), True, marks=pytest.mark.extended), ((2, 5), True)],
+    [
+        pytest.param((), False, marks=pytest.mark.extended),
+        pytest.param((), True, marks=pytest.mark.exhaustive),
+        ((2, 5), True),
+    ],
 )
 def test_derivatives_match_finite_differences(x64, steps, pooled):
     chain = random_chain(np.random.default_rng(4), (2, 5, 3), steps=steps)

@@ -240,6 +240,7 @@ def test_moments_and_second_derivatives_match_finite_differences(x64):
     )
 
 
+@pytest.mark.extended
 def test_vmap_over_systems_of_which_one_is_singular():
     rng = np.random.default_rng(7)
     systems, values = (

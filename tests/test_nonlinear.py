@@ -130,6 +130,7 @@ def test_an_lds_of_counts_survives_a_burst_and_a_silent_channel():
         fit.score(values + 0.5)
 
 
+@pytest.mark.extended
 def test_the_recurrent_autoregression_is_exact_and_turns_back_by_itself():
     states = seesaw("poisson", 600)[1]
     fit = sonorant.fit(HMM(2, "ar", "recurrent"), states, "em", restarts=2)

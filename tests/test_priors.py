@@ -13,6 +13,7 @@ from scipy.special import gammaln
 import sonorant
 from sonorant.distributions import HDPRows
 from sonorant.distributions.sticky import StickyRows
+from sonorant.inference.fitting import make_job
 from sonorant.models import LDS, Autoregressive, GaussianHMM, StickBreakingHMM, StickyHDPHMM
 
 pytestmark = [
@@ -37,6 +38,7 @@ def test_white_noise_has_no_autocorrelation():
 
 
 @pytest.mark.parametrize("coefficients", [[-0.7], [0.5], [0.9], [1.9, -0.95], [-0.5, -0.8]])
+@pytest.mark.extended
 def test_intervals_cover_any_autoregression(coefficients):
     model = GaussianHMM(1, Autoregressive(len(coefficients)))
     found = (intervals(model, autoregression(coefficients, 150, seed), 0.9) for seed in range(60))
@@ -64,6 +66,7 @@ def test_a_linear_system_finds_negative_dynamics():
     ids=["hdp", "sticky by em", "sticky by vi"],
 )
 @pytest.mark.parametrize("stay", [1, 40])
+@pytest.mark.extended
 def test_stickiness_is_learnt(model, method, stay):
     labels = np.arange(240) // stay % 3
     fit = sonorant.fit(model, np.random.default_rng(0).normal(6 * labels), method)
@@ -150,3 +153,8 @@ def test_symbols_are_those_that_occur_in_each_column():
         ValueError, match="frame 1 is 0 in feature 0, but its symbols are 1, 2, 3, 4"
     ):
         single.score(np.array([1, 0]))
+
+
+def test_many_copies_of_one_sequence_are_not_taken_for_a_few_values():
+    copies = [np.random.default_rng(0).normal(size=(30, 1))] * 3000
+    assert make_job(GaussianHMM(2), copies, "em", 0).data.num_frames == 90_000

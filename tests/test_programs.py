@@ -12,7 +12,7 @@ import pytest
 from oracles import accuracy, dense_kalman, forward_backward
 from scipy import optimize, stats
 from scipy.special import expit, logsumexp, softmax
-from tiers import METHODS, methods
+from tiers import methods
 
 import sonorant
 from sonorant.distributions import HiddenMarkov, LinearStateSpace
@@ -158,7 +158,7 @@ def test_forecasts_and_gaps_follow_the_chain():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", methods("em", "gibbs"))
 def test_every_driver_hears_a_changed_prior(method):
     def program(center, stickiness):
         def changed(data):
@@ -307,7 +307,7 @@ def gaussian(data):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("method", methods("svi", "gibbs"))
+@pytest.mark.parametrize("method", methods("em"))
 def test_vectors_in_large_units_with_gaps_are_recovered_with_one_numbering(method):
     """Two features, as there are two states, so an axis's size does not show what it numbers."""
     rng, means = np.random.default_rng(1), np.array([[500.0, 1500], [700, 1100]])
@@ -342,7 +342,7 @@ def regression_parts(inputs, shift, levels, slope, push):
     return softmax(logits, -1), np.add.outer(shift + slope * inputs, levels)
 
 
-@pytest.mark.parametrize("method", methods("vi", "nuts"))
+@pytest.mark.parametrize("method", methods("vi"))
 def test_inputs_and_groups_reach_emissions_and_moves(method, tmp_path):
     rng, shifts = np.random.default_rng(2), {"ann": 0.8, "bob": -0.8}
     speakers, inputs, frames = ["bob", "ann", "bob"], [], []
@@ -404,7 +404,7 @@ def exact_variances(volumes):
     return grid @ softmax(logs + np.log(grid).sum(0))
 
 
-@pytest.mark.parametrize("method", methods("em", "gibbs"))
+@pytest.mark.parametrize("method", methods("em"))
 def test_the_nile_has_its_known_variances(method, corpora):
     fit = sonorant.fit(local_level, corpora / "series/nile.csv", method)
     drift, noise = fit.parameters["drift"], fit.parameters["noise"]
@@ -475,7 +475,7 @@ def test_sites_can_be_frozen_and_states_labelled():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("method", ["vi", "gibbs"])
+@pytest.mark.parametrize("method", methods("vi", among=["vi", "gibbs"]))
 def test_a_checkpoint_serves_only_the_program_that_made_it(method, tmp_path):
     def levels(center):
         def same_name(data):
@@ -523,7 +523,7 @@ def test_forbidden_moves_leave_gradients_finite():
     np.testing.assert_allclose(found["levels"], [frames[:30].mean(), frames[30:].mean()], atol=0.01)
 
 
-@pytest.mark.parametrize("method", ["em", pytest.param("guide", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("method", methods("em", among=["em", "guide"]))
 def test_programs_that_are_traced_side_by_side_keep_their_own_sites(method):
     def slow(center):
         def program(data):

@@ -9,6 +9,7 @@ from contextlib import suppress
 import jax
 import numpy as np
 import pytest
+from tiers import methods
 
 import sonorant
 from sonorant.data import scratch
@@ -143,7 +144,7 @@ def test_parts_hold_every_sequence_once_in_few_shapes(model, seed):
 LITTLE = 384 * 16 * 128 / 1e9
 
 
-@pytest.mark.parametrize("method", ["vi", "svi", pytest.param("gibbs", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("method", methods(quick=["vi", "svi"], among=["vi", "svi", "gibbs"]))
 def test_a_streamed_fit_finds_the_posterior_of_all_the_data(method):
     data = two_levels(1, 160)
     whole = sonorant.fit(HMM, data, tolerance=1e-9, restarts=1)

@@ -51,6 +51,7 @@ def run(*arguments):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.extended
 def test_arviz_works_on_the_export_unchanged(sampled, tmp_path):
     trees = {name: fit.to_arviz() for name, fit in sampled.items()}
     tree, fit = trees["5 states"], sampled["5 states"]

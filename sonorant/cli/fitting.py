@@ -187,7 +187,7 @@ def fit(
     )
     driver = choose_driver(chosen, method, settings)
     FIT.check_destination(out, overwrite or saved_job(out) is not None)
-    loading = {"columns": column_names(columns)} | chosen.loading
+    loading: dict[str, Any] = {"columns": column_names(columns)} | chosen.loading
     if columns and "columns" in chosen.loading:
         raise ValueError("--emission has chosen the columns already; leave out --columns")
     if emission in ("categorical", "bernoulli"):

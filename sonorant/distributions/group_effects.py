@@ -61,7 +61,7 @@ class AbstractGroupEffect(eqx.Module):
 
 def _regressions(emission: Any) -> Array:
     gaussians = emission.cells if isinstance(emission, Mixture) else emission
-    return gaussians.features  # type: ignore[attr-defined]
+    return gaussians.features  # type: ignore[union-attr]
 
 
 class GroupRegression(AbstractGroupEffect):

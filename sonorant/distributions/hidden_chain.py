@@ -55,7 +55,7 @@ class HiddenChain(AbstractProcess):
         return self.emission.simulate(value_key, empty, path.states)
 
     def expected(self, batch: Batch) -> Array | None:
-        _, log_transition, hazards = self.chain.moves
+        _, log_transition, hazards, _ = self.chain.moves
         steady = log_transition.ndim == 2 and hazards is None
         transition = jnp.exp(log_transition) if steady else None
         return self.emission.expected(batch, self.decode(batch).marginals, transition)

@@ -33,17 +33,19 @@ def _added(first: Quadratic, second: Quadratic | None) -> Quadratic:
 
 class NonlinearProcess(SwitchingProcess):
     def _chain_given(self, belief: Belief, mask: FrameMask) -> AbstractChain:
-        recurrent = isinstance(self.chain, RecurrentChain)
-        return self.chain.given(belief, mask.linked) if recurrent else self.chain  # type: ignore[attr-defined]
+        if isinstance(self.chain, RecurrentChain):
+            return self.chain.given(belief, mask.linked)
+        return self.chain
 
     def _evidence(self, batch: Batch, belief: Belief) -> Quadratic:
         if isinstance(self.emission, CountReadout):
-            return self.emission.evidence_near(batch.values, belief)
+            return self.emission.evidence_near(jnp.asarray(batch.values), belief)
         return self.emission.evidence(batch)
 
     def _steering(self, belief: Belief, pairs: Pairs | None) -> Quadratic | None:
-        recurrent = isinstance(self.chain, RecurrentChain) and pairs is not None
-        return self.chain.evidence_near(belief, pairs) if recurrent else None  # type: ignore[attr-defined]
+        if isinstance(self.chain, RecurrentChain) and pairs is not None:
+            return self.chain.evidence_near(belief, pairs)
+        return None
 
     def _regimes(self, batch: Batch, belief: Belief) -> tuple[Array, Array, Pairs | None]:
         """What q(regimes) adds to the bound apart from the state, its marginals, and any pairs."""
@@ -57,8 +59,10 @@ class NonlinearProcess(SwitchingProcess):
         )(chain, scores)
         pairs = counts.log_transition * mask.linked[..., None, None]
         total -= (marginals * scores).sum() + (pairs * chain.log_transition).sum()
-        own = (counts.log_initial, self.chain.log_initial), (counts.tilt, self.chain.tilt)
-        return with_statistics(total, *(p for p in own if p[1] is not None)), marginals, pairs
+        total = with_statistics(total, (counts.log_initial, self.chain.log_initial))
+        if self.chain.tilt is not None:
+            total = with_statistics(total, (counts.tilt, self.chain.tilt))
+        return total, marginals, pairs
 
     def _refitted(
         self, batch: Batch, mask: FrameMask, marginals: Array, pairs: Pairs | None, belief: Belief
@@ -122,14 +126,16 @@ class NonlinearProcess(SwitchingProcess):
     def _draw_latent(
         self, key: PRNGKeyArray, batch: Batch, states: States, memory: Belief
     ) -> tuple[States, Latent, Array]:
-        """Between frames that are held, each stretch is proposed and accepted by itself."""
+        """Between frames that are held, each stretch is proposed and accepted by itself.
+
+        The log-likelihood to monitor is that given the path.
+        """
         held_key, path_key, accept_key, rest_key = jax.random.split(key, 4)
         mask, weights = informative(batch), jax.nn.one_hot(states, self.num_states)
         chain, pairs = self.chain, None
         if isinstance(chain, RecurrentChain):
             pairs = chain.pairs_of(states, mask.linked)
         near = self._approached(batch, mask, weights, pairs)
-        value, near = self._refitted(batch, mask, weights, pairs, near)
         fitted = _added(self._evidence(batch, near), self._steering(near, pairs))
 
         def misfit(latent: Latent) -> Array:
@@ -149,12 +155,14 @@ class NonlinearProcess(SwitchingProcess):
         latent = jnp.where(accepted[stretch].T[..., None], proposed, current)
         if batch.gaps is not None:
             states, latent = self._run_on(rest_key, batch, states, latent, mask.valid)
-        return states, latent, value
+        path = {"latent": latent}
+        scores = weights * expected_evidence(self._evidence(batch, path), path)
+        return states, latent, jnp.where(mask.valid[..., None], scores, 0).sum()
 
     def scores_by_cell(self, batch: Batch, assignment: Assignment) -> dict[str, Array]:
         mask, path, scores = informative(batch), assignment.memory, {}
         if isinstance(self.emission, CountReadout):
-            terms = self.emission.terms(batch.values, path)
+            terms = self.emission.terms(jnp.asarray(batch.values), path)
             scores[READOUT_WEIGHTS] = jnp.where(mask.valid[..., None], terms, 0).sum((0, 1))
         if isinstance(self.chain, RecurrentChain):
             scores[MOVE_WEIGHTS] = self.chain.by_origin(path, assignment.states, mask.linked)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from sonorant.distributions.blocks import STATE_AXES, AbstractBlock, Space
+from sonorant.distributions.blocks import AbstractBlock, Space
 from sonorant.distributions.emissions import States
 from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.normal_weights import Expansion, NormalWeights, predictors
@@ -37,8 +37,8 @@ class RecurrenceBlock(AbstractBlock):
     """`transition` is the matrix at the centre of the `space`."""
 
     prior: NormalWeights
+    axes: tuple[str, ...]
     space: Space
-    axes: tuple[str, ...] = STATE_AXES
 
     @property
     def dims(self) -> dict[str, tuple[str, ...]]:

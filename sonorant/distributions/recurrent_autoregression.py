@@ -31,7 +31,8 @@ class RecurrentAutoregression(AbstractProcess):
         return {"latent": following(jnp.where(follows[..., None], previous, 0), 1)}
 
     def _given(self, batch: Batch) -> HiddenChain:
-        return HiddenChain(self.chain.given(self._history(batch), batch.valid), self.emission)
+        chain = self.chain.given(self._history(batch), jnp.asarray(batch.valid))
+        return HiddenChain(chain, self.emission)
 
     def log_prob(self, batch: Batch) -> Array:
         return self._given(batch).log_prob(batch)

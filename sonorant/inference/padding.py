@@ -19,10 +19,10 @@ MOST_VALUES = 20_000
 
 
 class Padding(NamedTuple):
-    """`program` has spare states after the `count` real ones. With no count, it has none."""
+    """`program` has spare states after its `real_states`. If that is None, it has none."""
 
     program: Program
-    count: int | None = None
+    real_states: int | None = None
 
     @staticmethod
     def of(program: Program, values: int = 0) -> "Padding":
@@ -36,33 +36,37 @@ class Padding(NamedTuple):
 
     def features(self, features: dict[str, Any]) -> dict[str, Any]:
         """Of one draw. A spare state emits as the last real one does, and leads to the first."""
-        if self.count is None:
+        if self.real_states is None:
             return features
-        spare, padded = _STATES - self.count, {}
+        spare, padded = _STATES - self.real_states, {}
         for name, own in features.items():
             by_state = [(0, spare)] + [(0, 0)] * (own.ndim - 1)
             if name in self.program.structure.entering:
                 padded[name] = np.pad(own, (0, spare), constant_values=-np.inf)
                 if own.ndim == 2:
-                    padded[name][self.count :, 0] = 0
+                    padded[name][self.real_states :, 0] = 0
             else:
                 padded[name] = np.pad(own, by_state, "edge")
         return padded
 
     def cut(self, arrays: dict[str, Any], leading: int = 0) -> dict[str, Any]:
         """Arrays without the spare states. Their own axes, after `leading` ones, begin with one."""
-        if self.count is None:
+        if self.real_states is None:
             return arrays
-        real, cut = slice(self.count), {}
+        real, cut = slice(self.real_states), {}
         for name, own in arrays.items():
             states = (real, real) if name == "transition" else (real,)
             cut[name] = np.ascontiguousarray(own[(slice(None),) * leading + states])
         return cut
 
     def outcome(self, outcome: Outcome, at_mode: bool, frozen: tuple[str, ...]) -> Outcome:
-        if self.count is None:
+        if self.real_states is None:
             return outcome
-        idle = (_STATES - self.count) * float(_idle_penalty(self.program, frozen)) if at_mode else 0
+        idle = (
+            (_STATES - self.real_states) * float(_idle_penalty(self.program, frozen))
+            if at_mode
+            else 0
+        )
         return outcome._replace(
             features=self.cut(outcome.features, 2),
             statistics=outcome.statistics and self.cut(outcome.statistics),

@@ -89,7 +89,7 @@ class Posterior:
     def describe(self, features: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The parameters, by name and in the data's units, of (chains, draws) of features."""
         padding, shape = Padding.of(self.program), next(iter(features.values())).shape[:2]
-        if padding.count is None or shape != (1, 1):
+        if padding.real_states is None or shape != (1, 1):
             return describe_draws(self.program, features)
         estimate = padding.features({name: own[0, 0] for name, own in features.items()})
         padded = {name: own[None, None] for name, own in estimate.items()}

@@ -77,4 +77,4 @@ def pseudo_residuals(
     with jax.enable_x64(True):
         below, equal = np.asarray(_ranks(fit.program, features, batch, new_key(rng)))
     shares = (below + rng.random(below.shape) * (equal + 1)) / (_DRAWS + 1)
-    return packing.gather(np.where(np.isnan(batch.values), np.nan, ndtri(shares)))
+    return packing.gather(np.where(np.isnan(np.asarray(batch.values)), np.nan, ndtri(shares)))

@@ -284,7 +284,7 @@ class Fit(Posterior):
             for features in draws:
                 found = decode(padding.program, padding.features(features), batch)
                 path, marginals, _ = jax.device_get(found)
-                total = total + marginals[..., : padding.count]
+                total = total + marginals[..., : padding.real_states]
             mean = np.asarray(total) / len(draws)
             if len(draws) > 1 and self.program.structure.num_states:
                 path = np.asarray(_likeliest_states(self.program, draws[0], mean, batch))

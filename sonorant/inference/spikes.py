@@ -47,8 +47,9 @@ def _tied_columns(data: Dataset, columns: Collection[int]) -> Iterator[Tally]:
     """Those that vary, but in which some value is repeated often. Audio features have none."""
     if data.settings.audio or not columns:
         return
-    stride = 1 + data.num_frames // _SAMPLE_FRAMES
-    sample = np.concatenate([frames[::stride] for frames in data])
+    # Even steps would see only a few values of data that repeats.
+    rng, share = np.random.default_rng(0), _SAMPLE_FRAMES / data.num_frames
+    sample = np.concatenate([frames[rng.random(len(frames)) < share] for frames in data])
     for column in columns:
         own = sample[:, column]
         values, counts = np.unique(own[~np.isnan(own)], return_counts=True)

@@ -137,7 +137,7 @@ class AbstractHMM(AbstractChainModel):
         own = self.emission.descriptors(rng, without_group_means(batch) if self.groups else batch)
         if not self.emission_inputs:
             return own
-        inputs = np.asarray(batch.inputs)[..., list(self.emission_inputs)]
+        inputs = np.asarray(batch.inputs)[..., np.array(self.emission_inputs, int)]
         return with_local_slopes(rng, own, batch, inputs)
 
     def inputs_along(self, axis: str) -> Chosen:
@@ -210,7 +210,7 @@ class HMM(AbstractHMM):
         if self.random_effects and len(data.group_names) < 2:
             raise ValueError("random_effects need several sequences, or groups of them")
         named = replace(self, emission=with_sites_named(self.emission, self._restated))
-        return AbstractHMM.adapt(named, data)  # type: ignore[return-value]
+        return AbstractHMM.adapt(named, data)
 
     def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
         """Where emissions differ by group, some restarts put each sequence on its own scale."""

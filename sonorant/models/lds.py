@@ -74,7 +74,7 @@ class AbstractLinearModel(AbstractModel):
         if not self.counts:
             return batch
         roots = standard_frames(batch._replace(values=np.sqrt(batch.values)))
-        smooth = local_mean(roots * np.asarray(batch.valid)[..., None], rng.choice([3, 5]))
+        smooth = local_mean(roots * np.asarray(batch.valid)[..., None], int(rng.choice([3, 5])))
         return batch._replace(values=smooth.astype(batch.values.dtype))
 
     def identified_quantities(self, draws: Draws) -> Draws:

@@ -4,6 +4,7 @@ JAX's own cache is a global setting, and still traces and lowers a function in o
 This one is keyed by the package's source and the arguments' shapes, so a hit costs neither.
 """
 
+import copyreg
 import functools
 import hashlib
 import os
@@ -112,7 +113,7 @@ def _machine() -> str:
     """Machines that share a home folder may differ in their libraries and processors."""
     from importlib.metadata import version
 
-    features = np.show_config("dicts")["SIMD Extensions"]  # type: ignore[call-overload]
+    features = np.show_config("dicts")["SIMD Extensions"]
     device = jax.local_devices()[0]
     hardware = features, device.device_kind, device.client.platform_version
     about = [version(name) for name in _LIBRARIES], hardware, platform.platform()
@@ -168,8 +169,9 @@ def _load(path: Path) -> Any:
         return None
     if b"lapack" in body:
         _link_lapack()
+    program, inputs, outputs = pickle.loads(body)
     return serialize_executable.deserialize_and_load(
-        *pickle.loads(body), execution_devices=jax.local_devices()[:1]
+        program, inputs, outputs, execution_devices=jax.local_devices()[:1]
     )
 
 
@@ -179,8 +181,15 @@ def _link_lapack() -> None:
     jax.jit(jnp.linalg.cholesky).lower(jax.ShapeDtypeStruct((3, 3), np.float32))
 
 
+def _default_layout() -> Any:
+    return getattr(jax.core.ShapedArray((), np.float32), "layout", None)
+
+
 def _store(path: Path, executable: Any) -> None:
     """A full or read-only disk only costs time later. The checksum shows an unfinished file."""
+    if (layout := _default_layout()) is not None:
+        # JAX compares it by identity, so the arrays of a loaded program would match no others.
+        copyreg.pickle(type(layout), lambda _: (_default_layout, ()))
     body = pickle.dumps(serialize_executable.serialize(executable))
     with suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)

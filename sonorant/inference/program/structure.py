@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
+from sonorant.distributions.count_readout import CountReadout
 from sonorant.distributions.factor_mixture import FactorMixture
 from sonorant.distributions.families import DistributionEmission, unwrapped
 from sonorant.distributions.groups import AbstractGrouped
@@ -133,8 +134,8 @@ def structure_of(trace: Trace) -> Structure:
     )
     varying = [c for c in parts_of(process, MarkovChain) if c.log_transition.ndim > 2]
     values += sum(chain.num_states**2 for chain in varying)
-    weights = {n: getattr(site["fn"], "prior", None) for n, site in trace.latent.items()}
-    weights = {name: own for name, own in weights.items() if isinstance(own, NormalWeights)}
+    held = {name: getattr(site["fn"], "prior", None) for name, site in trace.latent.items()}
+    weights = {name: own for name, own in held.items() if isinstance(own, NormalWeights)}
     values += sum(_VALUES_PER_PREDICTOR * math.prod(w.point_shape[:-1]) for w in weights.values())
     entering: tuple[str, ...] = ()
     num_states = process.num_states
@@ -158,7 +159,9 @@ def structure_of(trace: Trace) -> Structure:
         single_precision=not (process.state_dim or weights)
         and all(s.update == "conjugate" for s in sites)
         and not emissions,
-        symbolic="symbol" in sizes or any(isinstance(unwrapped(e), _SYMBOLIC) for e in emissions),
+        symbolic="symbol" in sizes
+        or any(isinstance(unwrapped(e), _SYMBOLIC) for e in emissions)
+        or any(own.family == "bernoulli" for own in parts_of(process, CountReadout)),
         exchangeable="cell" not in sizes,
         packs=isinstance(trace.chain, Sequences),
         fitted_locally=tuple(weights),

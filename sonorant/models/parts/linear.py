@@ -41,10 +41,11 @@ def check_linear_settings(state_dim: int, emission: str) -> None:
 
 def sample_count_readout(encoding: Encoding, size: int, family: Any) -> CountReadout:
     """Each bias is expected near its feature's own level, and each loading to be of order one."""
-    level = jnp.asarray(encoding.mean).clip(_LEAST_LEVEL)
+    mean = np.full(encoding.num_features, 0.5) if encoding.mean is None else encoding.mean
+    level = jnp.asarray(mean).clip(_LEAST_LEVEL)
     level = jnp.log(level) if family == "poisson" else logit(level.clip(max=1 - _LEAST_LEVEL))
-    mean = jnp.zeros((len(level), 1 + size)).at[:, 0].set(level)
-    prior = NormalWeights.of(mean, jnp.ones(1 + size))
+    center = jnp.zeros((len(level), 1 + size)).at[:, 0].set(level)
+    prior = NormalWeights.of(center, jnp.ones(1 + size))
     weights = numpyro.sample(READOUT_WEIGHTS, Regressions(WeightsBlock(prior)))
     return CountReadout(jnp.asarray(weights), family)
 

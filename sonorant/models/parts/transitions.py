@@ -198,7 +198,9 @@ class RecurrentTransitions(AbstractTransitions):
         size = len(space.scale)
         mean = jnp.zeros((num_states, num_states, 1 + size)).at[..., 0].set(_LOG_ODDS_OF_A_MOVE)
         prior = NormalWeights.of(mean, self.steepness * jnp.ones(1 + size))
-        weights = numpyro.sample(MOVE_WEIGHTS, Regressions(RecurrenceBlock(prior, space)))
+        weights = numpyro.sample(
+            MOVE_WEIGHTS, Regressions(RecurrenceBlock(prior, STATE_AXES, space))
+        )
         return RecurrentChain.of(safe_log(initial), jnp.asarray(weights))
 
 
