@@ -38,7 +38,9 @@ def stan(program, shape):
     start = truth | {"scales": np.ones((states, features)), "initial": np.ones(states) / states}
     settings = {"iter_warmup": WARMUP, "iter_sampling": DRAWS, "show_progress": False}
     began = time.perf_counter()
-    fit = program.sample(data, CHAINS, os.cpu_count(), seed=1, inits=start, **settings)
+    fit = program.sample(
+        data, chains=CHAINS, parallel_chains=os.cpu_count(), seed=1, inits=start, **settings
+    )
     seconds = time.perf_counter() - began
     draws = {n: fit.stan_variable(n).reshape(CHAINS, DRAWS, -1) for n in truth}
     return least_effective(draws), seconds
