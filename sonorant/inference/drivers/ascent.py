@@ -181,6 +181,8 @@ def climb(
             raise NonFiniteError(message, result.features)
         if not leaps or len(so_far.trace) < _STEPS_BEFORE_LEAPING or finished(result):
             return result
+        if min(so_far.position.gain, result.position.gain) <= 0:
+            return result
         start = Position(*leap(structure, so_far.position, result.position))
         ahead = stretch(result._replace(position=start))
         if not ahead.trace[-1] > last:
