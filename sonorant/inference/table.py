@@ -40,7 +40,9 @@ def parameter_table(fit: Posterior, typical: Features, level: float) -> Any:
     if not entries:
         raise ValueError(f"{fit.model.title} identifies no parameter by itself; see fit.parameters")
     own, drawn = (
-        np.stack([source[name][(..., *place)] for _, name, place in entries], -1)
+        np.stack(
+            [np.moveaxis(source[name], (0, 1), (-2, -1))[place] for _, name, place in entries], -1
+        )
         for source in (estimates, draws)
     )
     mean = own.mean((0, 1))
