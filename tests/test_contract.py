@@ -301,6 +301,7 @@ def test_packing_and_padding_change_nothing(name, points):
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8, atol=1e-8), plain, padded)
 
 
+@pytest.mark.extended
 def test_bounds_never_fall(name):
     data = sequences(name, [40, 24])
     for method in ("vi",) if "hdp" in name else ("em", "vi"):

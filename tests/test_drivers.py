@@ -77,10 +77,11 @@ def test_minibatches_reach_the_full_bound():
     ("model", "method"),
     [
         (StickBreakingHMM(), "vi"),
-        pytest.param(StickBreakingHMM(8), "gibbs", marks=pytest.mark.extended),
+        (StickBreakingHMM(8), "gibbs"),
         (StickyHDPHMM(), "vi"),
     ],
 )
+@pytest.mark.extended
 def test_nonparametric_models_find_three_states_at_an_offset(model, method):
     fit = sonorant.fit(model, np.split(FRAMES + 1e4, 2), method)
     assert fit.states_used == 3

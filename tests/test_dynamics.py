@@ -141,6 +141,7 @@ def test_lds_results_equal_the_kalman_smoother():
     assert_allclose((filled.high - filled.low)[missing], 3.29 * spread[missing], rtol=0.12)
 
 
+@pytest.mark.extended
 def test_hmm_fills_condition_on_the_other_channels():
     covariance = np.array([[1, 0.8], [0.8, 1]])
     frozen = {"means": BASE_MEANS, "covariances": [covariance] * 3, "transition": BASE_TRANSITION}

@@ -101,6 +101,7 @@ def test_the_hdps_features_are_the_gradient_of_its_evidence(x64):
     assert_allclose(gradient, features[:3, :3], atol=1e-5)
 
 
+@pytest.mark.extended
 def test_a_rare_state_and_heavy_tails_leave_the_states_apart():
     rng, labels = np.random.default_rng(0), np.arange(600) // 30 % 2
     assert (

@@ -99,7 +99,8 @@ def heavy_tailed_fit(method):
     return sonorant.fit(heavy_tailed, FEW, method)
 
 
-@pytest.mark.parametrize("method", methods("vi", "svi", "nuts", "guide", quick=["gibbs"])[1:])
+@pytest.mark.parametrize("method", METHODS[1:])
+@pytest.mark.extended
 def test_conjugate_and_other_sites_together_give_the_posterior(method):
     fit, (evidence, mean, deviation) = heavy_tailed_fit(method), exact_posterior()
     draws = flat(fit.draws(4000)).reshape(-1, len(mean))

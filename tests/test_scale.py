@@ -213,6 +213,7 @@ def interrupting(monkeypatch, every):
     ],
     ids=["moves", "gibbs", "streamed-svi", "streamed-gibbs"],
 )
+@pytest.mark.extended
 def test_a_fit_stopped_at_any_turn_resumes(model, data, method, settings, tmp_path, monkeypatch):
     expected = sonorant.fit(model, data, method, **settings)
     interrupting(monkeypatch, 3)
