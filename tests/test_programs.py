@@ -12,7 +12,7 @@ import pytest
 from oracles import accuracy, dense_kalman, forward_backward
 from scipy import optimize, stats
 from scipy.special import expit, logsumexp, softmax
-from tiers import methods
+from tiers import METHODS, methods
 
 import sonorant
 from sonorant.distributions import HiddenMarkov, LinearStateSpace
