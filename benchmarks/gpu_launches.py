@@ -64,7 +64,7 @@ def compile_for_h100(function, *arguments):
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_h100()), arrays
     )
     lowered = jax.jit(lambda arrays: function(*eqx.combine(arrays, rest))).lower(shapes)
-    return lowered.compile({"xla_gpu_autotune_level": 0})
+    return lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False})
 
 
 def kernels_in_sequence(program):
@@ -83,8 +83,8 @@ def kernels_in_sequence(program):
     return totals[name]
 
 
-def measure(title, model):
-    frames = np.random.default_rng(0).normal(size=(SEQUENCES, FRAMES, FEATURES)).astype(np.float32)
+def measure(title, model, features=FEATURES, epoch=False):
+    frames = np.random.default_rng(0).standard_normal((SEQUENCES, FRAMES, features), np.float32)
     job = make_job(model, frames, "vi", 0)
     program = job.program
     dtype = "float32" if program.structure.single_precision else "float64"
@@ -103,6 +103,8 @@ def measure(title, model):
         row(f"{title}, {work}", kernels_in_sequence(compiled), needed / 1e9, job.bytes / 1e9)
 
     report("an iteration", compile_for_h100(iteration, problem, statistics))
+    if not epoch:
+        return
     size = -(-stochastic.default_batch_frames() // FRAMES)
     picks = np.zeros((SEQUENCES // size, size), int)
     arguments = problem, statistics, None, picks, np.ones(len(picks)), np.array(1.0)
@@ -114,6 +116,15 @@ if __name__ == "__main__":
     forms.on_accelerator = lambda: True
     jax.config.update("jax_enable_x64", True)
     header("work", "kernels in sequence", "XLA's GB", "our estimate")
-    measure("32 diagonal states", GaussianHMM(32, "diagonal"))
+    forms.has_fused_kernel = lambda: True
+    measure("32 diagonal states", GaussianHMM(32, "diagonal"), epoch=True)
     measure("32 full states", GaussianHMM(32))
-    measure("LDS(8)", LDS(8))
+    measure("64 diagonal states, 2 features", GaussianHMM(64, "diagonal"), 2)
+    measure("4 diagonal states", GaussianHMM(4, "diagonal"))
+    measure("16 mixtures of 3", GaussianHMM(16, "mixture"))
+    measure("LDS(8)", LDS(8), epoch=True)
+    measure("LDS(2), 4 features", LDS(2), 4)
+    with forms.strategy("by-shape"):
+        measure("by shape, 32 diagonal states", GaussianHMM(32, "diagonal"))
+        measure("by shape, 4 diagonal states", GaussianHMM(4, "diagonal"))
+        measure("by shape, LDS(8)", LDS(8))

@@ -10,6 +10,7 @@ import warnings
 
 import numpy as np
 from common import corpus, header, race, row
+from scipy import special
 from scipy.spatial import KDTree
 
 import sonorant
@@ -53,6 +54,25 @@ def on_track(fit, track, loadings):
     return float((KDTree(track).query(positions)[0] < MOST_DISTANCE).mean())
 
 
+def particle_filter(parameters, counts, rng, particles=20_000):
+    """A bootstrap estimate of the recurrent model's log-likelihood."""
+    p, total = parameters, 0
+    roots = np.linalg.cholesky(p["dynamics_covariance"])
+    regimes = rng.choice(len(roots), particles, p=p["initial"])
+    states = rng.multivariate_normal(p["start_mean"], p["start_covariance"], particles)
+    for own in counts:
+        logs = states @ p["emission"].T + p["emission_bias"]
+        scores = logs @ own - np.exp(logs).sum(1) - special.gammaln(own + 1).sum()
+        total += special.logsumexp(scores) - np.log(particles)
+        kept = rng.choice(particles, particles, p=special.softmax(scores))
+        regimes, states = regimes[kept], states[kept, :, None]
+        odds = np.log(p["transition"])[regimes] + (p["transition_slopes"][regimes] @ states)[..., 0]
+        regimes = (odds + rng.gumbel(size=odds.shape)).argmax(1)
+        moved = p["dynamics"][regimes] @ states + roots[regimes] @ rng.normal(size=states.shape)
+        states = moved[..., 0] + p["dynamics_bias"][regimes]
+    return total
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     header("seed", "recurrent", "plain", "on the track", "plain")
@@ -61,6 +81,10 @@ if __name__ == "__main__":
         fits = [sonorant.fit(model, train) for model in MODELS]
         scores = [f"{fit.score(test).item() / len(test):.3f}" for fit in fits]
         row(seed, *scores, *(on_track(fit, paths[0], loadings) for fit in fits))
+    header("the last fit's score of 300 frames", "three particle filters")
+    rng, brief = np.random.default_rng(0), test[:300]
+    estimates = [particle_filter(fits[0].parameters, brief, rng) for _ in range(3)]
+    row(f"{fits[0].score(brief).item():.1f}", ", ".join(f"{own:.1f}" for own in estimates))
 
     worm = sonorant.load(corpus("series") / "worm.csv", columns=["pc1", "pc2", "pc3"])[0]
     train, test = np.split(worm, [3 * len(worm) // 4])

@@ -1,9 +1,10 @@
-"""Textbook fits by `em` with default priors, beside the published maximum likelihoods.
+"""Textbook fits by `em`, with default priors and with flat ones, beside the published maxima.
 
 Times are warm seconds with four restarts. statsmodels is timed on the two models that it has.
 """
 
 import warnings
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -59,13 +60,37 @@ def studies():
     yield "GNP, Hamilton's model", hamilton, sonorant.load(gnp[LAGS:], inputs=past), -181.263
 
 
+def with_flat_priors(model, fit):
+    """Priors so wide that the mode is the maximum of the likelihood."""
+    wide, priors = 1e5, {}
+    for name, values in fit.parameters.items():
+        kind = name.rpartition(".")[2]
+        if kind in ("transition", "probabilities"):
+            priors[name] = dist.Dirichlet(np.ones(values.shape[-1]))
+        elif kind in ("rates", "deviations") or name == "step.means":
+            priors[name] = dist.HalfNormal(wide)
+        elif kind == "covariances":
+            priors[name.replace("cov", "v")] = dist.HalfNormal(wide)
+        elif kind in ("means", "vectors", "transition_slopes"):
+            priors[name] = dist.Normal(0, 300)
+        elif kind == "zero_masses":
+            priors[name] = dist.Beta(1, 1)
+    return replace(model, priors=priors)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    header("data and model", "published", "sonorant", "seconds")
+    header("data and model", "published", "default priors", "flat", "seconds")
     for title, model, data, best in studies():
-        found = sonorant.fit(model, data, "em").score().sum()
+        fit = flat = sonorant.fit(model, data, "em")
         [time] = race(lambda m=model, d=data: sonorant.fit(m, d, "em").objective, budget=0)
-        row(title, f"{best:.3f}", f"{found:.3f}", time / 1000)
+        if isinstance(model, HMM):
+            flat = sonorant.fit(
+                with_flat_priors(model, fit), data, "em", tolerance=1e-8, restarts=8
+            )
+        row(
+            title, *(f"{v:.3f}" for v in (best, fit.score().sum(), flat.score().sum())), time / 1000
+        )
 
     folder = corpus("series")
     gnp, flows = pd.read_csv(folder / "gnp.csv").gnp, pd.read_csv(folder / "nile.csv").volume

@@ -132,7 +132,7 @@ def _state_score(parameters, state, frames, t):
     return logsumexp([_gaussian(frames[t], *part) for part in parts], b=own.get("weights"))
 
 
-def _linear_score(parameters, path, frames):
+def linear_score(parameters, path, frames):
     def along(name, own_axes):
         values = parameters[name]
         return values[path] if values.ndim > own_axes else values
@@ -225,7 +225,7 @@ def model_log_likelihood(parameters, frames, opening=None):
         emitted = scores[np.arange(len(frames)), paths].sum(1)
         weights = emitted + [_visits_score(parameters, path) for path in paths]
     if "emission" in parameters:
-        weights += [_linear_score(parameters, path, frames) for path in paths]
+        weights += [linear_score(parameters, path, frames) for path in paths]
     return logsumexp(weights)
 
 

@@ -9,16 +9,22 @@ from oracles import (
     BASE_TRANSITION,
     accuracy,
     base_data,
+    enumerate_paths,
+    linear_score,
     model_log_likelihood,
     rotations,
 )
-from scipy.special import logsumexp
-from scipy.stats import norm
+from scipy.special import logsumexp, softmax
+from scipy.stats import chisquare, norm
 
 import sonorant
 from sonorant.data.batch import one_per_row
+from sonorant.distributions.regression import regression_features
 from sonorant.inference.latent_guesses import path_by_regime
 from sonorant.kernels import LinearGaussian, kalman_smoother
+from sonorant.kernels.kalman.collapsed import collapsed_sweep
+from sonorant.kernels.kalman.switching import Moves, Quadratic
+from sonorant.kernels.ragged import frame_mask
 from sonorant.models import LDS, Autoregressive, GaussianHMM, SwitchingLDS
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -199,3 +205,41 @@ def test_regimes_own_views_are_joined_into_one_path():
     found = path_by_regime(one_per_row(np.array([900])).batch([frames], float), 2, regimes)
     errors = np.linalg.lstsq(np.c_[found, np.ones(900)], path)[1]
     assert errors.sum() < 0.02 * np.square(path).sum()
+
+
+def test_a_collapsed_sweep_draws_each_regime_given_the_others(x64):
+    """Repeated, it must reach the posterior over all paths, which the dense Gaussian gives."""
+    rng, rows = np.random.default_rng(0), 20_000
+    parameters = {
+        "initial": np.array([0.3, 0.7]),
+        "transition": np.array([[0.8, 0.2], [0.4, 0.6]]),
+        "start_mean": np.zeros(2),
+        "start_covariance": np.eye(2),
+        "dynamics": 0.5 * rng.normal(size=(2, 2, 2)),
+        "dynamics_bias": 0.3 * rng.normal(size=(2, 2)),
+        "dynamics_covariance": 1e-4 * np.stack([np.eye(2)] * 2),
+        "emission": rng.normal(size=(1, 2)),
+        "emission_bias": np.zeros(1),
+        "emission_variances": np.ones(1),
+    }
+    frames = rng.normal(size=(3, 1))
+    paths, weights = enumerate_paths(
+        np.log(parameters["initial"]), np.log(parameters["transition"]), np.zeros((3, 2))
+    )
+    weights += [linear_score(parameters, path, frames) for path in paths]
+    opening = regression_features(np.zeros((2, 1)), np.eye(2))
+    maps = np.concatenate([parameters["dynamics_bias"][..., None], parameters["dynamics"]], -1)
+    steps = regression_features(maps, parameters["dynamics_covariance"])
+    readout = parameters["emission"]
+    evidence = Quadratic(
+        np.zeros((rows, 3, 2)),
+        (frames @ readout)[None, :, None],
+        -(readout.T @ readout)[None, None, None] / 2,
+    )
+    moves = Moves(np.log(parameters["initial"]), np.log(parameters["transition"]))
+    given = jax.device_put((moves, opening, steps, evidence, frame_mask((rows, 3), None)))
+    regimes, sweep = np.zeros((rows, 3), int), jax.jit(collapsed_sweep)
+    for seed in range(15):
+        regimes = sweep(jax.random.key(seed), *given, regimes)
+    counts = np.bincount(np.asarray(regimes) @ [4, 2, 1], minlength=8)
+    assert chisquare(counts, rows * softmax(weights)).pvalue > 1e-3

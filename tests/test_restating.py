@@ -5,7 +5,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import signal, stats
 from typer.testing import CliRunner
 
 import sonorant
@@ -61,7 +61,7 @@ def test_a_prior_is_the_same_once_saved(prior):
         ({"priors": ["rates=open('x')"]}, "is not like 'rates=Gamma"),
         ({"priors": ["rates=Gamma(-1, 1)"]}, "is not like 'rates=Gamma"),
         ({"shared": "transition"}, "transition cannot be shared"),
-        ({"random_effects": "initial"}, "initial cannot have random effects"),
+        ({"random_effects": "durations", "durations": 3}, "durations cannot have random effects"),
     ],
 )
 def test_what_cannot_be_stated_is_refused(settings, message):
@@ -84,7 +84,9 @@ def test_subjects_get_their_own_rates_and_moves_and_a_new_one_their_spread(optim
     rates = np.array([3, 25]) * np.exp(0.3 * rng.normal(size=(8, 2)))
     paths = [np.cumsum(rng.random(200) < chance) % 2 for chance in leaving]
     data = [rng.poisson(own[path]).astype(float) for own, path in zip(rates, paths, strict=True)]
-    fit = sonorant.fit(HMM(2, "poisson", random_effects=["rates", "transition"]), data, restarts=1)
+    fit = sonorant.fit(
+        HMM(2, "poisson", random_effects=["rates", "transition", "initial"]), data, restarts=1
+    )
     found = fit.parameters
     order = found["rates"][:, 0].argsort()
     assert_allclose(found["rates_by_group"][order, 0, :8].T, rates, rtol=0.2)
@@ -118,3 +120,23 @@ def test_covariates_act_on_an_lds_in_their_own_row():
     assert_allclose(found["dynamics"], 0.8, atol=0.03)
     assert_allclose(found["emission"] @ found["dynamics_slopes"], [[1], [-2]], atol=0.1)
     assert_allclose(found["emission_slopes"], [[2], [0]], atol=0.08)
+
+
+@pytest.mark.extended
+def test_subjects_get_their_own_symbols():
+    rng, chances = np.random.default_rng(0), [[0.6, 0.3, 0.1], [0.3, 0.4, 0.3], [0.2, 0.2, 0.6]]
+    data = [rng.choice(3, 400, p=own).astype(float) for own in chances]
+    model = HMM(1, "categorical", random_effects="probabilities")
+    found = sonorant.fit(model, data, "em", restarts=1).parameters["probabilities_by_group"]
+    assert_allclose(found[0, :, :3].T, chances, atol=0.06)
+
+
+@pytest.mark.extended
+@pytest.mark.exhaustive
+def test_subjects_get_their_own_dynamics():
+    rng, memories = np.random.default_rng(0), np.array([0.2, 0.5, 0.7, 0.9])
+    states = [signal.lfilter([1], [1, -own], rng.normal(size=400)) for own in memories]
+    fixed = {"emission": 1, "emission_bias": 0, "dynamics_bias": 0, "emission_variances": 0.09}
+    model = LDS(1, priors=fixed, random_effects="dynamics")
+    fit = sonorant.fit(model, [rng.normal(own, 0.3) for own in states], "em", restarts=1)
+    assert_allclose(fit.parameters["dynamics_by_group"][0, 0, :4], memories, atol=0.1)

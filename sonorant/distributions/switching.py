@@ -13,9 +13,11 @@ from sonorant.data.batch import Batch
 from sonorant.distributions.chain import AbstractChain
 from sonorant.distributions.dynamics import Belief, LinearDynamics, expected_evidence, informative
 from sonorant.distributions.emissions import Scores, States, pick
+from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import map_leading
 from sonorant.distributions.process import AbstractCoupledProcess, Assignment, StatePosterior, blank
 from sonorant.distributions.readout import Latent
+from sonorant.kernels.kalman.collapsed import collapsed_sweep
 from sonorant.kernels.kalman.switching import Quadratic, switching_filter
 from sonorant.kernels.numerics import LOG_2PI
 from sonorant.kernels.ragged import FrameMask, frame_mask
@@ -57,7 +59,12 @@ class SwitchingProcess(AbstractCoupledProcess):
     def _draw_latent(
         self, key: PRNGKeyArray, batch: Batch, states: States, memory: Belief
     ) -> tuple[States, Latent, Array]:
-        return states, *self.dynamics.draw(key, batch, states, self.emission.evidence(batch))
+        regime_key, path_key = jax.random.split(key)
+        if isinstance(self.chain, MarkovChain) and self.num_states > 1:
+            mask, dynamics = frame_mask(states.shape, batch.lengths, batch.starts), self.dynamics
+            system = self.chain.moves, dynamics.opening, dynamics.steps, self._allowed(batch)
+            states = collapsed_sweep(regime_key, *system, mask, states)
+        return states, *self.dynamics.draw(path_key, batch, states, self.emission.evidence(batch))
 
     def _run_on(
         self, key: PRNGKeyArray, batch: Batch, states: States, latent: Latent, keep: Array
@@ -87,11 +94,15 @@ class SwitchingProcess(AbstractCoupledProcess):
         chain = self._chain_given(assignment.memory, informative(batch))
         return pick(scores, assignment.states).sum() + chain.score(batch, assignment)
 
-    def _filter(self, batch: Batch) -> tuple[Array, Array]:
+    def _allowed(self, batch: Batch) -> Quadratic:
+        """The evidence, with any known labels enforced."""
         evidence = self.emission.evidence(batch)
         constant = jnp.broadcast_to(evidence.constant, (*batch.starts.shape, self.num_states))
-        evidence = evidence._replace(constant=self.chain.constrained(batch, constant))
-        regimes = self.dynamics.regimes(constant.dtype)
+        return evidence._replace(constant=self.chain.constrained(batch, constant))
+
+    def _filter(self, batch: Batch) -> tuple[Array, Array]:
+        evidence = self._allowed(batch)
+        regimes = self.dynamics.regimes(evidence.constant.dtype)
         return switching_filter(self.chain.moves, regimes, evidence, informative(batch).linked)
 
     def log_predictive(self, batch: Batch) -> Array:

@@ -1,4 +1,4 @@
-from .calibration import calibrate
+from .calibration import calibrate, calibrate_like
 from .comparison import Comparison, compare
 from .drivers.gibbs import Gibbs
 from .drivers.guide import Guide
@@ -24,6 +24,7 @@ __all__ = [
     "NonFiniteError",
     "Resources",
     "calibrate",
+    "calibrate_like",
     "compare",
     "fit",
     "fit_many",

@@ -10,11 +10,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tqdm.auto import tqdm
 
 from sonorant.data.batch import one_per_row
+from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import identity
 from sonorant.data.loading import as_dataset
 from sonorant.inference.draws import Point, draw_blocks, draw_features, spread
 from sonorant.inference.drivers.driver import new_key
-from sonorant.inference.fitting import choose_driver
+from sonorant.inference.fitting import choose_driver, make_job
 from sonorant.inference.model import AbstractModel, Features
 from sonorant.inference.problem import Problem
 from sonorant.inference.program.program import Program
@@ -63,12 +64,46 @@ def calibrate(
     which plants an error that the check should find. Data with a value beyond `limit` is drawn
     again, which leaves the ranks uniform, since the choice depends on the data alone.
     """
+    empty = as_dataset([np.zeros((length, num_features)) for length in lengths])
+    program = Program.of(model, identity(num_features), empty)
+    return _calibrated(program, empty, method, replicates, seed, distort, limit, settings)
+
+
+def calibrate_like(
+    model: AbstractModel,
+    data: Any,
+    method: str,
+    replicates: int = 100,
+    seed: int = 0,
+    *,
+    distort: Callable[[np.ndarray], np.ndarray] = lambda values: values,
+    limit: float = np.inf,
+    **settings: Any,
+) -> Calibration:
+    """`calibrate` for a study's own design: the lengths, columns, inputs and groups of its `data`,
+    with the priors that a fit to it would have. Simulations miss no values.
+    """
+    job = make_job(model, data, method, seed, **settings)
+    return _calibrated(job.program, job.data, method, replicates, seed, distort, limit, settings)
+
+
+def _calibrated(
+    program: Program,
+    design: Dataset,
+    method: str,
+    replicates: int,
+    seed: int,
+    distort: Callable[[np.ndarray], np.ndarray],
+    limit: float,
+    settings: dict[str, Any],
+) -> Calibration:
     if method == "em":
         raise ValueError("em has no posterior to calibrate")
-    driver, rng = choose_driver(model, method, settings), np.random.default_rng(seed)
-    empty = [np.zeros((length, num_features)) for length in lengths]
-    batch, ranks = one_per_row(np.array(lengths)).batch(empty, float), []
-    program = Program.of(model, identity(num_features), as_dataset(empty))
+    driver, rng = choose_driver(program.model, method, settings), np.random.default_rng(seed)
+    packing = one_per_row(design.lengths)
+    frames = [np.zeros_like(program.encoding.apply(own)) for own in design]
+    groups = None if program.training is None else design.group_index
+    batch, ranks = packing.batch(frames, float, inputs=design.inputs, groups=groups), []
     with jax.enable_x64(True):
         template = Problem(program, jax.device_put(batch))
         pairs = (

@@ -10,6 +10,7 @@ import jax
 
 from sonorant.inference.part import check_count, check_positive
 from sonorant.inference.program.structure import Structure
+from sonorant.kernels import forms
 from sonorant.runtime.checkpoint import Checkpoint
 from sonorant.runtime.devices import Devices, Sharding
 from sonorant.runtime.limits import GIGABYTE
@@ -90,7 +91,10 @@ class Resources:
 
 def bytes_per_frame(structure: Structure) -> int:
     size = 4 if structure.single_precision else 8
-    return _COPIES_OF_EACH_VALUE * size * structure.values_per_frame
+    if not forms.on_accelerator():
+        return _COPIES_OF_EACH_VALUE * size * structure.values_per_frame
+    # There XLA fuses far more, and benchmarks/gpu_launches.py checks what is left.
+    return size * (5 * structure.values_per_frame // 2 + 2 * (structure.num_states or 0))
 
 
 def device_bytes() -> int | None:

@@ -43,7 +43,7 @@ from sonorant.models.parts.inputs import (
 )
 from sonorant.models.parts.named_emissions import as_emission, with_sites_named
 from sonorant.models.parts.priors import Priors, as_priors
-from sonorant.models.parts.restating import restating
+from sonorant.models.parts.restating import check_groups, restating
 from sonorant.models.parts.transitions import (
     AbstractTransitions,
     DirichletTransitions,
@@ -186,7 +186,7 @@ class HMM(AbstractHMM):
     def __check_init__(self) -> None:
         if self._restated and self.groups:
             raise ValueError("priors, shared and random_effects cannot be combined with groups")
-        if "transition" in self.random_effects and self.durations:
+        if {"initial", "transition"} & {*self.random_effects} and self.durations:
             raise ValueError("with durations, the transitions cannot have random effects")
 
     @property
@@ -207,15 +207,14 @@ class HMM(AbstractHMM):
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
-        if self.random_effects and len(data.group_names) < 2:
-            raise ValueError("random_effects need several sequences, or groups of them")
+        check_groups(self.random_effects, data)
         named = replace(self, emission=with_sites_named(self.emission, self._restated))
         return AbstractHMM.adapt(named, data)
 
     def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
         """Where emissions differ by group, some restarts put each sequence on its own scale."""
         own = super().descriptors(rng, batch, memory)
-        if not {*self.random_effects} - {"transition"} or rng.random() < 0.3:
+        if not {*self.random_effects} - {"initial", "transition"} or rng.random() < 0.3:
             return own
         frames = np.ma.masked_invalid(np.where(np.asarray(batch.valid)[..., None], own, np.nan))
         spread = frames.std(1, keepdims=True) + 1e-9

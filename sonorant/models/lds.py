@@ -49,7 +49,7 @@ from sonorant.models.parts.linear import (
 )
 from sonorant.models.parts.named_system import sample_system
 from sonorant.models.parts.priors import Priors, as_priors
-from sonorant.models.parts.restating import restating
+from sonorant.models.parts.restating import check_groups, restating
 
 _HORIZONS = 8, 160
 
@@ -86,7 +86,8 @@ class LDS(AbstractLinearModel):
 
     With `groups`, a `GroupVector` or its rank, each speaker or subject shifts the observations.
     `dynamics_inputs` and `emission_inputs` are covariates, by name or position. `priors` has a
-    NumPyro distribution or a fixed value for some parameters, by name.
+    NumPyro distribution or a fixed value for some parameters, by name, and `random_effects` names
+    those that vary among the data's groups.
     """
 
     name: ClassVar[str] = "lds"
@@ -97,17 +98,20 @@ class LDS(AbstractLinearModel):
     dynamics_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
     emission_inputs: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
     priors: Priors = eqx.field(default=(), converter=as_priors, static=True)
+    random_effects: Chosen = eqx.field(default=(), converter=as_inputs, static=True)
 
     def __check_init__(self) -> None:
         check_linear_settings(self.state_dim, self.emission)
         if self.groups and not self._conjugate:
-            raise ValueError("an LDS with groups takes no inputs or priors")
+            raise ValueError("an LDS with groups takes no inputs, priors or random effects")
         if self.counts and (self.groups or not self._conjugate):
-            raise ValueError(f"an LDS of {self.emission} values takes no groups, inputs or priors")
+            raise ValueError(f"an LDS of {self.emission} values takes no other settings")
 
     @property
     def _conjugate(self) -> bool:
-        return not (self.priors or self.dynamics_inputs or self.emission_inputs)
+        return not (
+            self.priors or self.random_effects or self.dynamics_inputs or self.emission_inputs
+        )
 
     @property
     def built_in(self) -> bool:
@@ -117,12 +121,17 @@ class LDS(AbstractLinearModel):
     def loading(self) -> dict[str, Any]:
         return loading_of(self.dynamics_inputs + self.emission_inputs)
 
+    @property
+    def takes_new_groups(self) -> bool:
+        return bool(self.random_effects)
+
     def inputs_along(self, axis: str) -> Chosen:
         return self.dynamics_inputs if axis == "dynamics_input" else self.emission_inputs
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         if self._conjugate:
             return super().adapt(data)
+        check_groups(self.random_effects, data)
         model = replace(
             self,
             dynamics_inputs=positions_of(self.dynamics_inputs, data),
@@ -143,7 +152,7 @@ class LDS(AbstractLinearModel):
         chosen = self.dynamics_inputs, self.emission_inputs
         inputs = (Inputs.of(data.encoding, columns) for columns in chosen)
         readout = dict(self.priors).get("emission")
-        with restating(data, self.priors):
+        with restating(data, self.priors, random_effects=self.random_effects):
             system = sample_system(data, self.state_dim, self.emission, readout, *inputs)
         chain = LinearStateSpace(system, data.num_frames, data.lengths)
         numpyro.sample("observations", chain, obs=data.values)

@@ -26,6 +26,7 @@ from sonorant.kernels import forms
 from sonorant.runtime.eviction import evict, remove
 
 _MOST_BYTES, _MOST_IN_MEMORY = 10**9, 256
+_UNOPTIMIZED: Any = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _LIBRARIES = "jax", "jaxlib", "equinox", "numpy", "numpyro", "optax"
 
 
@@ -38,7 +39,12 @@ class _Signature(NamedTuple):
     settings: tuple
 
 
-def compiled[T](function: Callable[..., T]) -> Callable[..., T]:
+def compiled_briefly[T](function: Callable[..., T]) -> Callable[..., T]:
+    """`compiled` without optimising, for a function whose work is small whatever the data."""
+    return compiled(function, optimize=False)
+
+
+def compiled[T](function: Callable[..., T], optimize: bool = True) -> Callable[..., T]:
     """`eqx.filter_jit` for a function of positional arguments that returns only arrays."""
     plain = eqx.filter_jit(function)
 
@@ -50,8 +56,8 @@ def compiled[T](function: Callable[..., T]) -> Callable[..., T]:
             return plain(*arguments)
         # 1, 1.0 and True are equal, so a static value goes with its type.
         kinds = tuple(jax.typeof(x) if eqx.is_array(x) else (type(x), x) for x in leaves)
-        unoptimized = jax.config.read("jax_disable_most_optimizations")
-        settings = jax.config.jax_enable_x64, unoptimized, forms.CURRENT.value
+        unoptimized = not optimize or jax.config.read("jax_disable_most_optimizations")
+        settings = unoptimized, jax.config.jax_enable_x64, forms.CURRENT.value
         with _FINDING:
             program = _program(_Signature(function, tree, kinds, settings))
         return program(arrays)
@@ -82,7 +88,7 @@ class _Program:
         return self.executable(arrays)
 
     def _compile(self, arrays: list[Any], path: Path | None) -> Any:
-        function, tree, kinds, _ = self.signature
+        function, tree, kinds, (unoptimized, *_) = self.signature
 
         def of_arrays(arrays: list[Any]) -> Any:
             given = iter(arrays)
@@ -91,7 +97,7 @@ class _Program:
 
         # A program that came from JAX's own cache cannot be stored, so it gets a new name.
         of_arrays.__name__ = function.__name__ + (f"_{os.urandom(4).hex()}" if path else "")
-        executable = jax.jit(of_arrays).lower(arrays).compile()
+        executable = jax.jit(of_arrays).lower(arrays).compile(_UNOPTIMIZED if unoptimized else None)
         if path:
             _store(path, executable)
         return executable

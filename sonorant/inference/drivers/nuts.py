@@ -13,7 +13,7 @@ from sonorant.inference.draws import Point, observe
 from sonorant.inference.drivers.mcmc import AbstractSampler
 from sonorant.inference.problem import Problem
 from sonorant.kernels.numerics import matmul
-from sonorant.runtime.compiled import compiled
+from sonorant.runtime.compiled import compiled, compiled_briefly
 from sonorant.runtime.devices import to_host
 from sonorant.runtime.parallel import HANDLER_STACK
 
@@ -118,7 +118,7 @@ def _with_slope(problem: Problem, point: Point, offset: Array) -> tuple[Array, A
     return jax.value_and_grad(_potential, 2)(problem, point, offset)
 
 
-@compiled
+@compiled_briefly
 def _first_state(sampler: NUTS, *arguments: Any) -> Any:
     return sampler._start(*arguments)[1]
 

@@ -17,12 +17,12 @@ from sonorant.data.dataset import Dataset
 from sonorant.distributions.chain import AbstractChain
 from sonorant.distributions.families import DistributionEmission
 from sonorant.distributions.probabilities import check_probabilities
-from sonorant.distributions.sequences import ProgramData, ProgramError, Sequences
+from sonorant.distributions.sequences import ProgramData, ProgramError
 from sonorant.distributions.sites import AbstractConjugateSite, AbstractHierarchical
 from sonorant.distributions.state_space import StateSpaceProcess
 from sonorant.inference.program.dependence import Sources, sources_of
-from sonorant.inference.program.running import Trace, log_densities, run
-from sonorant.inference.program.sites import draw_from_prior
+from sonorant.inference.program.running import Checked, Trace, log_densities, run
+from sonorant.inference.program.sites import prior_draws
 from sonorant.inference.program.structure import (
     Site,
     Structure,
@@ -32,8 +32,8 @@ from sonorant.inference.program.structure import (
     structure_of,
 )
 from sonorant.inference.program.symmetry import cells_are_independent, find_state_axes
+from sonorant.runtime.compiled import compiled
 
-_PRIOR_DRAWS = 15
 # Sites cannot have these names, since their values are kept in one dictionary with them.
 _VALUES, _GROUPS, _INPUTS, _OBSERVED = "data.values", "data.groups", "data.inputs", "data.observed"
 _LENGTHS = "data.lengths"
@@ -52,13 +52,14 @@ def inspect(program: Callable, data: Dataset, training: ProgramData) -> Structur
                 f"the factor {name!r} reads data.values, which only the chain may score"
             )
     abstractly(lambda trace: _check_settings(trace, sites), program, training)
-    values, other_values = _typical_values(program, training)
-    columns = _check_values(program, training, values, structure, data)
-    if _VALUES in likelihood:
-        _check_causal(program, training, values, columns)
+    # With the digest, what is compiled from here on serves the same program's next fit too.
+    structure = structure._replace(sites=sites, cells=cells_of(sites), digest=digest)
+    values, other_values = _typical_values(program, training, structure)
     structure = structure._replace(
-        sites=sites, columns=columns, cells=cells_of(sites), digest=digest
+        columns=_check_values(program, training, values, structure, data)
     )
+    if _VALUES in likelihood:
+        _check_causal(program, training, values, structure)
     axes = find_state_axes(program, training, structure, values)
     sites = tuple(_with_axes(site, axes) for site in sites)
     if structure.cells and not cells_are_independent(
@@ -203,19 +204,33 @@ def _with_axes(site: Site, state_axes: dict[str, tuple[int, ...]] | None) -> Sit
     return site._replace(axes=tuple(found.get(axis, own) for axis, own in enumerate(site.axes)))
 
 
-def _typical_values(program: Callable, training: ProgramData) -> list[dict[str, np.ndarray]]:
+def _typical_values(
+    program: Callable, training: ProgramData, structure: Structure
+) -> list[dict[str, np.ndarray]]:
     """Two draws of the sites. Vague priors overflow now and then, so these are the most central."""
-
-    def values(key: Array) -> dict[str, Array]:
-        latent = draw_from_prior(program, training, key).latent
-        return {name: site["value"] for name, site in latent.items()}
-
-    keys = jax.random.split(jax.random.key(0), _PRIOR_DRAWS)
-    draws = jax.device_get(jax.jit(lambda keys: jax.lax.map(values, keys))(keys))
-    flat = np.hstack([own.reshape(_PRIOR_DRAWS, -1) for own in draws.values()])
-    ranks = flat.argsort(0).argsort(0) - _PRIOR_DRAWS // 2
+    checked = Checked(program, structure.digest)
+    draws = jax.device_get(prior_draws(checked, training, structure.gradient_sites, True)[0])
+    flat = np.hstack([own.reshape(len(own), -1) for own in draws.values()])
+    ranks = flat.argsort(0).argsort(0) - len(flat) // 2
     central = (ranks**2).sum(1).argsort()[:2]
     return [{name: own[draw] for name, own in draws.items()} for draw in central]
+
+
+@compiled
+def _look(
+    program: Callable, training: ProgramData, structure: Structure, values: dict[str, Any]
+) -> tuple:
+    """What is observed, which frames the emission could give, and the chain's probabilities."""
+    trace, shape = run(program, training, values), training.batch.starts.shape
+    process = trace.process(structure.columns)
+    observed = jnp.reshape(trace.observed["value"], (*shape, -1))
+    supported = jnp.ones(shape, bool)
+    for emission in parts_of(process, DistributionEmission):
+        # Emissions of single columns have checked those themselves.
+        if math.prod(emission.distribution.event_shape) == observed.shape[-1]:
+            supported &= emission.supports(observed)
+    logs = [(c.log_initial, c.log_transition) for c in parts_of(process, AbstractChain)]
+    return observed, supported, jax.tree.map(jnp.exp, logs)
 
 
 def _check_values(
@@ -226,27 +241,11 @@ def _check_values(
     data: Dataset,
 ) -> tuple[int, ...]:
     """The features that are observed, once they and the chain's probabilities are found valid."""
-    names = []
-
-    @jax.jit
-    def look(batch: Batch, values: dict[str, Array]) -> tuple:
-        trace = run(program, replace(training, batch=batch), values)
-        names.append((trace.observed["name"], isinstance(trace.chain, Sequences)))
-        process = trace.process(structure.columns)
-        observed = jnp.reshape(trace.observed["value"], (*batch.starts.shape, -1))
-        supported = jnp.ones(batch.starts.shape, bool)
-        for emission in parts_of(process, DistributionEmission):
-            # Emissions of single columns have checked those themselves.
-            if math.prod(emission.distribution.event_shape) == observed.shape[-1]:
-                supported &= emission.supports(observed)
-        logs = [(c.log_initial, c.log_transition) for c in parts_of(process, AbstractChain)]
-        return observed, supported, jax.tree.map(jnp.exp, logs)
-
-    observed, supported, chains = jax.device_get(look(training.batch, values))
+    observed, supported, chains = jax.device_get(_look(program, training, structure, values))
     for chain in chains:
         for name, own in zip(("initial", "transition"), chain, strict=True):
             check_probabilities(f"the chain's {name}", own)
-    site, in_any_units = names[0]
+    site, in_any_units = structure.observed, structure.packs
     standardized = training.encoding.mean is None
     if standardized and not in_any_units:
         raise ProgramError(
@@ -284,8 +283,16 @@ def _columns_of(
     return tuple(columns)
 
 
+@compiled
+def _scores_reading(
+    program: Callable, training: ProgramData, structure: Structure, values: Any, read: Any
+) -> Array:
+    trace = run(program, replace(training, batch=training.batch._replace(values=read)), values)
+    return trace.process(structure.columns).log_predictive(training.batch)
+
+
 def _check_causal(
-    program: Callable, training: ProgramData, values: dict[str, Any], columns: tuple[int, ...]
+    program: Callable, training: ProgramData, values: dict[str, Any], structure: Structure
 ) -> None:
     """A chain may read earlier frames. If it read the ones that it scores, it would be no density.
 
@@ -298,19 +305,16 @@ def _check_causal(
         training.num_frames // 2,
     )
     swings = 10 * (1 + np.nanmax(abs(changed))) * (-2.0) ** (np.arange(len(changed[row])) % 2)
-    changed[row, half:, list(columns)] += swings[half:]
-    names = []
-
-    @jax.jit
-    def scores(read: Array) -> Array:
-        trace = run(program, replace(training, batch=batch._replace(values=read)), values)
-        names.append(trace.observed["name"])
-        return trace.process(columns).log_predictive(batch).at[row, half + 1 :].set(0)
-
-    if not np.allclose(scores(batch.values), scores(changed), 1e-9, equal_nan=True):
+    changed[row, half:, list(structure.columns)] += swings[half:]
+    before, after = (
+        np.array(_scores_reading(program, training, structure, values, read))
+        for read in (batch.values, changed)
+    )
+    before[row, half + 1 :] = after[row, half + 1 :] = 0
+    if not np.allclose(before, after, 1e-9, equal_nan=True):
         raise ProgramError(
-            f"the chain of the site {names[0]!r} depends on more of data.values than each "
-            "frame's past; compute a mean or scale outside the program, or use it in a prior"
+            f"the chain of the site {structure.observed!r} depends on more of data.values than "
+            "each frame's past; compute a mean or scale outside the program, or use it in a prior"
         )
 
 

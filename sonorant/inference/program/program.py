@@ -35,12 +35,13 @@ from sonorant.distributions.sticks import Dirichlet
 from sonorant.inference.model import AbstractModel, Features, FunctionModel, Statistics
 from sonorant.inference.program.additions import OCCUPANCY, AveragedEmission, tilted
 from sonorant.inference.program.inspection import inspect
-from sonorant.inference.program.running import Trace, run
+from sonorant.inference.program.running import Checked, Trace, run
 from sonorant.inference.program.sites import (
     PriorScale,
     ProgramSites,
     SiteGroup,
     SitesBlock,
+    prior_draws,
     prior_scale,
 )
 from sonorant.inference.program.structure import Structure, abstractly, structure_of
@@ -68,16 +69,6 @@ def as_model(model: Any) -> AbstractModel:
     return FunctionModel(model)
 
 
-class Checked(eqx.Module):
-    """A user's model, as a callable that is compiled again if its operations have changed."""
-
-    model: AbstractModel
-    digest: str = eqx.field(static=True)
-
-    def __call__(self, data: ProgramData) -> None:
-        self.model(data)
-
-
 class Program(eqx.Module):
     """Tracing the model gives its blocks of parameters, and running it gives the likelihood.
 
@@ -102,9 +93,14 @@ class Program(eqx.Module):
             else:
                 assert data is not None
                 program = _inspected(model, encoding, data)
-            checked, priors = Checked(model, program.structure.digest), program._data()
-            groups = program.site_groups.items()
-            scales = {name: prior_scale(checked, priors, group) for name, group in groups}
+            structure, groups = program.structure, program.site_groups
+            if not groups:
+                return program
+            checked = Checked(model, structure.digest)
+            # Inspection has compiled the draws of every site already.
+            wanted = structure.gradient_sites, not model.built_in
+            coordinates = prior_draws(checked, program._data(), *wanted)[1]
+        scales = {name: prior_scale(coordinates, group) for name, group in groups.items()}
         return replace(program, scales=scales)
 
     @property
@@ -322,11 +318,13 @@ def _inspected(model: AbstractModel, encoding: Encoding, data: Dataset) -> Progr
         structure = inspect(model, data, ProgramData(batch, encoding, len(data.group_names)))
         return Program(model, encoding, structure, batch, {}, data.group_names, bool(data.groups))
 
+    short = len(data) <= _TRIAL_SEQUENCES and data.lengths.max() <= _TRIAL_FRAMES
+    whole = on(data) if short or isinstance(model, FunctionModel) else None
     if not isinstance(model, FunctionModel):
-        trial = on(data[:_TRIAL_SEQUENCES].beginnings(_TRIAL_FRAMES))
+        trial = whole or on(data[:_TRIAL_SEQUENCES].beginnings(_TRIAL_FRAMES))
         if trial.structure.packs:
             return Program(model, encoding, trial.structure)
-    whole = on(data)
+    whole = whole or on(data)
     if whole.structure.grouped:
         raise ProgramError("a program with a vector for each group must be a model of parts")
     return replace(whole, structure=whole.structure._replace(packs=False))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jaxtyping import Array
@@ -20,6 +21,16 @@ from sonorant.runtime.parallel import HANDLER_STACK
 _CHAINS = HiddenMarkov, LinearStateSpace, Sequences
 # A site as NumPyro's handlers see it.
 type Message = dict[str, Any]
+
+
+class Checked(eqx.Module):
+    """A user's model, as a callable that is compiled again if its operations have changed."""
+
+    model: Callable
+    digest: str = eqx.field(static=True)
+
+    def __call__(self, data: ProgramData) -> None:
+        self.model(data)
 
 
 class Trace(NamedTuple):

@@ -17,7 +17,7 @@ from sonorant.distributions.gradient_sites import AbstractGradientSites, Normals
 from sonorant.distributions.sequences import ProgramData, ProgramError
 from sonorant.inference.program.running import Message, Trace, log_densities, run, stand_in
 from sonorant.inference.program.structure import Site
-from sonorant.runtime.compiled import compiled
+from sonorant.runtime.compiled import compiled_briefly
 
 MOST_COORDINATES = 1000
 _PRIOR_DRAWS = 31
@@ -43,8 +43,13 @@ class SiteGroup(NamedTuple):
 
     def unconstrained(self, trace: Trace) -> Vectors:
         """NumPyro's coordinates of the values that the sites took."""
-        own = (trace.latent[site.name] for site in self.sites)
-        return self.joined({s["name"]: biject_to(s["fn"].support).inv(s["value"]) for s in own})
+        return self.joined(
+            {site.name: _coordinates(trace.latent[site.name]) for site in self.sites}
+        )
+
+
+def _coordinates(site: Message) -> Array:
+    return biject_to(site["fn"].support).inv(site["value"])
 
 
 def draw_from_prior(program: Callable, data: ProgramData, key: PRNGKeyArray) -> Trace:
@@ -68,20 +73,32 @@ class PriorScale(NamedTuple):
     draws: Float[np.ndarray, "draws *cells coordinates"]
 
 
-@compiled
-def _draws(program: Callable, data: ProgramData, group: SiteGroup) -> Array:
-    keys = jax.random.split(jax.random.key(0), _PRIOR_DRAWS)
-    return jax.lax.map(lambda key: _draw(program, data, group, key), keys)
+@compiled_briefly
+def prior_draws(
+    program: Callable, data: ProgramData, free: tuple[str, ...], every: bool
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Some draws: of the sites if `every` one is wanted, and of the `free` ones' coordinates."""
+
+    def draw(key: PRNGKeyArray) -> tuple[dict[str, Array], dict[str, Array]]:
+        latent = draw_from_prior(program, data, key).latent
+        values = {name: site["value"] for name, site in latent.items() if every}
+        return values, {name: _coordinates(latent[name]) for name in free}
+
+    return jax.lax.map(draw, jax.random.split(jax.random.key(0), _PRIOR_DRAWS))
 
 
-def prior_scale(program: Callable, data: ProgramData, group: SiteGroup) -> PriorScale:
-    size = eqx.filter_eval_shape(_draws, program, data, group).shape[-1]
+def prior_scale(coordinates: Mapping[str, Array], group: SiteGroup) -> PriorScale:
+    shape = _PRIOR_DRAWS, *group.cells, -1
+    draws = np.concatenate(
+        [np.reshape(np.asarray(coordinates[s.name]), shape) for s in group.sites], -1
+    )
+    size = draws.shape[-1]
     if size > MOST_COORDINATES:
         raise ProgramError(
             f"the sites that are not conjugate hold {size:,} numbers, and the limit is "
             f"{MOST_COORDINATES:,}; run the program with NumPyro's own samplers"
         )
-    draws = np.nan_to_num(_draws(program, data, group), posinf=30, neginf=-30).clip(-1e30, 1e30)
+    draws = np.nan_to_num(draws, posinf=30, neginf=-30).clip(-1e30, 1e30)
     # States share their units, so that their statistics can be moved among them.
     pooled = (0, 1) if group.cells else (0,)
     center = np.median(draws, pooled, keepdims=True)

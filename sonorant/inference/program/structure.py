@@ -45,6 +45,7 @@ class Structure(NamedTuple):
     """All that the drivers need to know of a program without running it.
 
     Attributes:
+        observed: The name of the chain's site.
         columns: The features that are observed.
         cells: The leading axes of the sites that are updated by state.
         entering: Sites whose statistics count each state's frames. Without any, a tilt does.
@@ -62,6 +63,7 @@ class Structure(NamedTuple):
     """
 
     sites: tuple[Site, ...]
+    observed: str
     columns: tuple[int, ...]
     cells: tuple[int, ...]
     entering: tuple[str, ...]
@@ -85,6 +87,10 @@ class Structure(NamedTuple):
 
     def updated(self, update: Update) -> tuple[Site, ...]:
         return tuple(site for site in self.sites if site.update == update)
+
+    @property
+    def gradient_sites(self) -> tuple[str, ...]:
+        return tuple(site.name for site in self.sites if site.update != "conjugate")
 
     @property
     def can_edit_states(self) -> bool:
@@ -145,6 +151,7 @@ def structure_of(trace: Trace) -> Structure:
         entering = "initial", "transition"
     return Structure(
         sites,
+        trace.observed["name"],
         tuple(range(width)),
         cells_of(sites),
         entering,

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array
@@ -15,6 +14,7 @@ from sonorant.distributions.sequences import ProgramData
 from sonorant.distributions.sites import AbstractConjugateSite
 from sonorant.inference.program.running import log_densities, run
 from sonorant.inference.program.structure import Site, Structure
+from sonorant.runtime.compiled import compiled
 
 _MOST_TRIALS = 2000
 _FRAMES_COMPARED = 50
@@ -23,7 +23,7 @@ type StateAxes = dict[str, tuple[int, ...]]
 type Values = dict[str, np.ndarray]
 
 
-@eqx.filter_jit
+@compiled
 def _evaluate(
     program: Callable, training: ProgramData, structure: Structure, values: Values
 ) -> tuple[dict[str, Array], Any]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 
 from sonorant.data.batch import Batch
 from sonorant.data.clustering import cluster
@@ -24,6 +25,7 @@ from sonorant.distributions import Dirichlet, Sticks
 from sonorant.distributions import emissions as densities
 from sonorant.distributions.autoregressive import Autoregression
 from sonorant.distributions.blocks import RegressionBlock, Regressor, Space
+from sonorant.distributions.families import DistributionEmission
 from sonorant.distributions.probabilities import safe_log
 from sonorant.distributions.regressed import Inputs, RegressedGaussian
 from sonorant.distributions.sequences import ProgramData
@@ -234,7 +236,7 @@ class Categorical(AbstractEmission):
         data: ProgramData,
         *regressors: Regressor,
         inputs: Inputs | None = None,
-    ) -> densities.Categorical:
+    ) -> densities.AbstractStateEmission:
         axes: tuple[str, ...]
         if data.encoding.symbols is None or len(data.encoding.symbols) == 1:
             axes, possible = ("symbol",), jnp.ones(self.num_symbols)
@@ -243,6 +245,12 @@ class Categorical(AbstractEmission):
         counts = jnp.broadcast_to(self.concentration * possible, (*shape.values(), *possible.shape))
         prior = Probabilities(Dirichlet(counts), (*shape, *axes))
         logs = safe_log(numpyro.sample("probabilities", prior))
+        if logs.ndim > counts.ndim:
+            # Random effects have given each row its own.
+            by_row = logs.reshape(*logs.shape[:3], -1, logs.shape[-1])
+            return DistributionEmission(
+                dist.CategoricalLogits(by_row, validate_args=False).to_event(1)
+            )
         return densities.Categorical(logs.reshape(len(logs), -1, logs.shape[-1]))
 
     def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from sonorant.distributions.regressed import Inputs
 from sonorant.distributions.sequences import ProgramData
 from sonorant.kernels.kalman.linear_gaussian import LinearGaussian
-from sonorant.kernels.numerics import einsum, matmul
+from sonorant.kernels.numerics import einsum
 from sonorant.models.parts.priors import Stated
 
 # The first state is this many of its own deviations wide, which leaves the data to place it.
@@ -39,7 +39,7 @@ def _effect(name: str, inputs: Inputs | None, data: ProgramData, scale: Array, a
         return jnp.zeros_like(scale)
     prior = dist.Normal(0, _SLOPE_SPREAD * scale[:, None] / inputs.deviation[None])
     slopes = _site(f"{name}_slopes", prior, axis, f"{name}_input")
-    return einsum("rti,oi->rto", inputs.centered(data.batch), slopes)
+    return einsum("...i,...oi->...o", inputs.centered(data.batch), slopes)
 
 
 def sample_system(
@@ -67,14 +67,15 @@ def sample_system(
     bias = _site("emission_bias", dist.Normal(mean, deviation), "feature")
     if noise == "diagonal":
         errors = dist.Gamma(1 + _OFF_ZERO, 1 / deviation**2)
-        sensor = jnp.diag(_site("emission_variances", errors, "feature"))
+        sensor = _site("emission_variances", errors, "feature")[..., None] * jnp.eye(len(mean))
     else:
         errors = _flat_covariance(deviation)
         sensor = _site("emission_covariance", errors, "feature", "other_feature")
     drift = drift + _effect("dynamics", dynamics_inputs, data, scale, "latent")
     level = jnp.zeros(size)
     if readout is not None and readout.family is None:
-        level = matmul(jnp.linalg.pinv(emission), mean - bias)
+        level = einsum("...ij,...j->...i", jnp.linalg.pinv(emission), mean - bias)
+        level = level.reshape(-1, size).mean(0)
     bias = bias + _effect("emission", emission_inputs, data, deviation, "feature")
     opening = jnp.diag((_VAGUE * scale) ** 2)
     return LinearGaussian(

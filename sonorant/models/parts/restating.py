@@ -15,6 +15,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
+from sonorant.data.dataset import Dataset
 from sonorant.distributions.families import unwrapped
 from sonorant.distributions.probabilities import safe_log
 from sonorant.distributions.sequences import ProgramData
@@ -25,6 +26,7 @@ from sonorant.runtime.notices import listing
 
 # How far groups are expected to differ: in logs or log odds, and as a share of a normal prior.
 _SPREAD_OF_LOGS, _SPREAD_OF_NORMALS = 0.3, 0.1
+_SHARES_BY_GROUP = "initial", "transition", "probabilities"
 
 
 @contextmanager
@@ -39,6 +41,11 @@ def restating(
             raise ValueError(
                 f"the model has no parameter {name!r} to change; it has {listing(changes.seen, 20)}"
             )
+
+
+def check_groups(random_effects: tuple, data: Dataset) -> None:
+    if random_effects and len(data.group_names) < 2:
+        raise ValueError("random_effects need several sequences, or groups of them")
 
 
 class _Restating(Messenger):
@@ -133,18 +140,16 @@ def _extremes(prior: dist.Distribution) -> np.ndarray:
 
 
 def _by_group(site: Message, default: dist.Distribution, data: ProgramData) -> Array:
-    """Each row's own value, as (rows, 1, ...). A last group, with no data, stands for new ones."""
+    """Each row's own value, with an axis for frames. A last group stands for new ones."""
     value, support, base = site["value"], _support(default), unwrapped(default)
-    rows_of_moves = (
-        support is constraints.simplex and value.ndim == 2 and site["name"] == "transition"
-    )
-    if support.event_dim and not rows_of_moves:
+    shares = support is constraints.simplex
+    if support.event_dim and not (shares and site["name"].endswith(_SHARES_BY_GROUP)):
         raise ValueError(f"{site['name']} cannot have random effects")
     # Any prefix is added again.
     name, axes = site["name"].rpartition(".")[2], _axes(site, default)
     typical = _SPREAD_OF_NORMALS * base.scale if isinstance(base, dist.Normal) else _SPREAD_OF_LOGS
-    prior = dist.LogNormal(jnp.log(typical), 1).expand(value.shape[: value.ndim - rows_of_moves])
-    own_axes = axes[: len(axes) - rows_of_moves]
+    prior = dist.LogNormal(jnp.log(typical), 1).expand(value.shape[: value.ndim - shares])
+    own_axes = axes[: len(axes) - shares]
     spread = numpyro.sample(
         f"{name}_spread", prior.to_event(len(own_axes)), infer={"axes": own_axes}
     )
@@ -153,10 +158,11 @@ def _by_group(site: Message, default: dist.Distribution, data: ProgramData) -> A
     effects = numpyro.sample(
         f"{name}_effects", prior.to_event(len(axes) + 1), infer={"axes": (*axes, "group")}
     )
-    if rows_of_moves:
-        each = jax.nn.softmax(safe_log(value)[..., None] + effects, 1)
+    if shares:
+        each = jax.nn.softmax(safe_log(value)[..., None] + effects, -2)
     else:
         link = biject_to(support).inv
         each = link.inv(link(value)[..., None] + effects)
     numpyro.deterministic(f"{name}_by_group", each)
-    return jnp.moveaxis(each, -1, 0)[data.groups][:, None]
+    by_row = jnp.moveaxis(each, -1, 0)[data.groups]
+    return by_row if name == "initial" else by_row[:, None]
