@@ -140,3 +140,13 @@ def test_subjects_get_their_own_dynamics():
     model = LDS(1, priors=fixed, random_effects="dynamics")
     fit = sonorant.fit(model, [rng.normal(own, 0.3) for own in states], "em", restarts=1)
     assert_allclose(fit.parameters["dynamics_by_group"][0, 0, :4], memories, atol=0.1)
+
+
+@pytest.mark.extended
+def test_one_columns_parameter_is_stated_and_the_others_keep_their_updates():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"calls": rng.poisson(2 + 9 * STATES), "level": rng.normal(5 * STATES)})
+    model = HMM(2, {"calls": "poisson", "level": "gaussian"}, priors={"calls.rates": [2, 11]})
+    fit = sonorant.fit(model, table, "em", restarts=4)
+    assert {site.update for site in fit.program.structure.sites} == {"conjugate"}
+    assert_allclose(fit.parameters["level.means"][:, 0], [0, 5], atol=0.3)

@@ -135,12 +135,7 @@ def _dependence(
         own, foreign = eqx.partition(
             process, lambda node: not _is_foreign(node), is_leaf=_is_foreign
         )
-        rest = flat(
-            [
-                node.system if isinstance(node, StateSpaceProcess) else node.scores(observed)
-                for node in jax.tree.leaves(foreign, is_leaf=_is_foreign)
-            ]
-        )
+        rest = flat([_scored(node, observed) for node in jax.tree.leaves(foreign, _is_foreign)])
         priors = {
             name: flat(site["fn"].prior)
             if isinstance(site["fn"], AbstractConjugateSite)
@@ -165,6 +160,14 @@ def _dependence(
 
 def _is_foreign(node: Any) -> bool:
     return isinstance(node, DistributionEmission | StateSpaceProcess)
+
+
+def _scored(node: DistributionEmission | StateSpaceProcess, observed: Batch) -> Any:
+    """Only what reaches the scores matters, so an emission of some columns may take any."""
+    if isinstance(node, StateSpaceProcess):
+        return node.system
+    width = math.prod(node.distribution.event_shape)
+    return node.scores(observed._replace(values=observed.values[..., :width]))
 
 
 def _with_updates(sites: tuple[Site, ...], sources: dict[str, Any]) -> tuple[Site, ...]:

@@ -105,6 +105,8 @@ def _share(site: Message) -> None:
 def _restate(site: Message, stated: Stated) -> None:
     name, default = site["name"], site["fn"]
     shape, support = default.shape(), _support(default)
+    # A vector's entries may have priors of their own, unlike a simplex's or a covariance's.
+    support = constraints.real if support is constraints.real_vector else support
     if len(shape) == 2 and shape[1] == 1:
         stated = stated.with_feature_axis()
     with jax.ensure_compile_time_eval():
