@@ -18,10 +18,16 @@ def load():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    (data, truth), distances = load(), []
-    header("seed", "states", "ELBO", "Hamming distance")
-    for seed in range(10):
-        fit = sonorant.fit(StickyHDPHMM(emission="ar"), data, seed=seed)
-        distances.append(hamming(fit.states(), truth))
-        row(seed, fit.states_used, fit.objective, distances[-1])
-    print(f"\nMedian: {np.median(distances):.3f}")
+    data, truth = load()
+    # Settings were chosen by the labels of the first three sequences.
+    later = int(data.lengths[:3].sum())
+    header("groups", "states", "median Hamming distance", "range", "on the last three sequences")
+    for groups in None, 1:
+        model = StickyHDPHMM(emission="ar", groups=groups)
+        fits = [sonorant.fit(model, data, seed=seed) for seed in range(5)]
+        paths = [np.hstack(fit.states()) for fit in fits]
+        whole = [hamming([path], [truth]) for path in paths]
+        unseen = [hamming([path[later:]], [truth[later:]]) for path in paths]
+        used = sorted(fit.states_used for fit in fits)
+        spread = f"{min(whole):.2f} to {max(whole):.2f}"
+        row(groups, f"{used[0]} to {used[-1]}", np.median(whole), spread, np.median(unseen))
