@@ -76,6 +76,8 @@ def sample_driven_chain(transitions: Any, count: int, inputs: Inputs, batch: Bat
     spread = np.where(np.eye(count), _NO_SPREAD, _SLOPE_SPREAD)[..., None]
     prior = dist.Normal(0, spread / inputs.deviation[None, None]).to_event(3)
     slopes = numpyro.sample("transition_slopes", prior, infer={"axes": (*STATE_AXES, "move_input")})
-    effects = einsum("rti,jki->rtjk", inputs.centered(batch), jnp.asarray(slopes))
+    # A stated prior or a random effect would otherwise free the reference.
+    slopes = jnp.where(np.eye(count)[..., None], 0, jnp.asarray(slopes))
+    effects = einsum("...i,...jki->...jk", inputs.centered(batch), slopes)
     steps = jax.nn.log_softmax(safe_log(transition) + effects)
     return MarkovChain(safe_log(initial), steps)
