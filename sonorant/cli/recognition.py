@@ -10,14 +10,19 @@ from sonorant.cli.options import CheckpointSeconds, Memory, Overwrite, given
 
 app = typer.Typer()
 
+_CORPUS = (
+    "Folders by speaker of audio with .lab, .txt or TextGrid transcripts, a CSV of "
+    "path,speaker,text, or a Kaldi or Sphinx folder."
+)
+
 Run = Annotated[Path, Argument(help="A folder that `sonorant train` wrote.")]
 Source = Annotated[
     Path,
-    Argument(metavar="MANIFEST", help="A CSV of path,speaker,text, or a Kaldi or Sphinx folder."),
+    Argument(metavar="CORPUS", help=_CORPUS),
 ]
 Adapt = Annotated[
     Literal["none", "utterance", "speaker"] | None,
-    Option(help="What shares adapted means; by default what is normalised together."),
+    Option(help="What adapts together; by default a speaker."),
 ]
 Grouping = Literal["utterance", "speaker"]
 
@@ -27,9 +32,13 @@ def train(
     manifest: Source,
     out: Annotated[Path, Option(help="A new folder for the recogniser.")],
     lexicon: Annotated[
-        Path | None, Option(help="Pronunciations. Without them each word has its own model.")
+        Path | None, Option(help="Pronunciations. Without them, see --units.")
     ] = None,
     model: Literal["supervector-hmm", "ldm", "structure"] = "supervector-hmm",
+    units: Annotated[
+        Literal["words", "letters"] | None,
+        Option(help="What has a model if there is no lexicon; by default words, if they are few."),
+    ] = None,
     features: Annotated[
         Literal["mfcc", "plp", "log-mel"] | None, Option(help="By default mfcc.")
     ] = None,
@@ -81,7 +90,7 @@ def train(
     settings |= given(context_count=context_count, normalize=normalize, group_by=group_by)
     settings |= given(state_dim=state_dim, regions=regions, dynamics=dynamics, noise=noise)
     settings |= given(durations=durations, max_duration=max_duration, passes=passes, tier=tier)
-    settings |= given(events=events, width=width, features=features)
+    settings |= given(events=events, width=width, features=features, units=units)
     settings |= given(memory=memory, checkpoint_seconds=checkpoint_seconds)
     if model == "supervector-hmm":
         settings["checkpoint"] = folder_beside(out)
@@ -107,6 +116,10 @@ def recognize(
     method: Annotated[str | None, Option(help="supervector, map, mllr or eigenvoice.")] = None,
     lm_weight: Annotated[float | None, Option(help="Scales the language model.")] = None,
     word_penalty: Annotated[float | None, Option(help="Raise it for fewer insertions.")] = None,
+    beam: Annotated[float | None, Option(help="Raise it for a wider, slower search.")] = None,
+    words: Annotated[
+        Path | None, Option(help="Another CSV file, for each word's times and confidence.")
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write the words of each utterance, and print the word error if there are transcripts."""
@@ -114,10 +127,23 @@ def recognize(
     from sonorant.runtime.destinations import check_files_free
 
     recognizer, utterances = _open(run, manifest)
-    check_files_free([out], overwrite)
+    check_files_free(filter(None, [out, words]), overwrite)
+    if words and words.resolve() == out.resolve():
+        raise ValueError(f"{out}: --out and --words must name different files")
     settings = given(adapt=adapt, method=method, lm_weight=lm_weight, word_penalty=word_penalty)
+    settings |= given(beam=beam, lm=lm, single_word=single_word)
     utterances = recognizer.transcribed(utterances)
-    texts = recognizer.recognize(utterances, lm=lm, single_word=single_word, **settings)
+    if words:
+        found = recognizer.words(utterances, **settings)
+        texts = [" ".join(word.text for word in own) for own in found]
+        timed = (
+            [as_text(utterance.name), as_text(word.text), *(round(x, 4) for x in word[1:])]
+            for utterance, own in zip(utterances, found, strict=True)
+            for word in own
+        )
+        write_csv(words, ["path", "word", "start", "end", "confidence"], timed)
+    else:
+        texts = recognizer.recognize(utterances, **settings)
     rows = ((as_text(u.name), as_text(text)) for u, text in zip(utterances, texts, strict=True))
     write_csv(out, ["path", "text"], rows)
     typer.echo(f"Wrote the text of {len(texts)} utterances to {out}", err=True)
@@ -127,26 +153,43 @@ def recognize(
 
 @app.command()
 def align(
-    run: Run,
-    manifest: Source,
-    out: Annotated[Path, Option(help="A folder for the TextGrids.")],
+    inputs: Annotated[
+        list[Path],
+        Argument(
+            metavar="[RUN] CORPUS",
+            help=f"{_CORPUS} With no RUN from `sonorant train`, a model is trained on it.",
+        ),
+    ],
+    out: Annotated[Path, Option(help="A folder for the TextGrids and the tables of scores.")],
+    lexicon: Annotated[
+        Path | None,
+        Option(help="Pronunciations, to add to RUN's. With neither, letters serve as phones."),
+    ] = None,
     adapt: Adapt = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write the times of each transcript's words and phones."""
-    from sonorant.runtime.destinations import check_files_free
+    """Write the times of each transcript's words and phones, and name the doubtful transcripts."""
+    from sonorant.data.formats.lexicons import as_lexicon
     from sonorant.runtime.notices import listing
-    from sonorant.speech.recognition.alignment import textgrid_paths
+    from sonorant.speech import recognition
 
-    recognizer, utterances = _open(run, manifest)
-    paths = textgrid_paths(out, utterances)
-    check_files_free(paths, overwrite)
-    alignments = recognizer.align(utterances, adapt=adapt)
-    for path, alignment in zip(paths, alignments, strict=True):
-        if alignment:
-            alignment.save(path, overwrite=overwrite)
-    typer.echo(f"Wrote {sum(map(bool, alignments))} TextGrids to {out}")
-    if failed := [u.name for u, found in zip(utterances, alignments, strict=True) if not found]:
+    if len(inputs) > 2:
+        raise ValueError(f"give one corpus, after any trained model, and not {listing(inputs)}")
+    aligner = recognition.load_recognizer(inputs[0]) if len(inputs) == 2 else None
+    utterances, entries = recognition.read_manifest(inputs[-1], "test"), as_lexicon(lexicon)
+    folder = recognition.AlignmentFolder(out, utterances, overwrite)
+    if aligner is None:
+        typer.echo(f"Training on {utterances}", err=True)
+        utterances = utterances.analyzed(detailed=True)
+        aligner, entries = recognition.train_aligner(utterances, entries), None
+    alignments = aligner.align(utterances, lexicon=entries, **given(adapt=adapt))
+    typer.echo(f"Wrote {folder.write(alignments)} TextGrids to {out}")
+    pairs = list(zip(utterances, alignments, strict=True))
+    if doubtful := [u.name for u, own in pairs if own and own.verdict and own.verdict.doubtful]:
+        typer.echo(
+            f"Doubtful, so check the transcript ({out / 'scores.csv'}): {listing(doubtful, 50)}"
+        )
+    if failed := [u.name for u, own in pairs if u.words is not None and not own]:
         raise ValueError(f"the audio is too short for its transcript in {listing(failed)}")
 
 

@@ -12,7 +12,7 @@ from sonorant.kernels.graph import Graph
 
 _MOST_CLASSES = 5
 # A class costs a compilation, which pays only if it saves this many frames times nodes.
-_LEAST_SAVING = 2_000_000
+_LEAST_SAVING = 20_000_000
 
 
 class SequenceGraph(NamedTuple):

@@ -15,6 +15,7 @@ from sonorant.data.labels import Label, choose_tier, read_tiers
 from sonorant.runtime.notices import listing
 
 _MOST_OVERRUN_SECONDS = 0.5
+DETAIL = AudioFeatures(window_seconds=0.0125, hop_seconds=0.005, deltas=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +27,11 @@ class Utterance:
     brackets and apostrophes.
 
     `frames` leaves out the depths of pauses, so that their length changes no result. `positions`
-    numbers those frames among all, and `prominent` marks the clear sound in them.
+    numbers those frames among all, and `prominent` marks the clear sound in them. `detail` has
+    short frames of all of it, among which boundaries are placed.
+
+    In a folder of recordings, `recording` is the audio's path below it, and `tier` names the
+    TextGrid's tier that held the transcript, if the recording has several.
     """
 
     name: str
@@ -41,6 +46,15 @@ class Utterance:
     positions: Int[np.ndarray, " frames"] | None = field(default=None, repr=False)
     prominent: Bool[np.ndarray, " frames"] | None = field(default=None, repr=False)
     written: tuple[str, ...] = field(default=(), repr=False)
+    detail: Float[np.ndarray, "short cepstra"] | None = field(default=None, repr=False)
+    recording: str | None = None
+    tier: str | None = None
+
+    @property
+    def heard(self) -> Float[np.ndarray, "frames features"]:
+        """The `frames` of an utterance that has been analysed."""
+        assert self.frames is not None
+        return self.frames
 
     def hearing(self, signal: np.ndarray, features: AudioFeatures, rate: int) -> "Utterance":
         frames, (heard, prominent) = features.of_recording(signal, rate)
@@ -50,6 +64,7 @@ class Utterance:
             seconds=len(signal) / rate,
             positions=np.flatnonzero(heard),
             prominent=prominent[heard],
+            detail=None,
         )
 
     def times(self, features: AudioFeatures) -> Float[np.ndarray, " frames"]:
@@ -140,25 +155,40 @@ class Manifest:
         times = self.utterances[index].times(self.features)
         return np.searchsorted(times, np.reshape([label[:2] for label in labels], (-1, 2)))
 
-    def analyzed(self, features: AudioFeatures | str | None = None) -> "Manifest":
-        """The manifest with every utterance's frames, which are computed only once."""
+    def analyzed(
+        self, features: AudioFeatures | str | None = None, detailed: bool = False
+    ) -> "Manifest":
+        """The manifest with every utterance's frames, which are computed only once.
+
+        If `detailed`, the utterances have their `detail` too.
+        """
         features = AudioFeatures(features) if isinstance(features, str) else features
         features = features or self.features or AudioFeatures()
-        if self.features and self.features == replace(
+        framed = self.features and self.features == replace(
             features, rate=features.rate or self.features.rate
-        ):
+        )
+        if framed and not (detailed and any(utterance.detail is None for utterance in self)):
             return self
+        if framed and self.features:
+            features = self.features
         replace(self, features=None).check_files()
         by_file: dict[Path, list[Utterance]] = {}
         for utterance in self:
             by_file.setdefault(utterance.file, []).append(utterance)
         rate = analysis_rate({file: sample_rate(file) for file in by_file}, features.rate)
 
+        def heard(utterance: Utterance, signal: np.ndarray) -> Utterance:
+            if not framed:
+                utterance = utterance.hearing(signal, features, rate)
+            if detailed:
+                utterance = replace(utterance, detail=DETAIL.of_recording(signal, rate)[0])
+            return utterance
+
         def analyze(file: Path) -> dict[Utterance, Utterance]:
             samples = read_audio(file, rate)[0]
             signals = {c: _channel(samples, c, file) for c in {u.channel for u in by_file[file]}}
             cuts = ((u, _cut(signals[u.channel], rate, u)) for u in by_file[file])
-            return {u: u.hearing(signal, features, rate) for u, signal in cuts}
+            return {u: heard(u, signal) for u, signal in cuts}
 
         done = {old: new for part in map_files(analyze, by_file) for old, new in part.items()}
         return Manifest(tuple(done[utterance] for utterance in self), replace(features, rate=rate))

@@ -78,6 +78,14 @@ def stack_graphs(graphs: Sequence[Graph]) -> Graph:
     return jax.tree.map(stack, *graphs)
 
 
+def with_durations(graph: Graph, log_durations: Float[AnyArray, "nodes 2"]) -> Graph:
+    """Weigh every arc out of a node by the probability of staying there, or of leaving."""
+    stay, leave = log_durations.T
+    exits = graph.exits._replace(log_weights=graph.exits.log_weights + leave[graph.exits.sources])
+    advance = graph.log_advance + leave
+    return graph._replace(log_stay=graph.log_stay + stay, log_advance=advance, exits=exits)
+
+
 @in_precision_of("log_emission")
 def graph_posterior(
     graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None

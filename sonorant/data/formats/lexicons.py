@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
 from sonorant.data.formats.text import numbered_lines
 
@@ -19,6 +20,25 @@ _BETWEEN_WORDS = re.compile(r"[\s\u2013-\u2015\u3001\u3002\uff0c]+|--+")
 _STRESSED_VOWEL = re.compile(r"(A[AEHOWY]|E[HRY]|I[HY]|O[WY]|U[HW])[012]")
 _PROBABILITY = re.compile(r"(\d*\.\d+|\d+\.)([eE][-+]?\d+)?|\d+[eE][-+]\d+")
 _COMMENT = re.compile(r"^\s*(;;;|#).*|\s#(\s.*|$)")
+
+
+class Pronunciation(tuple[str, ...]):
+    """Phones as models know them. `marked` has them as the lexicon wrote them, with stress."""
+
+    marked: tuple[str, ...]
+    probability: float
+
+    def __new__(
+        cls, phones: Iterable[str], marked: Iterable[str] = (), probability: float = 1.0
+    ) -> Self:
+        self = super().__new__(cls, phones)
+        self.marked, self.probability = tuple(marked) or tuple(self), probability
+        return self
+
+    @classmethod
+    def of(cls, phones: tuple[str, ...]) -> "Pronunciation":
+        """A lexicon that was written in Python holds plain tuples."""
+        return phones if isinstance(phones, Pronunciation) else cls(phones)
 
 
 def word_key(word: str) -> str:
@@ -64,10 +84,31 @@ def unstressed(phone: str) -> str:
     return phone[:-1] if _STRESSED_VOWEL.fullmatch(phone) else phone
 
 
+def spelled_out(words: Iterable[str]) -> Lexicon:
+    """A lexicon whose phones are letters and digits, each with its accents."""
+    lexicon: Lexicon = {}
+    for word in map(word_key, words):
+        letters: list[str] = []
+        for sign in word:
+            kind = unicodedata.category(sign)
+            if kind == "Mn" and letters:
+                letters[-1] += sign
+            elif kind[0] in "LMN":
+                letters.append(sign)
+        if letters:
+            lexicon[word] = (Pronunciation(letters),)
+    return lexicon
+
+
+def as_lexicon(source: str | Path | Lexicon | None) -> Lexicon | None:
+    return read_lexicon(source) if isinstance(source, str | Path) else source
+
+
 def read_lexicon(path: str | Path) -> Lexicon:
     """Lines of a word and its phones. A repeated word, or WORD(2), is another pronunciation.
 
-    Comments, ARPAbet stress marks, HTK's output symbols and probabilities are passed over.
+    Comments and HTK's output symbols are passed over. Of pronunciations that differ only in stress,
+    the likeliest or first is kept.
     """
     lines = {n: _COMMENT.sub("", line) for n, line in numbered_lines(Path(path)).items()}
     lines = {number: line for number, line in lines.items() if line}
@@ -78,9 +119,9 @@ def read_lexicon(path: str | Path) -> Lexicon:
     entries = {number: _entry(line, separator) for number, line in lines.items()}
     one_is_certainty = _one_is_a_probability([fields for _, fields in entries.values()])
     commas = sum(bool(re.search(r"\w[,;].", word)) for word, _ in entries.values())
-    found: dict[str, dict[tuple[str, ...], None]] = {}
-    for number, (word, phones) in entries.items():
-        phones = _without_probabilities(phones, one_is_certainty)
+    found: dict[str, dict[tuple[str, ...], Pronunciation]] = {}
+    for number, (word, fields) in entries.items():
+        probability, phones = _split_probability(fields, one_is_certainty)
         # SAMPA marks stress with a quote, but no phone ends with one.
         if (
             not phones
@@ -92,9 +133,11 @@ def read_lexicon(path: str | Path) -> Lexicon:
                 f"{path}: line {number} must be a word and its phones, separated by spaces, "
                 f"but is {lines[number]!r}"
             )
-        plain = tuple(map(unstressed, phones))
-        found.setdefault(word_key(re.sub(r"(?<=.)\(\d+\)$", "", word)), {})[plain] = None
-    return {word: tuple(variants) for word, variants in found.items()}
+        said = Pronunciation(map(unstressed, phones), phones, probability)
+        variants = found.setdefault(word_key(re.sub(r"(?<=.)\(\d+\)$", "", word)), {})
+        if said not in variants or probability > variants[said].probability:
+            variants[said] = said
+    return {word: tuple(variants.values()) for word, variants in found.items()}
 
 
 def _entry(line: str, separator: str | None) -> tuple[str, list[str]]:
@@ -105,14 +148,14 @@ def _entry(line: str, separator: str | None) -> tuple[str, list[str]]:
     return word.strip(), fields[has_symbol:]
 
 
-def _without_probabilities(fields: list[str], one_is_certainty: bool) -> list[str]:
+def _split_probability(fields: list[str], one_is_certainty: bool) -> tuple[float, list[str]]:
     """Kaldi and HTK give one probability, and the Montreal Forced Aligner one or four."""
     numbers = [
         bool(_PROBABILITY.fullmatch(field)) or (one_is_certainty and field in ("0", "1"))
         for field in fields
     ]
     count = [*numbers, False].index(False)
-    return fields[4 if count >= 4 else min(count, 1) :]
+    return float(fields[0]) if count else 1.0, fields[4 if count >= 4 else min(count, 1) :]
 
 
 def _one_is_a_probability(entries: list[list[str]]) -> bool:

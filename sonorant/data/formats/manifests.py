@@ -1,4 +1,4 @@
-"""Lists of recordings: CSV manifests, and Kaldi's and Sphinx's data folders."""
+"""Lists of recordings: CSV manifests, Kaldi's and Sphinx's data folders, and plain folders."""
 
 import re
 import unicodedata
@@ -12,12 +12,14 @@ from sonorant.data.formats.kaldi import kaldi_entries, kaldi_file
 from sonorant.data.formats.listings import read_listing
 from sonorant.data.formats.tables.columns import spelling_key
 from sonorant.data.formats.text import locate, numbered_lines
+from sonorant.data.formats.transcripts import read_recordings
 from sonorant.data.utterances import Manifest, Utterance
 from sonorant.runtime.notices import listing, notify
 
 
 def read_manifest(source: str | Path | Manifest, part: str = "train") -> Manifest:
-    """A table of `path`, `speaker` and `text`, a Kaldi or Sphinx folder, or a .fileids file.
+    """A table of `path`, `speaker` and `text`, a Kaldi or Sphinx folder, a .fileids file, or a
+    folder of recordings with transcripts beside them.
 
     Only `path` is required, and a table may add `labels`, each recording's file of phone labels.
     `part` chooses among a Sphinx folder's lists.
@@ -29,8 +31,10 @@ def read_manifest(source: str | Path | Manifest, part: str = "train") -> Manifes
         raise FileNotFoundError(f"{path}: no such file or folder")
     if (path / "wav.scp").is_file():
         utterances = _read_kaldi(path)
-    elif path.is_dir() or path.suffix == ".fileids":
+    elif path.suffix == ".fileids" or any(path.glob("etc/*.fileids")):
         utterances = _read_sphinx(_sphinx_list(path, part) if path.is_dir() else path)
+    elif path.is_dir():
+        utterances = read_recordings(path)
     else:
         utterances = _read_csv(path)
     if not utterances:
@@ -99,11 +103,6 @@ def _segment(folder: Path, files: dict[str, Path], key: str, entry: str) -> Utte
 def _sphinx_list(folder: Path, part: str) -> Path:
     lists = sorted(folder.glob("etc/*.fileids"))
     chosen = [path for path in lists if path.stem.endswith(part)] or lists
-    if not lists:
-        raise ValueError(
-            f"{folder}: is neither a Kaldi folder (with wav.scp) nor a Sphinx folder (with "
-            "etc/*.fileids); otherwise give a CSV file with the columns path, speaker and text"
-        )
     if len(chosen) > 1:
         raise ValueError(f"{folder}: has several lists; name one of {listing(chosen)}")
     return chosen[0]

@@ -1,32 +1,62 @@
 """The times of words and phones, and their TextGrids."""
 
-import os
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from sonorant.data.batch import runs
 from sonorant.data.features import AudioFeatures
 from sonorant.data.formats.writers import write_textgrid
-from sonorant.data.utterances import Manifest, Utterance
+from sonorant.data.utterances import Utterance
 from sonorant.runtime.destinations import check_files_free
-from sonorant.speech.recognition.decoding import Route
+from sonorant.runtime.notices import listing, notify
 from sonorant.speech.recognition.networks import Network
+from sonorant.speech.recognition.routes import Route
 
 type Tier = list[tuple[float, float, str]]
 
 
+class Verdict(NamedTuple):
+    """How well a transcript fits its audio, and each of its `words`: at best 1, by chance 0."""
+
+    score: float
+    doubtful: bool
+    words: Float[np.ndarray, " words"]
+
+
 class Alignment(NamedTuple):
-    """Intervals of (start, end, label) in seconds of the recording. Silence has no label."""
+    """Intervals of (start, end, label) in seconds of the recording. Silence has no label.
+
+    `intervals` has the low and high ends of a 90% interval for each of the `edges`. A segment
+    model gives neither those nor a `verdict`.
+    """
 
     words: Tier
     phones: Tier
+    intervals: Float[np.ndarray, "edges 2"] | None = None
+    verdict: Verdict | None = None
+
+    @property
+    def edges(self) -> Float[np.ndarray, " edges"]:
+        """The start of each interval of `phones`, and the end of the last."""
+        return np.array([*(start for start, _, _ in self.phones), self.phones[-1][1]])
+
+    def moved_to(self, edges: Float[np.ndarray, "edges 3"]) -> "Alignment":
+        """With these edges, each followed by its interval."""
+        edges = np.vstack([edges[0], edges[1:-1].round(5), edges[-1]])
+        times = dict(zip(self.edges.tolist(), edges[:, 0].tolist(), strict=True))
+        words, phones = ([(times[a], times[b], label) for a, b, label in own] for own in self[:2])
+        return Alignment(words, phones, edges[:, 1:], self.verdict)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         check_files_free([Path(path)], overwrite)
-        write_textgrid(Path(path), self._asdict())
+        write_textgrid(Path(path), {"words": self.words, "phones": self.phones})
+
+
+def notify_too_short(names: list[str]) -> None:
+    if names:
+        notify(f"Not aligned, as too short for its transcript: {listing(names, 20)}.")
 
 
 def to_alignment(
@@ -55,20 +85,6 @@ def to_alignment(
             reached = intervals[-1][1]
         return intervals + [(reached, last, "")] * (reached < last)
 
-    onsets = [frame for frame in runs(route.nodes)[0] if route.nodes[frame] in network.phones]
+    onsets = route.phone_onsets(network)
     phones = [network.phones[route.nodes[frame]] for frame in onsets]
     return Alignment(tier(list(route.onsets), list(route.labels)), tier(onsets, phones))
-
-
-def textgrid_paths(folder: Path, manifest: Manifest) -> list[Path]:
-    """A file for each utterance, in its recording's subfolder below those that all share."""
-    files = [Path(os.path.abspath(utterance.file)) for utterance in manifest]  # noqa: PTH100
-    root = os.path.commonpath([file.parent for file in files])
-    names = [
-        file.relative_to(root).with_name(u.name.replace("/", "_") if u.span else file.stem)
-        for u, file in zip(manifest, files, strict=True)
-    ]
-    name, count = Counter(str(name).casefold() for name in names).most_common(1)[0]
-    if count > 1:
-        raise ValueError(f"{count} utterances would be written to {folder / name}.TextGrid")
-    return [folder / f"{name}.TextGrid" for name in names]

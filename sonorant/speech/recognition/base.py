@@ -1,29 +1,25 @@
 """What recognisers share, whatever their acoustic model."""
 
 import abc
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields, is_dataclass
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.lexicons import Lexicon
 from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
 from sonorant.runtime.notices import listing, notify
 from sonorant.runtime.store import RECOGNIZER
 from sonorant.speech.recognition import language
-from sonorant.speech.recognition.alignment import Alignment, to_alignment
-from sonorant.speech.recognition.decoding import Route
-from sonorant.speech.recognition.networks import Network, language_network, transcript_network
+from sonorant.speech.recognition.alignment import Alignment
 from sonorant.speech.recognition.scoring import WordErrors, word_errors
-from sonorant.speech.recognition.units import Units, check_transcripts
+from sonorant.speech.recognition.units import Units
 
 type Source = str | Path | Manifest
-type LanguageModel = str | Path | language.Bigram | None
-
-# Frames times nodes. The search holds about three floats for each.
-_MOST_CELLS = 300_000_000
+type LanguageModel = str | Path | language.NGram | None
 
 
 def check_settings(model: str, kind: Any, settings: Iterable[str]) -> None:
@@ -32,15 +28,6 @@ def check_settings(model: str, kind: Any, settings: Iterable[str]) -> None:
     for name in settings:
         if name not in known:
             raise ValueError(f"{model} has no setting {name!r}; it has {listing(known, 20)}")
-
-
-def check_searchable(manifest: Manifest, sizes: Sequence[int]) -> None:
-    for utterance, size in zip(manifest, sizes, strict=True):
-        if utterance.frames is not None and len(utterance.frames) * size > _MOST_CELLS:
-            raise ValueError(
-                f"{utterance.name}: {utterance.seconds:.0f} s is too long to search among "
-                f"{size} states; cut it into parts, or use fewer words"
-            )
 
 
 class AbstractRecognizer(abc.ABC):
@@ -62,9 +49,17 @@ class AbstractRecognizer(abc.ABC):
     ) -> list[str]: ...
 
     def align(
-        self, manifest: Source, *, progress: bool | None = None, **settings: Any
+        self,
+        manifest: Source,
+        *,
+        lexicon: str | Path | Lexicon | None = None,
+        progress: bool | None = None,
+        **settings: Any,
     ) -> list[Alignment | None]:
         raise ValueError(f"{self.model} cannot align; use supervector-hmm or ldm")
+
+    def words(self, manifest: Source, **settings: Any) -> Any:
+        raise ValueError(f"{self.model} gives no confidences; use supervector-hmm")
 
     def ivectors(self, manifest: Source, by: str = "utterance") -> Any:
         raise ValueError(f"{self.model} has no vectors; use supervector-hmm")
@@ -84,8 +79,10 @@ class AbstractRecognizer(abc.ABC):
         arrays: dict[str, Any] = {}
         for field in fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
-            if isinstance(value, language.Bigram):
+            if isinstance(value, language.NGram):
                 description[field.name] = value._asdict()
+            elif isinstance(value, Units):
+                description[field.name] = value.description()
             elif hasattr(value, "_fields"):
                 arrays |= _flattened(field.name, value)
             else:
@@ -105,16 +102,22 @@ class AbstractSearchRecognizer(AbstractRecognizer):
 
     units: Units
     spellings: dict[str, str]
-    bigram: language.Bigram
+    bigram: language.NGram
 
     @abc.abstractmethod
     def _decoding(self, settings: dict[str, Any]) -> Any:
         """Checked settings, which include `lm_weight` and `word_penalty`."""
 
     @abc.abstractmethod
-    def _routes(
-        self, manifest: Manifest, networks: Sequence[Network], decoding: Any, progress: bool | None
-    ) -> list[Route]: ...
+    def _words(
+        self,
+        manifest: Manifest,
+        model: language.NGram,
+        words: list[str],
+        decoding: Any,
+        progress: bool | None,
+    ) -> list[tuple[str, ...] | None]:
+        """Each utterance's best sentence of the `words`, or None if it is too short for any."""
 
     def recognize(
         self,
@@ -131,42 +134,23 @@ class AbstractSearchRecognizer(AbstractRecognizer):
         the training transcripts. `settings` are the fields of the model's decoding settings.
         """
         decoding = self._decoding(settings)
-        network = self.network(lm, single_word, decoding)
+        model, words = self.vocabulary(lm, single_word)
         manifest = read_manifest(manifest, "test").analyzed(self.features)
-        routes = self._routes(manifest, [network] * len(manifest), decoding, progress)
-        if short := [u.name for u, r in zip(manifest, routes, strict=True) if not len(r.nodes)]:
+        found = self._words(manifest, model, words, decoding, progress)
+        if short := [u.name for u, own in zip(manifest, found, strict=True) if own is None]:
             notify(f"Too short to hold a word, so left without text: {listing(short, 20)}.")
-        return [" ".join(self.spellings.get(word, word) for word in r.words) for r in routes]
+        return [" ".join(self.spellings.get(word, word) for word in own or ()) for own in found]
 
-    def align(
-        self, manifest: Source, *, progress: bool | None = None, **settings: Any
-    ) -> list[Alignment | None]:
-        """The times of each transcript's words and phones; None where the audio is too short."""
-        decoding = self._decoding(settings)
-        manifest = self.transcribed(manifest).spelled_as_in(self.units.lexicon)
-        check_transcripts(manifest, self.units.lexicon, "the lexicon, or using untrained phones")
-        manifest = manifest.analyzed(self.features)
-        network_of = cache(partial(transcript_network, self.units))
-        networks = [network_of(utterance.words or ()) for utterance in manifest]
-        routes = self._routes(manifest, networks, decoding, progress)
-        if short := [u.name for u, r in zip(manifest, routes, strict=True) if not len(r.nodes)]:
-            notify(f"Not aligned, as too short for its transcript: {listing(short, 20)}.")
-        return [
-            to_alignment(route, network, utterance, self.features) if len(route.nodes) else None
-            for route, network, utterance in zip(routes, networks, manifest, strict=True)
-        ]
-
-    def network(self, lm: LanguageModel, single_word: bool, decoding: Any) -> Network:
-        """The graph that `recognize` searches."""
+    def vocabulary(self, lm: LanguageModel, single_word: bool) -> tuple[language.NGram, list[str]]:
+        """The language model, and its words that can be said, commonest in training first."""
         if lm is None or lm == "loop":
             model = language.word_loop(self.spellings) if lm else self.bigram
         else:
-            model = lm if isinstance(lm, language.Bigram) else language.read_arpa(lm)
+            model = lm if isinstance(lm, language.NGram) else language.read_arpa(lm)
         words = [word for word in model.words if self.units.pronunciations(word)]
         if not words:
             raise ValueError(f"{lm}: has none of the recogniser's words")
         if unknown := [word for word in model.words if not self.units.pronunciations(word)]:
             notify(f"In the language model, but with no trained pronunciation: {listing(unknown)}.")
-        if single_word:
-            model = language.single_word(words)
-        return language_network(self.units, model, words, decoding.lm_weight, decoding.word_penalty)
+        words.sort(key=lambda word: -self.bigram.unigrams.get(word, -math.inf))
+        return language.single_word(words) if single_word else model, words

@@ -1,79 +1,107 @@
-"""The best path through a network, and adapting while decoding by iterated conditional modes."""
+"""Adapting while decoding, by iterated conditional modes: words, then means, then words again."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
 
-from sonorant.distributions.graphs import with_durations
-from sonorant.distributions.supervector_mixture import frame_basis, joint_scores
-from sonorant.kernels.graph import Graph, GraphPath, graph_viterbi
-from sonorant.kernels.numerics import logsumexp
-from sonorant.speech.recognition.acoustics import Acoustics, Counts
-from sonorant.speech.recognition.adaptation import Means
-from sonorant.speech.recognition.networks import Network, padded
+from sonorant.speech.recognition.acoustics import (
+    Acoustics,
+    Counts,
+    Frames,
+    Means,
+    Scorer,
+    States,
+)
+from sonorant.speech.recognition.adaptation import feature_transform, transformed
+from sonorant.speech.recognition.beam import BeamSearch
+from sonorant.speech.recognition.lattice import Sentence
+from sonorant.speech.recognition.networks import transcript_network
+from sonorant.speech.recognition.routes import best_route
+from sonorant.speech.recognition.settings import TRANSFORM_STRENGTH
+from sonorant.speech.recognition.units import Units
 
-type Frames = Float[np.ndarray, "frames features"]
+# Frames times states, for the utterances that are searched together.
+_BATCH_CELLS = 8_000_000
+_MOST_UTTERANCES = 1024
+# A speaker needs this many frames for a transform of their own.
+LEAST_TRANSFORM_FRAMES = 500
 
 
-class Route(NamedTuple):
-    """A path through a network. It is empty if the network has none as short as the audio."""
+def batches(sizes: Sequence[int], states: int) -> Iterator[slice]:
+    """Runs of items, with these numbers of frames, that fit in a batch."""
+    first = total = 0
+    for index, size in enumerate(sizes):
+        if total and ((total + size) * states > _BATCH_CELLS or index - first == _MOST_UTTERANCES):
+            yield slice(first, index)
+            first, total = index, 0
+        total += size
+    if sizes:
+        yield slice(first, len(sizes))
 
-    log_score: float
-    nodes: Int[np.ndarray, " frames"]
-    states: Int[np.ndarray, " frames"]
-    # The frames at which a word or a silence begins, and which of them it is.
-    onsets: Int[np.ndarray, " words"]
-    labels: tuple[str, ...]
 
-    @classmethod
-    def through(
-        cls, network: Network, score: np.ndarray, nodes: np.ndarray, entered: np.ndarray
-    ) -> "Route":
-        nodes, onsets = nodes[nodes >= 0], np.flatnonzero(entered)
-        labels = tuple(network.words[node] for node in nodes[onsets])
-        return cls(float(score), nodes, network.states[nodes], onsets, labels)
+@dataclass(eq=False)
+class Group:
+    """Utterances that adapt together. `frames` are the `original` ones, perhaps transformed."""
+
+    original: list[Frames]
+    frames: list[Frames]
+    scorer: Scorer
+    means: Means | None = None
+    sentences: list[Sentence | None] = field(default_factory=list)
+    paths: list[States] = field(default_factory=list)
 
     @property
-    def words(self) -> tuple[str, ...]:
-        return tuple(filter(None, self.labels))
+    def words(self) -> list[tuple[str, ...] | None]:
+        return [sentence and sentence.words for sentence in self.sentences]
+
+    def along_paths(self, frames: list[Frames]) -> tuple[Frames, States]:
+        pairs = zip(frames, self.paths, strict=True)
+        return np.concatenate([own[: len(path)] for own, path in pairs]), np.concatenate(self.paths)
+
+    def counts(self, model: Acoustics) -> Counts:
+        return model.counts(*self.along_paths(self.frames))
 
 
-@jax.jit
-def _viterbi(
-    coefficients: Array, durations: Array, graph: Graph, states: Array, frames: Array, length: int
-) -> GraphPath:
-    joint = joint_scores(frame_basis(frames[None]), coefficients[None])[0]
-    scores = logsumexp(joint, 1)[:, states]
-    return graph_viterbi(with_durations(graph, durations[states]), scores, length)
+class Decoder:
+    def __init__(self, units: Units, search: BeamSearch, rated: bool) -> None:
+        self.search, self.rated = search, rated
+        self.network = lru_cache(1024)(partial(transcript_network, units))
+
+    def decode(self, groups: Sequence[Group], with_paths: bool) -> None:
+        """Give the groups their sentences, and perhaps the states along them."""
+        items = [(group, frames) for group in groups for frames in group.frames]
+        for group in groups:
+            group.sentences, group.paths = [], []
+        durations = groups[0].scorer.model.log_durations
+        for batch in batches([len(frames) for _, frames in items], len(durations)):
+            scores = [own.scorer.scores(frames, own.means) for own, frames in items[batch]]
+            sentences = self.search.sentences(scores, durations, self.rated)
+            for (group, _), sentence, own in zip(items[batch], sentences, scores, strict=True):
+                group.sentences.append(sentence)
+                if with_paths:
+                    network = self.network(sentence.words if sentence else ())
+                    group.paths.append(best_route(network, durations, own).states)
+
+    def adapt(self, groups: Sequence[Group], step: Callable[[Group], None], rounds: int) -> None:
+        """From the groups' first paths, alternate `step` and decoding until the words repeat."""
+        for _ in range(rounds):
+            before = [group.words for group in groups]
+            for group in groups:
+                step(group)
+            self.decode(groups, with_paths=True)
+            groups = [own for own, words in zip(groups, before, strict=True) if own.words != words]
+            if not groups:
+                break
 
 
-def best_routes(
-    model: Acoustics, networks: Sequence[Network], frames: Sequence[Frames]
-) -> list[Route]:
-    parameters, routes = jax.device_put((model.coefficients(), model.log_durations)), []
-    for network, values in zip(networks, frames, strict=True):
-        path = _viterbi(*parameters, *network.on_device, padded(values, 2, fill=0), len(values))
-        routes.append(Route.through(network, *map(np.asarray, path)))
-    return routes
+def move_means(scorer: Scorer, adapt: Callable[[Acoustics, Counts], Means], group: Group) -> None:
+    group.scorer = scorer
+    group.means = adapt(scorer.model, group.counts(scorer.model)).astype(np.float32)
 
 
-def adapt_and_decode(
-    model: Acoustics,
-    adapt: Callable[[Acoustics, Counts], Means],
-    networks: Sequence[Network],
-    frames: Sequence[Frames],
-    routes: list[Route],
-    rounds: int,
-) -> tuple[list[Route], Acoustics]:
-    """From a group's first `routes`, alternate means and routes until the words repeat."""
-    adapted = model
-    for _ in range(rounds):
-        counts = adapted.counts(frames, [route.states for route in routes])
-        adapted = model._replace(means=adapt(model, counts).astype(np.float32))
-        earlier, routes = routes, best_routes(adapted, networks, frames)
-        if all(old.words == new.words for old, new in zip(earlier, routes, strict=True)):
-            break
-    return routes, adapted
+def move_frames(scorer: Scorer, group: Group) -> None:
+    aligned = group.along_paths(group.original)
+    transform = feature_transform(scorer.model, *aligned, TRANSFORM_STRENGTH)
+    group.frames = [transformed(frames, transform) for frames in group.original]

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
-import jax
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
+from sonorant.data.formats.lexicons import Pronunciation
+from sonorant.data.utterances import Manifest
 from sonorant.kernels.graph import Arcs, Graph
-from sonorant.speech.recognition.language import END, START, Bigram
+from sonorant.speech.recognition.language import END, START, NGram, remembered
 from sonorant.speech.recognition.units import Units
 
-_LOG_PAUSE = math.log(0.5)
-type Chain = tuple[int, int]
+LOG_PAUSE = math.log(0.5)
+_LEAST_PROBABILITY = 1e-12
+# Frames times states. A search holds up to three floats for each.
+_MOST_CELLS = 300_000_000
+# The first and last of its nodes, and the weight of choosing it.
+type Chain = tuple[int, int, float]
 
 
 def padded(array: np.ndarray, steps_per_octave: int = 1, fill: float = -np.inf) -> np.ndarray:
@@ -24,6 +28,21 @@ def padded(array: np.ndarray, steps_per_octave: int = 1, fill: float = -np.inf) 
     return np.concatenate(
         [array, np.full(room, fill if array.dtype.kind == "f" else 0, array.dtype)]
     )
+
+
+def check_searchable(manifest: Manifest, sizes: Sequence[int]) -> None:
+    for utterance, size in zip(manifest, sizes, strict=True):
+        if utterance.frames is not None and len(utterance.frames) * size > _MOST_CELLS:
+            raise ValueError(
+                f"{utterance.name}: {utterance.seconds:.0f} s is too long to search among "
+                f"{size} states; cut it into parts, or use fewer words"
+            )
+
+
+def log_odds(variants: Sequence[Pronunciation]) -> list[float]:
+    """Of each of a word's pronunciations against its likeliest."""
+    logs = [math.log(max(said.probability, _LEAST_PROBABILITY)) for said in variants]
+    return [log - max(logs) for log in logs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +57,6 @@ class Network:
     words: list[str]
     phones: dict[int, str]
 
-    @cached_property
-    def on_device(self) -> tuple[Graph, Int[Array, " nodes"]]:
-        """The `padded` graph and states, for all the searches that use them."""
-        return jax.device_put(jax.tree.map(padded, (self.graph, self.states)))
-
 
 class _Builder:
     def __init__(self, units: Units) -> None:
@@ -54,30 +68,38 @@ class _Builder:
         self.entries: list[tuple[int, int, float]] = []
         self.exits: list[tuple[int, int, float]] = []
 
-    def _chain(self, word: str, phones: Sequence[str], states: Sequence[int]) -> Chain:
+    def _chain(
+        self, word: str, phones: Sequence[str], states: Sequence[int], log: float = 0
+    ) -> Chain:
         first = len(self.states)
         self.states += states
         self.words += [word] * len(states)
         self.phones |= {first + i * self.units.states_per_unit: p for i, p in enumerate(phones)}
         self.ends.append(len(self.states) - 1)
-        return first, self.ends[-1]
+        return first, self.ends[-1], log
 
-    def word(self, word: str) -> list[Chain]:
-        variants = self.units.pronunciations(word)
-        return [self._chain(word, phones, self.units.states(phones)) for phones in variants]
+    def word(self, word: str, weight: float) -> list[Chain]:
+        """`weight` scales the log odds of its pronunciations."""
+        variants = self.units.ways_to_say(word)
+        return [
+            self._chain(word, said.marked, self.units.states(said), weight * log)
+            for said, log in zip(variants, log_odds(variants), strict=True)
+        ]
 
     def pause(self, junction: int) -> list[Chain]:
         """Optional silence, which returns to where it began."""
         chains = [self._chain("", [""], range(self.units.silence_states))]
-        self.enter(junction, chains, _LOG_PAUSE)
+        self.enter(junction, chains, LOG_PAUSE)
         self.leave(chains, junction, 0)
         return chains
 
     def enter(self, junction: int, chains: list[Chain], weight: float) -> None:
-        self.entries += [(junction, first, weight) for first, _ in chains if weight > -math.inf]
+        self.entries += [
+            (junction, first, weight + log) for first, _, log in chains if weight > -math.inf
+        ]
 
     def leave(self, chains: list[Chain], junction: int, weight: float) -> None:
-        self.exits += [(last, junction, weight) for _, last in chains if weight > -math.inf]
+        self.exits += [(last, junction, weight) for _, last, _ in chains if weight > -math.inf]
 
     def network(self, initial: dict[int, float], final: dict[int, float], size: int) -> Network:
         def weights(given: dict[int, float]) -> np.ndarray:
@@ -100,46 +122,60 @@ def transcript_network(units: Units, words: Sequence[str]) -> Network:
     builder = _Builder(units)
     builder.pause(0)
     for index, word in enumerate(words):
-        chains = builder.word(word)
-        builder.enter(index, chains, -math.log(len(chains)))
+        chains = builder.word(word, 1)
+        builder.enter(index, chains, -math.log(sum(math.exp(log) for *_, log in chains)))
         builder.leave(chains, index + 1, 0)
         builder.pause(index + 1)
     return builder.network({0: 0}, {len(words): 0}, len(words) + 1)
 
 
 def language_network(
-    units: Units, model: Bigram, words: Sequence[str], weight: float, penalty: float
+    units: Units, model: NGram, words: Sequence[str], weight: float, penalty: float
 ) -> Network:
     """Any sequence of `words`, scored by `weight` times its log probability less `penalty` a word.
 
-    Junction 0 has forgotten the last word. A word with bigrams of its own has its own junction,
-    and its own silence, so that it is remembered across a pause.
+    Each history that the model tells apart has a junction, and its own silence, so that it is
+    remembered across a pause. A word has a copy for each history in which it can result.
     """
-    builder = _Builder(units)
-    chains = {word: builder.word(word) for word in words}
-    initial, final = {}, {}
+    builder, histories = _Builder(units), model.histories()
+    junctions: dict[str, int] = {}
+    waiting: list[str] = []
+    copies: dict[tuple[str, str], list[Chain]] = {}
+    final, vocabulary = {}, {*words, END}
+    of_bigrams = not any(" " in history for history in histories)
 
-    def branch(junction: int, followers: dict[str, float]) -> None:
-        builder.pause(junction)
-        final[junction] = weight * followers.get(END, -math.inf)
-        for word in filter(chains.__contains__, followers):
-            builder.enter(junction, chains[word], weight * followers[word] - penalty)
+    def junction(history: str) -> int:
+        if history not in junctions:
+            junctions[history] = len(junctions)
+            waiting.append(history)
+        return junctions[history]
 
-    branch(0, model.unigrams)
-    for before in (START, *words):
-        followers = model.pairs.get(before, {})
-        followers = {word: log for word, log in followers.items() if word in model.unigrams}
-        routes = {0: weight * model.backoffs.get(before, 0)}
-        if any(log < model.backed_off(before, word) - 1e-3 for word, log in followers.items()):
-            # The best path would back off to avoid a bigram that is listed as less likely.
-            followers = {word: model.log_prob(before, word) for word in (*words, END)}
-            routes = {}
-        if followers:
-            routes[len(final)] = 0
-            branch(len(final), followers)
-        if before == START:
-            initial = routes
-            continue
-        for junction, cost in routes.items():
-            builder.leave(chains[before], junction, cost)
-    return builder.network(initial, final, len(final))
+    def backs_off(history: str) -> bool:
+        """Whether an arc may stand for backing off, as no best path could gain by taking it."""
+        listed = vocabulary & model.pairs.get(history, {}).keys()
+        gains = (model.backed_off(history, word) - model.log_prob(history, word) for word in listed)
+        return bool(history) and of_bigrams and not any(gain > 1e-3 for gain in gains)
+
+    def routes(history: str) -> dict[int, float]:
+        own = {junction(history): 0.0}
+        return (
+            own | {junction(""): weight * model.backoffs.get(history, 0)}
+            if backs_off(history)
+            else own
+        )
+
+    initial = routes(remembered("", START, histories))
+    for history in waiting:
+        here, listed = junctions[history], model.pairs.get(history, {})
+        builder.pause(here)
+        final[here] = weight * model.log_prob(history, END)
+        for word in filter(listed.__contains__, words) if backs_off(history) else words:
+            after = remembered(history, word, histories)
+            if (word, after) not in copies:
+                copies[word, after] = builder.word(word, weight)
+                for target, cost in routes(after).items():
+                    builder.leave(copies[word, after], target, cost)
+            builder.enter(
+                here, copies[word, after], weight * model.log_prob(history, word) - penalty
+            )
+    return builder.network(initial, final, len(junctions))

@@ -6,10 +6,12 @@ import numpy as np
 
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, standardize
+from sonorant.data.pauses import is_prominent
 from sonorant.data.utterances import Manifest, Utterance
 
 # The training data's moments count as this many frames of each speaker, so one word is enough.
 _PRIOR_FRAMES = 100
+_LEAST_SPREAD = 1e-3
 
 
 def _centered(manifest: Manifest, by: str | None) -> list[np.ndarray]:
@@ -46,3 +48,14 @@ def normalized(manifest: Manifest, by: str | None, encoding: Encoding) -> list[n
         for index in members:
             frames[index] = (frames[index] - mean) / spread
     return [values.astype(np.float32) for values in frames]
+
+
+def normalized_detail(manifest: Manifest) -> list[np.ndarray]:
+    """Each utterance's short frames, in the standard units of its speaker's clear sound."""
+    detail = [np.asarray(utterance.detail) for utterance in manifest]
+    for members in manifest.groups("speaker"):
+        own = np.concatenate([detail[i][is_prominent(detail[i][:, 0])] for i in members])
+        mean, spread = own.mean(0, float), own.std(0, float) + _LEAST_SPREAD
+        for index in members:
+            detail[index] = (detail[index] - mean.astype(np.float32)) / spread.astype(np.float32)
+    return detail

@@ -11,10 +11,13 @@ from sonorant.kernels import LinearGaussian
 from sonorant.kernels.kalman.linear_gaussian import own_shapes
 from sonorant.runtime.store import RECOGNIZER
 from sonorant.speech.recognition.acoustics import Acoustics
-from sonorant.speech.recognition.language import Bigram
+from sonorant.speech.recognition.aligner.boundaries import BoundaryModel
+from sonorant.speech.recognition.aligner.phones import PhoneModels
+from sonorant.speech.recognition.language import NGram
 from sonorant.speech.recognition.ldm.recognizer import SegmentRecognizer
 from sonorant.speech.recognition.ldm.search import SegmentAcoustics
 from sonorant.speech.recognition.ldm.settings import SegmentTraining
+from sonorant.speech.recognition.projection import Projection
 from sonorant.speech.recognition.recognizer import Recognizer
 from sonorant.speech.recognition.settings import Training
 from sonorant.speech.recognition.structural import (
@@ -24,7 +27,7 @@ from sonorant.speech.recognition.structural import (
 )
 from sonorant.speech.recognition.units import Units
 
-_MODELS = ("independent", "supervector", "eigenvoices")
+_MODELS = ("independent", "supervector", "canonical", "eigenvoices")
 type Arrays = dict[str, np.ndarray]
 
 
@@ -43,26 +46,43 @@ def _group(kind: Any, name: str, arrays: Arrays) -> Any:
 
 
 def _search_parts(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
-    saved = description["units"]
-    lexicon = {word: tuple(map(tuple, variants)) for word, variants in saved["lexicon"].items()}
-    frozen = {"phones": tuple(saved["phones"]), "contexts": tuple(map(tuple, saved["contexts"]))}
     return {
         "features": AudioFeatures.saved(description["features"]),
         "encoding": Encoding(*(arrays[f"encoding/{n}"] for n in ("center", "scale", "noise"))),
-        "units": Units(**saved | frozen | {"lexicon": lexicon}),
+        "units": Units.saved(description["units"]),
         "spellings": description["spellings"],
-        "bigram": Bigram(**description["bigram"]),
+        "bigram": NGram(**description["bigram"]),
         "traces": description["traces"],
     }
 
 
 def _supervector(description: dict[str, Any], arrays: Arrays) -> Recognizer:
     parts = _search_parts(description, arrays)
+    parents = parts["units"].parents
+    if description["format_version"] == 1:
+        arrays = _from_format_1(arrays, parents)
     for name in _MODELS:
         parts[name] = _group(Acoustics, name, arrays)
-        if any(len(part) != len(parts["units"].parents) for part in parts[name]):
+        if any(len(part) != len(parents) for part in parts[name]):
             raise ValueError(f"the arrays of its {name} model do not fit its units")
+    parts["projection"] = _group(Projection, "projection", arrays)
+    parts["phones"] = _group(PhoneModels, "phones", arrays)
+    if any(len(part) != parents.max() + 1 for part in parts["phones"]):
+        raise ValueError("the arrays of its phones do not fit its units")
+    placed = "boundaries/means" in arrays
+    parts["boundaries"] = _group(BoundaryModel, "boundaries", arrays) if placed else None
     return Recognizer(Training(**description["settings"]), **parts)
+
+
+def _from_format_1(saved: Arrays, parents: np.ndarray) -> Arrays:
+    """Its Gaussians were diagonal, on the features themselves, and did the aligning too."""
+    arrays, identity = dict(saved), np.eye(len(saved["encoding/scale"]), dtype=np.float32)
+    for name in ("independent", "supervector", "eigenvoices"):
+        arrays[f"{name}/precisions"] = identity / saved[f"{name}/variances"][..., None]
+    arrays |= {f"canonical/{part}": arrays[f"supervector/{part}"] for part in Acoustics._fields}
+    phones = PhoneModels.pooled_from(_group(Acoustics, "independent", arrays), parents)
+    arrays |= {f"phones/{part}": values for part, values in phones._asdict().items()}
+    return arrays | {"projection/weights": identity[None]}
 
 
 def _segments(description: dict[str, Any], arrays: Arrays) -> SegmentRecognizer:

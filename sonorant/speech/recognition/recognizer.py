@@ -1,35 +1,63 @@
 """A trained recogniser, and what can be asked of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.lexicons import Lexicon
 from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
 from sonorant.models.group_vectors import IVectors
 from sonorant.runtime.progress import progress_bar
 from sonorant.runtime.threads import in_threads
-from sonorant.speech.recognition import adaptation, language
-from sonorant.speech.recognition.acoustics import Acoustics, Counts
+from sonorant.speech.recognition import adaptation
+from sonorant.speech.recognition.acoustics import Acoustics, Counts, Scorer
+from sonorant.speech.recognition.aligner.boundaries import BoundaryModel
+from sonorant.speech.recognition.aligner.model import Aligner
+from sonorant.speech.recognition.aligner.phones import PhoneModels
+from sonorant.speech.recognition.alignment import Alignment
 from sonorant.speech.recognition.base import (
     AbstractSearchRecognizer,
+    LanguageModel,
     Source,
-    check_searchable,
     check_settings,
 )
-from sonorant.speech.recognition.decoding import Route, adapt_and_decode, best_routes
-from sonorant.speech.recognition.networks import Network
+from sonorant.speech.recognition.beam import BeamSearch
+from sonorant.speech.recognition.decoding import (
+    LEAST_TRANSFORM_FRAMES,
+    Decoder,
+    Group,
+    batches,
+    move_frames,
+    move_means,
+)
+from sonorant.speech.recognition.language import NGram
+from sonorant.speech.recognition.lattice import Sentence
+from sonorant.speech.recognition.networks import check_searchable
 from sonorant.speech.recognition.normalization import normalized
+from sonorant.speech.recognition.projection import Projection
 from sonorant.speech.recognition.settings import Decoding, Training
 from sonorant.speech.recognition.units import Units
 
 # Enough to stand for the eigenvoices' lack of a prior, and still solvable with no frames.
 _NO_PRIOR = 1e-6
+# A channel is a steady offset in the first cepstra, with this spread in standard units.
+_CHANNEL_COLUMNS, _CHANNEL_SPREAD = 13, 0.3
+
+
+class Word(NamedTuple):
+    """A recognised word, its times in seconds, and the probability that it is right."""
+
+    text: str
+    start: float
+    end: float
+    confidence: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,7 +65,9 @@ class Recognizer(AbstractSearchRecognizer):
     """Methods take a `Manifest`, or anything that `read_manifest` does.
 
     `independent` is the ordinary HMM that makes the first pass, `supervector` the model that
-    adapts, and `eigenvoices` a baseline. `traces` holds each stage's bound per frame.
+    adapts, `canonical` the same for frames that each speaker's transform has moved, and
+    `eigenvoices` a baseline. `phones` and `boundaries` align. `traces` holds each stage's objective
+    per frame.
     """
 
     model: ClassVar[str] = "supervector-hmm"
@@ -46,11 +76,57 @@ class Recognizer(AbstractSearchRecognizer):
     encoding: Encoding
     units: Units
     spellings: dict[str, str]
-    bigram: language.Bigram
+    bigram: NGram
+    projection: Projection
     independent: Acoustics
     supervector: Acoustics
+    canonical: Acoustics
     eigenvoices: Acoustics
+    phones: PhoneModels
+    boundaries: BoundaryModel | None
     traces: dict[str, list[float]]
+
+    def align(
+        self,
+        manifest: Source,
+        *,
+        lexicon: str | Path | Lexicon | None = None,
+        progress: bool | None = None,
+        **settings: Any,
+    ) -> list[Alignment | None]:
+        """As `Aligner.align`."""
+        units, normalize = self.units.without_context(), self.settings.normalize
+        aligner = Aligner(
+            self.features, normalize, self.encoding, units, self.phones, self.boundaries
+        )
+        adapt = self._decoding(settings).adapt
+        return aligner.align(manifest, lexicon=lexicon, adapt=adapt, progress=progress)
+
+    def words(
+        self,
+        manifest: Source,
+        *,
+        lm: LanguageModel = None,
+        single_word: bool = False,
+        progress: bool | None = None,
+        **settings: Any,
+    ) -> list[list[Word]]:
+        """What `recognize` finds, with each word's times and confidence."""
+        decoding = self._decoding(settings)
+        search = BeamSearch(self.units, *self.vocabulary(lm, single_word), decoding)
+        manifest = read_manifest(manifest, "test").analyzed(self.features)
+        sentences, _ = self._decode(manifest, search, progress, rated=True)
+        half, found = self.features.hop_seconds / 2, []
+        for utterance, sentence in zip(manifest, sentences, strict=True):
+            times = utterance.times(self.features).tolist()
+            parts = zip(*sentence[1:], strict=True) if sentence else ()
+            found.append(
+                [
+                    Word(self.spellings.get(key, key), times[a] - half, times[b - 1] + half, sure)
+                    for key, (a, b), sure in parts
+                ]
+            )
+        return found
 
     def ivectors(
         self, manifest: Source, by: str = "utterance", *, progress: bool | None = None
@@ -59,11 +135,13 @@ class Recognizer(AbstractSearchRecognizer):
         manifest = read_manifest(manifest, "test")
         firsts = [manifest.utterances[members[0]] for members in manifest.groups(by)]
         decoding = Decoding(adapt=by, residual_strength=np.inf)
-        networks = [self.network(None, False, decoding)] * len(manifest)
-        summary = partial(adaptation.vector_posterior, self.supervector)
-        _, found = self._decode(
-            manifest.analyzed(self.features), networks, decoding, progress, summary
-        )
+        search = BeamSearch(self.units, *self.vocabulary(None, False), decoding)
+
+        def summary(group: Group) -> tuple[np.ndarray, np.ndarray]:
+            counts = self.supervector.counts(*group.along_paths(group.original))
+            return adaptation.vector_posterior(self.supervector, counts)
+
+        _, found = self._decode(manifest.analyzed(self.features), search, progress, summary)
         names = tuple((by == "speaker" and first.speaker) or first.name for first in firsts)
         return IVectors(names, *map(np.array, zip(*found, strict=True)))
 
@@ -75,58 +153,80 @@ class Recognizer(AbstractSearchRecognizer):
         )
 
     def _decoding(self, settings: dict[str, Any]) -> Decoding:
-        """A recogniser that pools a speaker's utterances to normalise them also adapts to them."""
-        adapt = "speaker" if self.settings.normalize == "speaker" else "utterance"
         check_settings(self.model, Decoding, settings)
-        return Decoding(settings.pop("adapt", None) or adapt, **settings)
+        return Decoding(**{name: own for name, own in settings.items() if own is not None})
 
-    def _routes(
-        self, manifest: Manifest, networks: Sequence[Network], decoding: Any, progress: bool | None
-    ) -> list[Route]:
-        return self._decode(manifest, networks, decoding, progress)[0]
+    def _words(
+        self,
+        manifest: Manifest,
+        model: NGram,
+        words: list[str],
+        decoding: Any,
+        progress: bool | None,
+    ) -> list[tuple[str, ...] | None]:
+        search = BeamSearch(self.units, model, words, decoding)
+        return [own and own.words for own in self._decode(manifest, search, progress)[0]]
 
-    def _adapter(self, decoding: Decoding) -> tuple[Acoustics, Callable[..., np.ndarray]]:
+    def _adapter(self, decoding: Decoding) -> Callable[[Group], None]:
+        """One step of a group's adaptation."""
+        adapt: Callable[[Acoustics, Counts], np.ndarray]
         if decoding.method == "map":
-            return self.independent, partial(adaptation.map_means, strength=decoding.map_strength)
+            adapt = partial(adaptation.map_means, strength=decoding.map_strength)
+            return partial(move_means, Scorer(self.independent), adapt)
         if decoding.method == "mllr":
-            return self.independent, partial(adaptation.mllr_means, strength=decoding.mllr_strength)
+            adapt = partial(adaptation.mllr_means, strength=decoding.mllr_strength)
+            return partial(move_means, Scorer(self.independent), adapt)
         if decoding.method == "eigenvoice":
-            return self.eigenvoices, partial(adaptation.supervector_means, strength=_NO_PRIOR)
-        return self.supervector, partial(
+            adapt = partial(adaptation.supervector_means, strength=_NO_PRIOR)
+            return partial(move_means, Scorer(self.eigenvoices), adapt)
+        adapt = partial(
             adaptation.supervector_means,
             strength=decoding.vector_strength,
             residual=decoding.residual,
         )
+        channel = _CHANNEL_SPREAD * self.projection.offsets(_CHANNEL_COLUMNS)
+        brief = Scorer(adaptation.with_channel(self.supervector, channel))
+        canonical = Scorer(self.canonical)
+
+        def step(group: Group) -> None:
+            if decoding.adapt == "speaker" and sum(map(len, group.paths)) >= LEAST_TRANSFORM_FRAMES:
+                move_frames(canonical, group)
+                move_means(canonical, adapt, group)
+            else:
+                move_means(brief, adapt, group)
+
+        return step
 
     def _decode(
         self,
         manifest: Manifest,
-        networks: Sequence[Network],
-        decoding: Decoding,
+        search: BeamSearch,
         progress: bool | None,
-        summary: Callable[[Counts], Any] | None = None,
-    ) -> tuple[list[Route], list[Any]]:
-        """Each utterance's route, and a `summary` of each group's counts along them."""
+        summary: Callable[[Group], Any] | None = None,
+        rated: bool = False,
+    ) -> tuple[list[Sentence | None], list[Any]]:
+        """Each utterance's sentence, and a `summary` of each group."""
+        decoding, states = search.decoding, len(self.units.parents)
+        check_searchable(manifest, [states] * len(manifest))
         frames = normalized(manifest, self.settings.normalize, self.encoding)
-        check_searchable(manifest, [len(network.states) for network in networks])
+        members = manifest.groups("speaker" if decoding.adapt == "speaker" else "utterance")
+        decoder, first = Decoder(self.units, search, rated), Scorer(self.independent)
+        step = self._adapter(decoding) if decoding.adapt != "none" else None
 
-        def decode(members: list[int]) -> tuple[list[Route], Any]:
-            graphs, values = [networks[i] for i in members], [frames[i] for i in members]
-            routes, model = best_routes(self.independent, graphs, values), self.independent
-            if decoding.adapt != "none":
-                start, adapt = self._adapter(decoding)
-                routes, model = adapt_and_decode(
-                    start, adapt, graphs, values, routes, decoding.rounds
-                )
-            return routes, summary and summary(model.counts(values, [r.states for r in routes]))
+        def decode(batch: slice) -> list[tuple[list[Sentence | None], Any]]:
+            heard = [[self.projection.apply(frames[i]) for i in own] for own in members[batch]]
+            groups = [Group(own, own, first) for own in heard]
+            decoder.decode(groups, with_paths=bool(step))
+            if step:
+                decoder.adapt(groups, step, decoding.rounds)
+            return [(group.sentences, summary and summary(group)) for group in groups]
 
-        groups = manifest.groups("speaker" if decoding.adapt == "speaker" else "utterance")
-        results = list(
-            progress_bar(progress, in_threads(decode, groups), desc="decoding", total=len(groups))
-        )
+        parts = list(batches([sum(len(frames[i]) for i in own) for own in members], states))
+        done = progress_bar(progress, in_threads(decode, parts), desc="decoding", total=len(parts))
+        results = [result for part in done for result in part]
         placed = {
-            index: route
-            for members, (routes, _) in zip(groups, results, strict=True)
-            for index, route in zip(members, routes, strict=True)
+            index: sentence
+            for own, (sentences, _) in zip(members, results, strict=True)
+            for index, sentence in zip(own, sentences, strict=True)
         }
         return [placed[index] for index in range(len(manifest))], [found for _, found in results]

@@ -11,7 +11,7 @@ from sonorant.runtime.notices import listing
 METHODS = ("supervector", "map", "mllr", "eigenvoice")
 NORMALIZATIONS = ("utterance", "speaker", "none")
 MLLR_STRENGTH = 300.0
-_SPEAKERS_FOR_MIXTURES = 8
+TRANSFORM_STRENGTH = 100.0
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
@@ -29,7 +29,7 @@ def default_normalization(manifest: Manifest) -> str:
 class Training:
     """See docs/recognition.md. Strengths are in frames."""
 
-    components: int | None = None
+    components: int = 1
     rank: int = 20
     states: int | None = None
     context_count: int | None = 10
@@ -39,9 +39,10 @@ class Training:
     tying: float = 10.0
     loading_tying: float = 200.0
     seed: int = 0
+    units: str | None = None
 
     def __post_init__(self) -> None:
-        check_count("components", 1 if self.components is None else self.components, most=256)
+        check_count("components", self.components, most=256)
         check_count("rank", self.rank, 0, 500)
         check_count("states", 1 if self.states is None else self.states, most=100)
         check_count("context_count", self.context_count or 0, least=0)
@@ -50,26 +51,19 @@ class Training:
         check_positive("tying", self.tying)
         check_positive("loading_tying", self.loading_tying)
         check_choice("normalize", self.normalize or "none", NORMALIZATIONS)
+        check_choice("units", self.units or "words", ("words", "letters"))
         check_choice("group_by", self.group_by, ("speaker", "utterance"))
 
     def suited_to(self, manifest: Manifest) -> "Training":
-        """The settings with those that depend on the data settled.
-
-        With few speakers, mixtures learn the speakers and not the sounds.
-        """
-        many = len(manifest.groups("speaker")) >= _SPEAKERS_FOR_MIXTURES
-        return replace(
-            self,
-            components=self.components or (4 if many else 1),
-            normalize=self.normalize or default_normalization(manifest),
-        )
+        """The settings with those that depend on the data settled."""
+        return replace(self, normalize=self.normalize or default_normalization(manifest))
 
 
 @dataclass(frozen=True)
 class Decoding:
     """See docs/recognition.md."""
 
-    adapt: str = "utterance"
+    adapt: str = "speaker"
     method: str = "supervector"
     rounds: int = 5
     lm_weight: float = 11.0
@@ -78,12 +72,15 @@ class Decoding:
     residual_strength: float | None = None
     map_strength: float = 10.0
     mllr_strength: float = MLLR_STRENGTH
+    beam: float = 200.0
+    most_tokens: int = 3000
 
     def __post_init__(self) -> None:
         check_choice("adapt", self.adapt, ("none", "utterance", "speaker"))
         check_choice("method", self.method, METHODS)
         check_count("rounds", self.rounds)
-        for name in ("lm_weight", "vector_strength", "map_strength", "mllr_strength"):
+        check_count("most_tokens", self.most_tokens, most=10**7)
+        for name in ("lm_weight", "vector_strength", "map_strength", "mllr_strength", "beam"):
             check_positive(name, getattr(self, name))
         if self.residual_strength not in (None, np.inf):
             check_positive("residual_strength", self.residual_strength)

@@ -19,7 +19,7 @@ from sonorant.speech.recognition.base import (
     Source,
     check_settings,
 )
-from sonorant.speech.recognition.units import check_transcripts
+from sonorant.speech.recognition.transcripts import with_transcripts
 from sonorant.speech.structure import extraction
 from sonorant.speech.structure.events import Events, streams
 
@@ -181,7 +181,7 @@ def train_structure(
     if not isinstance(features, AudioFeatures):
         features = replace(extraction.FEATURES, kind=features or "mfcc")
     extraction.check_features(features)
-    check_transcripts(manifest, None)
+    manifest = with_transcripts(manifest)
     if len(manifest) > (
         most := min(_MOST_EXAMPLES, _MOST_VALUES // settings.vector_size(features))
     ):

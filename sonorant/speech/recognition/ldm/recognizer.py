@@ -2,31 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from sonorant.data.encoding import Encoding
 from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.lexicons import Lexicon, as_lexicon
 from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.labels import Label, phone_name
 from sonorant.data.utterances import Manifest
 from sonorant.runtime.notices import notify
 from sonorant.runtime.progress import progress_bar
+from sonorant.speech.recognition.alignment import Alignment, notify_too_short, to_alignment
 from sonorant.speech.recognition.base import (
     AbstractSearchRecognizer,
     Source,
-    check_searchable,
     check_settings,
 )
-from sonorant.speech.recognition.decoding import Route
-from sonorant.speech.recognition.language import Bigram
+from sonorant.speech.recognition.language import NGram
 from sonorant.speech.recognition.ldm.search import SegmentAcoustics, SegmentSearch
 from sonorant.speech.recognition.ldm.segments import divided
 from sonorant.speech.recognition.ldm.settings import SegmentDecoding, SegmentTraining
-from sonorant.speech.recognition.networks import Network
+from sonorant.speech.recognition.networks import (
+    Network,
+    check_searchable,
+    language_network,
+    transcript_network,
+)
 from sonorant.speech.recognition.normalization import normalized
+from sonorant.speech.recognition.routes import Route
 from sonorant.speech.recognition.scoring import WordErrors, word_errors
+from sonorant.speech.recognition.transcripts import check_words, with_transcripts
 from sonorant.speech.recognition.units import Units
 
 # The first frames of a segment score badly, so without a reward phones are deleted.
@@ -64,7 +73,7 @@ class SegmentRecognizer(AbstractSearchRecognizer):
     encoding: Encoding
     units: Units
     spellings: dict[str, str]
-    bigram: Bigram
+    bigram: NGram
     acoustics: SegmentAcoustics
     of_phones: bool
     traces: dict[str, list[float]]
@@ -96,6 +105,35 @@ class SegmentRecognizer(AbstractSearchRecognizer):
                 [old._replace(text=n) for old, n in zip(labels[index], best, strict=True)]
             )
         return results
+
+    def align(
+        self,
+        manifest: Source,
+        *,
+        lexicon: str | Path | Lexicon | None = None,
+        progress: bool | None = None,
+        **settings: Any,
+    ) -> list[Alignment | None]:
+        """The times of each transcript's words and phones; None where the audio is too short."""
+        decoding, units = self._decoding(settings), self.units.knowing(as_lexicon(lexicon) or {})
+        whole = self.transcribed(manifest).spelled_as_in(units.lexicon)
+        spoken = with_transcripts(whole)
+        check_words(spoken, units.lexicon, source="the lexicon, or using untrained phones")
+        manifest, network_of = (
+            spoken.analyzed(self.features),
+            cache(partial(transcript_network, units)),
+        )
+        networks = [network_of(utterance.words or ()) for utterance in manifest]
+        routes = self._routes(manifest, networks, decoding, progress)
+        found = {
+            given: to_alignment(route, network, utterance, self.features)
+            for given, route, network, utterance in zip(
+                spoken, routes, networks, manifest, strict=True
+            )
+            if len(route.nodes)
+        }
+        notify_too_short([utterance.name for utterance in spoken if utterance not in found])
+        return list(map(found.get, whole))
 
     def transcribed(self, manifest: Source) -> Manifest:
         manifest = read_manifest(manifest, "test")
@@ -132,6 +170,20 @@ class SegmentRecognizer(AbstractSearchRecognizer):
         return SegmentSearch(
             self.acoustics, self.settings.dynamics == "pass", decoding.duration_weight
         )
+
+    def _words(
+        self,
+        manifest: Manifest,
+        model: NGram,
+        words: list[str],
+        decoding: Any,
+        progress: bool | None,
+    ) -> list[tuple[str, ...] | None]:
+        network = language_network(
+            self.units, model, words, decoding.lm_weight, decoding.word_penalty
+        )
+        routes = self._routes(manifest, [network] * len(manifest), decoding, progress)
+        return [route.words if len(route.nodes) else None for route in routes]
 
     def _routes(
         self, manifest: Manifest, networks: Sequence[Network], decoding: Any, progress: bool | None

@@ -12,9 +12,10 @@ from jaxtyping import Array, Float, Int
 from sonorant.kernels import LinearGaussian, semi_markov_viterbi
 from sonorant.kernels.kalman import windows as kalman_windows
 from sonorant.runtime.threads import in_threads
-from sonorant.speech.recognition.decoding import Frames, Route
+from sonorant.speech.recognition.acoustics import Frames
 from sonorant.speech.recognition.ldm.segments import Segments, region_starts
 from sonorant.speech.recognition.networks import Network, padded
+from sonorant.speech.recognition.routes import Route
 
 type Table = Float[np.ndarray, "frames durations models"]
 

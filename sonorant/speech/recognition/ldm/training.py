@@ -10,7 +10,13 @@ from tqdm.auto import tqdm
 
 from sonorant.data.encoding import identity
 from sonorant.data.features import AudioFeatures
-from sonorant.data.formats.lexicons import Lexicon, read_lexicon, usual_spellings, word_key
+from sonorant.data.formats.lexicons import (
+    Lexicon,
+    as_lexicon,
+    unstressed,
+    usual_spellings,
+    word_key,
+)
 from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.labels import Label, phone_name
 from sonorant.data.utterances import Manifest
@@ -19,8 +25,9 @@ from sonorant.inference.problem import Problem
 from sonorant.inference.program.program import Program
 from sonorant.runtime.notices import listing, notify
 from sonorant.runtime.progress import begin_stage, progress_bar
+from sonorant.speech.recognition.aligner.training import train_phones
 from sonorant.speech.recognition.base import Source, check_settings
-from sonorant.speech.recognition.language import Bigram, estimate_bigram
+from sonorant.speech.recognition.language import NGram, estimate_bigram
 from sonorant.speech.recognition.ldm import estimation
 from sonorant.speech.recognition.ldm.recognizer import (
     SegmentRecognizer,
@@ -33,8 +40,8 @@ from sonorant.speech.recognition.ldm.settings import SegmentTraining
 from sonorant.speech.recognition.networks import transcript_network
 from sonorant.speech.recognition.normalization import find_encoding, normalized
 from sonorant.speech.recognition.settings import Training, default_normalization
-from sonorant.speech.recognition.training import train_sizes, usable
-from sonorant.speech.recognition.units import Units, check_transcripts
+from sonorant.speech.recognition.transcripts import check_words, usable, with_transcripts
+from sonorant.speech.recognition.units import Units
 
 _WORD_STATES, _WORD_REGIONS = 4, 2
 _PASSES = 2
@@ -55,7 +62,7 @@ def train_ldm(
     """
     check_settings(SegmentRecognizer.model, SegmentTraining, options)
     settings, manifest = SegmentTraining(**options), read_manifest(manifest, "train")
-    lexicon = read_lexicon(lexicon) if isinstance(lexicon, str | Path) else lexicon
+    lexicon = as_lexicon(lexicon)
     manifest = manifest.spelled_as_in(lexicon)
     labelled = any(utterance.labels for utterance in manifest)
     of_phones, whole = labelled and lexicon is None, not labelled and lexicon is None
@@ -67,7 +74,8 @@ def train_ldm(
         if any(utterance.words for utterance in manifest):
             notify("With label files and no lexicon, phones are learnt and the text is not used.")
         manifest = with_phones_as_words(manifest, settings.tier)
-    check_transcripts(manifest, lexicon)
+    manifest = with_transcripts(manifest)
+    check_words(manifest, lexicon)
     settings = replace(
         settings,
         states=settings.states or (_WORD_STATES if whole else 1),
@@ -105,7 +113,7 @@ def train_ldm(
 
 def _vocabulary(
     manifest: Manifest, lexicon: Lexicon | None, states: int, of_phones: bool
-) -> tuple[Units, dict[str, str], Bigram]:
+) -> tuple[Units, dict[str, str], NGram]:
     transcripts = [utterance.words or () for utterance in manifest]
     spellings = usual_spellings(transcripts)
     if not spellings:
@@ -123,10 +131,10 @@ def _align_by_hmm(
     manifest: Manifest, lexicon: Lexicon | None, settings: SegmentTraining, progress: bool | None
 ) -> tuple[Manifest, list[list[Label]]]:
     """The utterances that are long enough for their transcripts, and their phones."""
-    plain = Training(1, 0, context_count=0, normalize=settings.normalize, seed=settings.seed)
-    manifest, _ = usable(manifest, lexicon, plain)
-    hmm = train_sizes(manifest, lexicon, plain, (), manifest.features, progress)[0]
-    alignments = hmm.align(manifest, progress=progress, adapt="none")
+    plain = {"normalize": settings.normalize, "units": "words"}
+    manifest, _ = usable(manifest.analyzed(detailed=True), lexicon, Training(**plain))
+    aligner = train_phones(manifest, lexicon, progress=progress, **plain)
+    alignments = aligner.align(manifest, progress=progress)
     return manifest, [list(map(Label._make, found.phones)) if found else [] for found in alignments]
 
 
@@ -139,7 +147,7 @@ def _first_segments(
     segments = []
     for index, (utterance, own) in enumerate(zip(manifest, labels, strict=True)):
         names = [label.text if exact else phone_name(label.text) for label in own]
-        names = [name if name in models else name.casefold() for name in names]
+        names = [name if name in models else unstressed(name).casefold() for name in names]
         if unknown := sorted(set(names) - models.keys()):
             raise ValueError(
                 f"{utterance.labels}: has phones that the lexicon gives to no word of the "

@@ -1,0 +1,1 @@
+"""Forced alignment: phones from a flat start, then boundaries with their posteriors."""

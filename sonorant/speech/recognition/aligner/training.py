@@ -1,0 +1,166 @@
+"""From transcripts to an aligner: a flat start, and then the model of boundaries."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+from tqdm.auto import tqdm
+
+from sonorant.data.features import AudioFeatures
+from sonorant.data.formats.lexicons import Lexicon, as_lexicon
+from sonorant.data.formats.manifests import read_manifest
+from sonorant.data.utterances import Manifest
+from sonorant.inference.resources import Resources
+from sonorant.inference.stream import SAMPLES_IN_MEMORY
+from sonorant.runtime.progress import begin_stage, progress_bar
+from sonorant.runtime.resumable import once
+from sonorant.speech.recognition.aligner.model import Aligner
+from sonorant.speech.recognition.aligner.phones import Moments
+from sonorant.speech.recognition.aligner.pieces import (
+    LONGEST_FRAMES,
+    Piece,
+    cut_along,
+    cut_by_guess,
+)
+from sonorant.speech.recognition.aligner.program import Climber, flat_start
+from sonorant.speech.recognition.networks import transcript_network
+from sonorant.speech.recognition.normalization import find_encoding, normalized
+from sonorant.speech.recognition.settings import Training
+from sonorant.speech.recognition.transcripts import for_training, usable
+from sonorant.speech.recognition.units import Units
+
+# The prior's variance is renewed after this many sweeps.
+_SWEEPS = 3
+_LONG_ROUNDS = 4
+
+
+def train_phones(
+    manifest: str | Path | Manifest,
+    lexicon: str | Path | Lexicon | None = None,
+    *,
+    features: AudioFeatures | str | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> Aligner:
+    resources, entries = Resources.taken_from(settings), as_lexicon(lexicon)
+    options = Training(
+        **{"units": "letters", "normalize": "speaker", "context_count": 0} | settings
+    )
+    manifest, _ = for_training(read_manifest(manifest, "train"), entries)
+    manifest, units = usable(manifest.analyzed(features, detailed=True), entries, options)
+    with (
+        progress_bar(progress) as bar,
+        resumable(manifest, resources, units.description(), options),
+    ):
+        return AlignerTraining(manifest, units, options, resources, bar).aligner()
+
+
+@contextmanager
+def resumable(manifest: Manifest, resources: Resources, *about: Any) -> Iterator[None]:
+    """Within it, training on this manifest in the way that `about` describes can be resumed."""
+
+    def digest() -> str:
+        said = [(utterance.speaker, utterance.words) for utterance in manifest]
+        hashed = hashlib.sha256(repr((said, about, resources.bytes, resources.devices)).encode())
+        for utterance in manifest:
+            hashed.update(utterance.heard.tobytes())
+        return f"training-{hashed.hexdigest()[:24]}"
+
+    with (
+        jax.enable_x64(True),
+        resources.in_use(resources.capacity(resources.bytes / SAMPLES_IN_MEMORY), digest),
+    ):
+        yield
+
+
+class AlignerTraining:
+    """Afterwards `pieces` are the utterances with the long ones cut, in the aligner's frames."""
+
+    def __init__(
+        self, manifest: Manifest, units: Units, settings: Training, resources: Resources, bar: tqdm
+    ) -> None:
+        self.manifest, self.units, self.settings = manifest, units.without_context(), settings
+        self.resources, self.bar = resources, bar
+        self.encoding = find_encoding(manifest, settings.normalize)
+        frames = normalized(manifest, settings.normalize, self.encoding)
+        self.wholes = [Piece(i, frames[i], u.words or ()) for i, u in enumerate(manifest)]
+        self.pieces = [own for own in self.wholes if len(own.frames) <= LONGEST_FRAMES]
+        self.traces: dict[str, list[float]] = {}
+
+    def aligner(self) -> Aligner:
+        moments = flat_start([own.frames for own in self.wholes], len(self.units.parents))
+        if long := [own for own in self.wholes if len(own.frames) > LONGEST_FRAMES]:
+            moments = self._cut(long, moments)
+        aligner = self._with(self._climbed(self.pieces, moments, "phones"))
+        begin_stage(self.bar, "boundaries")
+        found = [
+            aligner.route(u, own.frames) for u, own in zip(self.manifest, self.wholes, strict=True)
+        ]
+        passes = [aligner.first_pass(u, *own) for u, own in zip(self.manifest, found, strict=True)]
+        segmentations = list(aligner.segmentations(self.manifest, list(passes)))
+        return replace(aligner, boundaries=aligner.boundary_model(segmentations))
+
+    def _with(self, moments: Moments) -> Aligner:
+        assert self.manifest.features
+        normalize = self.settings.normalize
+        return Aligner(
+            self.manifest.features, normalize, self.encoding, self.units, moments.models()
+        )
+
+    def _fitting(self, pieces: list[Piece]) -> list[Piece]:
+        """Those that are neither too short for their words, nor one endless pause."""
+        return [
+            p
+            for p in pieces
+            if self.units.least_frames(p.words) <= len(p.frames) <= 3 * LONGEST_FRAMES
+        ]
+
+    def _climbed(self, pieces: list[Piece], moments: Moments, title: str) -> Moments:
+        if not pieces:
+            names = ", ".join(utterance.name for utterance in self.manifest.utterances[:3])
+            raise ValueError(f"{names}: the transcripts are far too short for their recordings")
+        networks = [transcript_network(self.units, own.words) for own in pieces]
+        frames, states = [own.frames for own in pieces], len(self.units.parents)
+        climber = Climber(frames, networks, states, self.resources)
+        for turn in range(1, 1 + -(-2 * self.settings.iterations // _SWEEPS)):
+            name = f"{title} {turn}"
+            moments, self.traces[name] = climber.climb(moments, _SWEEPS, self.bar, name)
+        return moments
+
+    def _cut(self, long: list[Piece], moments: Moments) -> Moments:
+        """Add the `long` recordings to the pieces, as cut by a model that begins from a guess."""
+        utterances = [self.manifest.utterances[own.owner] for own in long]
+        guessed = [
+            p
+            for pair in zip(long, utterances, strict=True)
+            for p in cut_by_guess(*pair, self.units)
+        ]
+        moments = self._climbed(self.pieces + self._fitting(guessed), moments, "guessed cuts")
+        begin_stage(self.bar, "long recordings", _LONG_ROUNDS)
+        states = len(self.units.parents)
+
+        def realigned(moments: Moments) -> Moments:
+            aligner = self._with(moments)
+            routes = [
+                aligner.route(u, own.frames)[1]
+                for u, own in zip(self.manifest, self.wholes, strict=True)
+            ]
+            # Garbage has states beyond those that are trained.
+            whole = Moments.along(
+                [own.frames for own in self.wholes], routes, states + self.units.states_per_unit
+            )
+            return Moments(*(own[:states] for own in whole))
+
+        for _ in range(_LONG_ROUNDS):
+            moments = once(lambda before=moments: realigned(before))
+            self.bar.update()
+        aligner = self._with(moments)
+        for whole, utterance in zip(long, utterances, strict=True):
+            self.pieces += self._fitting(
+                cut_along(whole, aligner.route(utterance, whole.frames)[1])
+            )
+        return moments
