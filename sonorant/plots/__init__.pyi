@@ -14,6 +14,7 @@ from .separation import separated_song
 from .squares import hinton, transition_diagram
 from .states import segmentation, states_over_signal, trajectories
 from .voice import pitch_track, spectrogram
+from .vowels import vowel_space
 
 __all__ = [
     "autocorrelation_check",
@@ -33,5 +34,6 @@ __all__ = [
     "trajectories",
     "transition_diagram",
     "transition_graph",
+    "vowel_space",
     "write_report",
 ]

@@ -3,11 +3,13 @@ from .analysis import analyze
 from .enhancement import enhance
 from .resynthesis import resynthesize
 from .separation import separate
+from .vowels.measurement import measure
 
 __all__ = [
     "analyze",
     "articulation",
     "enhance",
+    "measure",
     "recognition",
     "resynthesize",
     "separate",

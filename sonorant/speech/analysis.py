@@ -1,15 +1,17 @@
 """Pitch, formants and the glottal source of recordings, and the files that hold them."""
 
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from sonorant.data.formats import contours
 from sonorant.data.formats.writers import write_series
-from sonorant.data.recording import as_recording, as_recordings
+from sonorant.data.labels import Label
+from sonorant.data.recording import Recording, as_recording, as_recordings
 from sonorant.models.tube.model import AcousticTube
 from sonorant.models.tube.result import Analysis
-from sonorant.runtime.writing import atomically
+from sonorant.runtime.notices import SonorantWarning
 
 
 def analyze(
@@ -18,9 +20,15 @@ def analyze(
     *,
     pitch_only: bool = False,
     model: AcousticTube | None = None,
+    speakers: Sequence[Any] | None = None,
+    vowels: Sequence[Sequence[Label]] | None = None,
 ) -> list[Analysis]:
-    """An `Analysis` for each recording: files, folders, (samples, rate), or arrays at `rate`."""
-    return list((model or AcousticTube()).analyze(as_recordings(audio, rate), pitch_only))
+    """An `Analysis` for each recording: files, folders, (samples, rate), or arrays at `rate`.
+
+    `speakers` and `vowels` are as for `AcousticTube.analyze`.
+    """
+    recordings = as_recordings(audio, rate)
+    return list((model or AcousticTube()).analyze(recordings, pitch_only, speakers, vowels))
 
 
 def analysis_of(
@@ -40,9 +48,17 @@ def write_table(path: Path, analysis: Analysis) -> None:
 
 def write_pitch_tier(path: Path, analysis: Analysis) -> None:
     """The voiced frames as a Praat PitchTier."""
-    from praatio.data_classes.data_point import PointObject2D
+    times, f0 = analysis.time[analysis.voiced], analysis.f0[analysis.voiced]
+    contours.write_pitch_tier(path, times, f0, analysis.recording.duration)
 
-    points = zip(analysis.time.tolist(), analysis.f0.astype(float).round(3).tolist(), strict=True)
-    voiced = [(time, f0) for time, f0 in points if np.isfinite(f0)]
-    with atomically(path) as draft:
-        PointObject2D(voiced, "PitchTier", 0, analysis.recording.duration).save(str(draft))
+
+def write_closures(path: Path, analysis: Analysis) -> None:
+    """The glottal closures as a Praat PointProcess."""
+    contours.write_point_process(path, analysis.closures(), analysis.recording.duration)
+
+
+def recordings_beside_labels(audio: Any) -> list[Recording]:
+    """`as_recordings`, with no notice of the TextGrids and transcripts among the audio."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Passed over", SonorantWarning)
+        return as_recordings(audio)

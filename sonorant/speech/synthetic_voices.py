@@ -36,7 +36,7 @@ def random_tract(rng: np.random.Generator, scale: float = 1.0) -> Float[np.ndarr
     return np.stack([np.sort(formants), _BANDWIDTHS * np.exp(rng.normal(0, 0.25, 8))])
 
 
-def _sections(tract: np.ndarray) -> Float[np.ndarray, "formants 6"]:
+def sections(tract: np.ndarray) -> Float[np.ndarray, "formants 6"]:
     """Second-order sections at the oversampled rate. Further poles continue the tube's series."""
     spacing = tract[0, -1] / 7.5
     further = tract[0, -1] + spacing * np.arange(1, 25)
@@ -50,7 +50,7 @@ def _sections(tract: np.ndarray) -> Float[np.ndarray, "formants 6"]:
 def tract_response(tract: np.ndarray, frequencies: np.ndarray) -> Complex[np.ndarray, " bins"]:
     from scipy.signal import sosfreqz
 
-    return sosfreqz(_sections(tract), frequencies, fs=2 * RATE)[1]
+    return sosfreqz(sections(tract), frequencies, fs=2 * RATE)[1]
 
 
 def glottal_pulse(phase: np.ndarray, open_quotient: float) -> np.ndarray:
@@ -80,15 +80,15 @@ def vowel(
     source *= np.repeat(np.broadcast_to(loudness, f0.shape), _OVERSAMPLING)
     pole = np.exp(-2 * np.pi * tilt / fine)
     source = soxr.resample(lfilter([1 - pole], [1, -pole], source), fine, 2 * RATE)
-    first = _sections(tract)
+    first = sections(tract)
     if final_tract is None:
         return soxr.resample(sosfilt(first, source), 2 * RATE, RATE)
     last, state = first.copy(), np.zeros((len(first), 2))
-    last[:5] = _sections(final_tract)[:5]
+    last[:5] = sections(final_tract)[:5]
     for start in range(0, len(source), 2 * _BLOCK):
         block = slice(start, start + 2 * _BLOCK)
-        sections = first + (last - first) * start / len(source)
-        source[block], state = sosfilt(sections, source[block], zi=state)
+        now = first + (last - first) * start / len(source)
+        source[block], state = sosfilt(now, source[block], zi=state)
     return soxr.resample(source, 2 * RATE, RATE)
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
 from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
+from sonorant.inference.drivers.ascent import Position
 from sonorant.inference.drivers.driver import AbstractDriver, new_key
 from sonorant.inference.drivers.optimizers import VI
 from sonorant.inference.part import check_count, check_positive
@@ -65,8 +66,11 @@ class Guide(AbstractDriver):
         with HANDLER_STACK:
             return trainer, trainer.init(key)
 
+    def first_position(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Position:
+        return VI(tolerance=1e-4, restarts=self.restarts).solve(problem, rng, bar)[0].position
+
     def run(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Outcome:
-        warm = VI(tolerance=1e-4, restarts=self.restarts).solve(problem, rng, bar)[0].position
+        warm = self.first_position(problem, rng, bar)
         problem = problem.centered_on(warm.statistics)
         point, reference = starting_point(problem, *warm[:2])
         begin_stage(bar, self.name)

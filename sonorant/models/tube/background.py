@@ -89,3 +89,18 @@ def estimate_channel(signal: Signal, span: slice, f0: np.ndarray, rate: int) -> 
         return Channel(np.convolve(np.pad(noise, 2, "edge"), np.ones(5) / 5, "valid"), band)
     # With no pause to go by, the deepest valley of the spectrum bounds white noise.
     return Channel(np.full_like(speech, speech[(band[1] > FREQUENCIES)][8:].min()), band)
+
+
+def above_background(powers: np.ndarray, channel: Channel) -> Bool[np.ndarray, " frames"]:
+    """The frames that may hold speech. A held whisper has no pause, and so all of it may."""
+    from scipy.ndimage import maximum_filter1d
+
+    noise, loudest = channel.noise.mean(), maximum_filter1d(powers, 5 * FRAME_RATE)
+    floor = np.where(loudest > 5 * noise, 3 * noise, 0)
+    return powers > np.maximum(floor, 3e-4 * loudest + 1e-12)
+
+
+def highest_resonance(channel: Channel, rate: int) -> float:
+    """Linear prediction can use a little more of a full band than the harmonics do."""
+    top = float(channel.band[1])
+    return 5500.0 if top == CEILING and rate >= RATE else 100.0 * round(top / 100)

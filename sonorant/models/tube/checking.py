@@ -1,175 +1,108 @@
-"""The methods `nuts` and `guide`: the whole program on a few frames, from the staged fit.
+"""The methods `nuts` and `guide`: the shared drivers on a vowel or word, from the staged fit."""
 
-Each frame is fitted alone and nothing is integrated out, so this is a check on the staged fit's
-approximations. The sampler works in coordinates that the curvature at the start makes round.
-"""
-
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar, NamedTuple
+import dataclasses
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PRNGKeyArray
-from numpyro import handlers
-from numpyro.infer import autoguide, util
+from jaxtyping import Array
+from tqdm.auto import tqdm
 
+from sonorant.data.dataset import Dataset, LoadSettings
+from sonorant.distributions.gradient_sites import JOINT_SITES
 from sonorant.inference.drivers import convergence
-from sonorant.inference.part import Part, check_count
-from sonorant.models.tube import background, comb, program, spectrum
-from sonorant.models.tube.program import Frames
-from sonorant.models.tube.result import OPEN_QUOTIENT_SCALE, Analysis
+from sonorant.inference.drivers.ascent import Position
+from sonorant.inference.drivers.driver import AbstractDriver
+from sonorant.inference.drivers.guide import Guide
+from sonorant.inference.drivers.mcmc import Runner
+from sonorant.inference.drivers.nuts import NUTS
+from sonorant.inference.fitting import complete, make_job
+from sonorant.inference.gradients import log_joint_of, newton_step
+from sonorant.inference.part import check_count
+from sonorant.inference.problem import Outcome, Problem
+from sonorant.inference.resources import Resources
+from sonorant.inference.result import Fit
+from sonorant.kernels.numerics import INTERVAL_90
+from sonorant.models.tube import shapes, spectrum
+from sonorant.models.tube.harmonics import Harmonics
+from sonorant.models.tube.laplace import Anchor, Evidence
+from sonorant.models.tube.numbering import COUNT
+from sonorant.models.tube.result import Analysis
 from sonorant.models.tube.spectrum import DELAY, GAIN
-from sonorant.models.tube.stages import harmonic_count
-from sonorant.models.tube.timeline import Timeline, take
-from sonorant.runtime.notices import notify
+from sonorant.models.tube.stretch import PITCH_MEAN, PITCH_SD, QUANTITIES, Columns, TubeStretch
+from sonorant.models.tube.timeline import FRAME_RATE, take
+from sonorant.runtime.compiled import compiled
 
-QUANTITIES = ("f0", "f1", "f2", "f3", "open_quotient")
-
-
-class _Target(NamedTuple):
-    """One frame's posterior, over x such that the unconstrained sites are `centre + root x`."""
-
-    frames: Frames
-    limits: Array
-    sites: dict[str, Array]
-    centre: Array
-    root: Array
-
-    def _call(self, function: Any, x: Array, **options: Any) -> Any:
-        point = ravel_pytree(self.sites)[1](self.centre + self.root @ x)
-        arguments = self.frames, *self.limits, self.sites["phases"].shape[1]
-        return function(program.tube, arguments, {}, point, **options)
-
-    def potential(self, x: Array) -> Array:
-        return self._call(util.potential_energy, x)
-
-    def record(self, x: Array, key: PRNGKeyArray) -> dict[str, Array]:
-        """What is kept of a draw, beside one from the prior."""
-        arguments = *self.limits, self.sites["phases"].shape[1]
-        unobserved = self.frames._replace(samples=None)
-
-        def simulate(key: PRNGKeyArray, values: dict[str, Array]) -> tuple[Array, Any]:
-            story = handlers.substitute(handlers.seed(program.tube, key), values)
-            sites = handlers.trace(story).get_trace(unobserved, *arguments)
-            f0, formants, source = (sites[n]["value"] for n in ("f0", "formants", "parameters"))
-            quotient = OPEN_QUOTIENT_SCALE / jnp.exp(source[:, spectrum.GLOTTAL_FREQUENCY])
-            return jnp.r_[f0, formants[0, :3], quotient], sites["samples"]
-
-        first, second = jax.random.split(key)
-        quantities, samples = simulate(first, self._call(util.constrain_fn, x))
-        prior, prior_samples = simulate(second, {})
-        return {
-            "quantities": quantities,
-            "log_likelihood": samples["fn"].log_prob(self.frames.samples)[0],
-            "replica": samples["value"][0],
-            "prior": prior,
-            "prior_replica": prior_samples["value"][0],
-        }
+# A frame has 25 unknowns, and the drivers take 1,000.
+_MOST_FRAMES = 39
+# Closer frames have windows that overlap, and would count the same samples twice.
+_LEAST_STEP = 2
+_NEWTON_STEPS = 8
 
 
-@jax.jit
-def _rounded(target: _Target) -> _Target:
-    """Newton's method with a line search, which leaves the curvature at the mode in `root`."""
-    origin = jnp.zeros_like(target.centre)
-
-    def step(_: int, target: _Target) -> _Target:
-        gradient, hessian_times = jax.linearize(jax.grad(target.potential), origin)
-        values, vectors = jnp.linalg.eigh(jax.vmap(hessian_times)(jnp.eye(len(origin))))
-        root = vectors / jnp.sqrt(abs(values).clip(0.25))[None]
-        moves = -jnp.outer(jnp.r_[0, 0.5 ** jnp.arange(9)], root @ (root.T @ gradient))
-        move = moves[jnp.nanargmin(jax.vmap(target.potential)(moves))]
-        return target._replace(centre=target.centre + target.root @ move, root=target.root @ root)
-
-    return jax.lax.fori_loop(0, 12, step, target)
+@compiled
+def _nearer_mode(problem: Problem, statistics: Array) -> Array:
+    log_joint = log_joint_of(problem.gradient_sites(JOINT_SITES), problem.joint_likelihood({}))
+    return newton_step(log_joint, statistics, False)
 
 
-class _Sampler(Part):
-    name: ClassVar[str] = "nuts"
-    chains: int = 2
-    warmup: int = 150
-    draws: int = 250
-
-    def run(self, key: PRNGKeyArray, target: _Target) -> tuple[Array, Array]:
-        kernel = numpyro.infer.NUTS(
-            potential_fn=target.potential, step_size=0.1, adapt_mass_matrix=False, max_tree_depth=7
-        )
-
-        def advance(state: Any, _: None) -> tuple[Any, tuple[Array, Array]]:
-            state = kernel.sample(state, (), {})
-            return state, (state.z, state.diverging)
-
-        def chain(key: PRNGKeyArray) -> tuple[Array, Array]:
-            state = kernel.init(key, self.warmup, jnp.zeros_like(target.centre), (), {})
-            values, diverged = jax.lax.scan(advance, state, length=self.warmup + self.draws)[1]
-            return values[self.warmup :], diverged[self.warmup :]
-
-        return jax.lax.map(chain, jax.random.split(key, self.chains))
+@compiled
+def _at_start(problem: Problem) -> Array:
+    sites = problem.gradient_sites(JOINT_SITES)
+    return sites.near(sites.coordinates_of(problem.start[JOINT_SITES]))
 
 
-class _Guide(Part):
-    name: ClassVar[str] = "guide"
-    max_iterations: int = 2000
-    draws: int = 500
-
-    def run(self, key: PRNGKeyArray, target: _Target) -> tuple[Array, Array]:
-        import optax
-
-        def rounded() -> None:
-            flat = dist.ImproperUniform(dist.constraints.real, (), target.centre.shape)
-            x = jnp.asarray(numpyro.sample("x", flat))
-            with numpyro.handlers.block():
-                energy = target.potential(x)
-            numpyro.factor("density", -energy)
-
-        start = numpyro.infer.init_to_value(values={"x": jnp.zeros_like(target.centre)})
-        guide = autoguide.AutoNormal(rounded, init_loc_fn=start, init_scale=0.3)
-        rate = optax.cosine_decay_schedule(0.02, self.max_iterations)
-        trainer = numpyro.infer.SVI(rounded, guide, optax.adam(rate), numpyro.infer.Trace_ELBO())
-        first, second = jax.random.split(key)
-        state = trainer.init(first)
-        state = jax.lax.scan(
-            lambda s, _: trainer.stable_update(s), state, length=self.max_iterations
-        )[0]
-        draws = guide.sample_posterior(
-            second, trainer.get_params(state), sample_shape=(self.draws,)
-        )
-        return draws["x"][None], jnp.zeros((1, self.draws), bool)
+def _near_staged(problem: Problem) -> Position:
+    """The normal at the mode that is nearest the staged fit, in whose units the drivers move."""
+    statistics = _at_start(problem)
+    for _ in range(_NEWTON_STEPS):
+        statistics = _nearer_mode(problem, statistics)
+    return Position({JOINT_SITES: statistics}, None)
 
 
-METHODS: dict[str, Any] = {method.name: method for method in (_Sampler, _Guide)}
+class _StagedNUTS(NUTS):
+    """The staged fit takes the place of the chains' own starting fits, so those hold it fixed."""
+
+    def run(self, problem: Any, rng: np.random.Generator, bar: tqdm) -> Outcome:
+        return NUTS.run(replace(self, restarts=1), replace(problem, frozen=problem.start), rng, bar)
+
+    def runners(self, problem: Any, starts: list[Position]) -> list[Runner]:
+        free = replace(problem, frozen={})
+        return super().runners(free, [_near_staged(free)] * len(starts))
 
 
-@partial(jax.jit, static_argnums=0)
-def _run(method: Any, key: PRNGKeyArray, target: _Target) -> dict[str, Array]:
-    points, diverging = method.run(key, target)
-    keys = jax.random.split(jax.random.fold_in(key, 0), diverging.shape)
-    records = jax.lax.map(
-        lambda chain: jax.lax.map(lambda draw: target.record(*draw), chain), (points, keys)
-    )
-    return records | {"diverging": diverging}
+class _StagedGuide(Guide):
+    def first_position(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Position:
+        return _near_staged(problem)
+
+
+METHODS: dict[str, Any] = {method.name: method for method in (_StagedNUTS, _StagedGuide)}
 
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """Records of (chains, draws, frames), beside the staged fit that they check."""
+    """Draws of `QUANTITIES` at some frames, beside the staged fit from which they started.
+
+    They are those of the shared `fit`. A check that an earlier release saved has `records` instead.
+    """
 
     analysis: Analysis
     frames: np.ndarray
-    records: dict[str, np.ndarray]
+    fit: Fit | None = None
+    records: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def draws(self) -> dict[str, np.ndarray]:
-        """Each of `QUANTITIES`."""
+        """Each as (chains, draws, frames)."""
+        if self.fit:
+            return self.fit.model.identified_quantities(self.fit.draws())
         return {name: self.records["quantities"][..., n] for n, name in enumerate(QUANTITIES)}
 
     @property
     def divergences(self) -> int:
-        return int(self.records["diverging"].sum())
+        records = self.fit.outcome.per_draw if self.fit else self.records
+        return int(np.sum(records.get("diverging", 0)))
 
     def table(self) -> Any:
         """A row per frame and quantity, with both 90% intervals and the share of draws covered."""
@@ -201,70 +134,99 @@ class Check:
         return convergence.r_hat(quantities) or np.nan
 
 
-def frames_of(analysis: Analysis, frames: np.ndarray) -> Frames:
-    """Frames of an analysed recording, as the program observes them."""
-    timeline = Timeline([analysis.recording], comb.RATE)
-    samples = timeline.at_rate(spectrum.RATE).windows(
-        frames + timeline.spans[0].start, program.FRAME_SIZE
-    )
-    polarity = jnp.asarray(float(analysis.full_shape().polarity))
-    return Frames(analysis.time[frames], samples, analysis.voiced[frames], polarity)  # type: ignore[arg-type]
+@dataclass(frozen=True)
+class Checker:
+    """A driver, with the `span` in seconds on which it runs, at no more than so many `frames`."""
+
+    driver: AbstractDriver
+    span: tuple[float, float] | None
+    frames: int
+
+    @classmethod
+    def of(cls, method: str, span: Any = None, frames: int = 20, **settings: Any) -> Self:
+        check_count("frames", frames, most=_MOST_FRAMES)
+        if span is not None and not (np.shape(span) == (2,) and 0 <= span[0] < span[1]):
+            raise ValueError(f"span must be a start and a later end in seconds, not {span!r}")
+        return cls(METHODS[method](**settings), span, frames)
+
+    def _chosen(self, analysis: Analysis) -> tuple[np.ndarray, int]:
+        """Evenly spaced frames of the span, or by default of the loudest stretch of voice."""
+        voiced = analysis.voiced
+        if self.span is None:
+            inner = np.convolve(voiced, np.ones(5))[2:-2] == 5
+            stretch, powers = np.cumsum(~inner), analysis.full_shape().frame_powers
+            frames = np.flatnonzero(inner & (stretch == stretch[(inner * powers).argmax()]))
+        else:
+            first, last = (round(time * FRAME_RATE) for time in self.span)
+            frames = np.arange(first, min(last + 1, len(voiced)))
+        step = max(_LEAST_STEP, -(-len(frames) // self.frames))
+        frames = frames[(len(frames) - 1) % step // 2 :: step]
+        if not voiced[frames].any():
+            where = "no 50 ms of voice" if self.span is None else f"no voice in {self.span}"
+            raise ValueError(f"{analysis.recording}: has {where} for {self.driver.name} to fit")
+        return frames, step
+
+    def check(self, analysis: Analysis, seed: int) -> Check:
+        frames, step = self._chosen(analysis)
+        data, start = _observed(analysis, frames)
+        job = make_job(TubeStretch(len(frames), step), data, self.driver.name, seed, start=start)
+        return Check(analysis, frames, complete(replace(job, driver=self.driver), Resources()))
 
 
-def _start(analysis: Analysis, frame: int, limits: np.ndarray, count: int) -> dict[str, np.ndarray]:
-    """The staged fit of one frame, as unconstrained values of the program's sites."""
-    shape, pitch, row = analysis.full_shape(), analysis.pitch, analysis.voiced[:frame].sum()
-    values, f0 = shape.mean[row : row + 1].copy(), pitch.f0[frame : frame + 1]
-    values[:, DELAY] = spectrum.wrap(values[:, DELAY])  # type: ignore[arg-type]
-    ideal = spectrum.voice(values, f0, spectrum.harmonic_orders(1, count))  # type: ignore[arg-type]
-    measured = shape.polarity * shape.amplitudes[row, :count] + 1e-12
-    clear = (abs(measured) ** 2 > 4 * shape.noise[row, :count]) & (
-        f0 * np.arange(1, count + 1) < shape.channel.band[1]
-    )
-    place = np.clip(np.log(f0 / limits[0]) / np.log(limits[1] / limits[0]), 1e-3, 1 - 1e-3)
-    turn = values[:, DELAY] / (4 * np.pi) + 0.5
-    levels = np.log(shape.powers[row : row + 1] + 1e-8) / 2
-    noise = np.interp(program.KNOTS, background.FREQUENCIES, shape.channel.noise)
-    return {
-        "pitch_steps": np.log(place / (1 - place))[None],
-        "chirp": pitch.chirp[frame : frame + 1],
-        "swell": pitch.swell[frame : frame + 1],
-        "shape_steps": spectrum.whiten(values)[:, :GAIN],
-        "level_steps": (levels - program.LEVEL_MEAN) / program.LEVEL_SD,
-        "delay": np.log(turn / (1 - turn)),
-        "log_magnitudes": np.where(clear, np.log(abs(measured)), ideal.magnitude),
-        "phases": ideal.phase + clear * spectrum.wrap(np.angle(measured) - ideal.phase),
-        "log_background": np.log(noise + 1e-6),
-    }
-
-
-def check(analysis: Analysis, method: Any, most: int, limits: np.ndarray, seed: int) -> Check:
-    """Run `method` on at most `most` frames, spread over those that are well inside a vowel."""
-    for name, value in vars(method).items():
-        check_count(name, value, least=4 if name == "draws" else 1)
-    inner = np.flatnonzero(np.convolve(analysis.voiced, np.ones(5))[2:-2] == 5)
-    if not len(inner):
-        raise ValueError(f"{analysis.recording}: has no 50 ms of voice for {method.name} to fit")
-    frames = np.unique(inner[((np.arange(most) + 0.5) * len(inner) / most).astype(int)])
-    count = harmonic_count(analysis.f0[frames].min())
-    observed, results = frames_of(analysis, frames), []
-    starts = [_start(analysis, frame, limits, count) for frame in frames]
-    with jax.enable_x64(True):
-        for index, start in enumerate(starts):
-            sites = {name: jnp.asarray(value, float) for name, value in start.items()}
-            centre = ravel_pytree(sites)[0]
-            one = take(observed._replace(polarity=None), slice(index, index + 1))
-            one = one._replace(polarity=observed.polarity)
-            target = _rounded(
-                _Target(one, jnp.asarray(limits), sites, centre, jnp.eye(len(centre)))
-            )
-            key = jax.random.fold_in(jax.random.key(seed), index)
-            results.append(jax.device_get(_run(method, key, target)))
-    records = jax.tree.map(lambda *each: np.stack(each, 2), *results)
-    result = Check(analysis, frames, records | {"observed": np.asarray(observed.samples)})
-    if method.name == "nuts" and (not result.r_hat <= convergence.MOST_R_HAT or result.divergences):
-        notify(
-            f"nuts did not converge on {analysis.recording}: R-hat is {result.r_hat:.2f}, with "
-            f"{result.divergences} divergences. Use more warmup and draws."
+def _evidence(analysis: Analysis, rows: np.ndarray) -> Evidence:
+    """Of these voiced frames, in a block of the size that the staged fit has compiled."""
+    shape, block = analysis.full_shape(), np.resize(rows, shapes.BLOCK)
+    found: Any = Harmonics(shape.amplitudes, shape.noise)  # type: ignore[arg-type]
+    owner, anchor = np.zeros(len(shape.mean), int), Anchor(shape.mean, 0 * shape.mean)  # type: ignore[arg-type]
+    voiced = shapes.Voiced(analysis.f0[analysis.voiced], found, owner, owner > 0, anchor)
+    channels = jax.tree.map(lambda part: np.float32([part]), shape.channel)
+    with jax.enable_x64(False):
+        return take(
+            jax.device_get(shapes.evidence_of(voiced, channels, block)[0]), slice(len(rows))
         )
-    return result
+
+
+def _observed(analysis: Analysis, frames: np.ndarray) -> tuple[Dataset, dict[str, np.ndarray]]:
+    """The frames as `TubeStretch` observes them, and the staged fit as values of its sites."""
+    shape, tracks = analysis.full_shape(), take(analysis.full_formants(), frames)
+    every, voiced = np.flatnonzero(analysis.voiced), analysis.voiced[frames, None]
+    # A frame with no pitch starts from the nearest that has one.
+    rows = abs(every - frames[:, None]).argmin(1)
+    evidence, staged = _evidence(analysis, rows), shape.mean[rows].astype(float)
+    pitch = take(analysis.pitch, every[rows, None])
+    turn = evidence.orders * staged[:, DELAY, None] + np.pi * (shape.polarity < 0)
+    values = Columns(
+        np.log(pitch.f0),
+        np.log(tracks.frequency),
+        evidence.value.magnitude - staged[:, GAIN, None],
+        np.angle(np.exp(1j * (evidence.value.phase + turn))),
+    )
+    precisions = Columns(
+        voiced * _precision(*pitch[1:4]),
+        ~voiced * np.nan_to_num(_precision(*tracks[:3])),
+        *(voiced * part for part in evidence.precision),
+    )
+    harmonics = range(1, evidence.orders.shape[1] + 1)
+    names = ["log_f0", *(f"log_resonance_{n + 1}" for n in range(COUNT))]
+    names += [f"{part}_{n}" for part in ("log_magnitude", "phase") for n in harmonics]
+    inputs = *(f"{name}_precision" for name in names), *(f"order_{n}" for n in harmonics)
+    data = Dataset(
+        (np.where(np.hstack(precisions) > 0, np.hstack(values, dtype=float), np.nan),),
+        (analysis.recording.name,),
+        tuple(names),
+        (analysis.time[frames],),
+        LoadSettings(inputs=inputs),
+        inputs=(np.hstack([*precisions, evidence.orders], dtype=float),),
+    )
+    start = {
+        "pitch": (values.pitch.T - PITCH_MEAN) / PITCH_SD,
+        "shape": spectrum.whiten(staged)[:, :GAIN].T,
+        "offsets": np.zeros((len(frames), 2)),
+        "misfit": np.zeros(2),
+    }
+    return data, start
+
+
+def _precision(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Of a logarithm, from the side of its interval that no rival has lengthened."""
+    return (INTERVAL_90 / np.log(np.minimum(value / low, high / value))) ** 2

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sonorant.models.tube.checking import QUANTITIES, Check
+from sonorant.models.tube.checking import Check
 from sonorant.models.tube.result import Analysis
+from sonorant.models.tube.stretch import QUANTITIES
 
 if TYPE_CHECKING:
     import xarray
@@ -32,7 +33,20 @@ def staged_tree(analysis: Analysis, draws: int, seed: int) -> "xarray.DataTree":
 
 
 def sampled_tree(check: Check) -> "xarray.DataTree":
-    """The observations are the frames that were checked, at 12 kHz and unit power."""
+    """The shared export, with each frame's time on the axes that run over frames."""
+    if check.fit is None:
+        return _recorded_tree(check)
+    tree, time = check.fit.to_arviz(), check.analysis.time[check.frames]
+    for name in ("posterior", "prior"):
+        group = tree[name].to_dataset()
+        tracks = {own: (("chain", "draw", "time"), group[own].data) for own in QUANTITIES}
+        group = group.drop_dims([group[own].dims[-1] for own in QUANTITIES])
+        tree[name] = group.assign(tracks).assign_coords(time=time)
+    return tree
+
+
+def _recorded_tree(check: Check) -> "xarray.DataTree":
+    """An earlier release observed the samples of separate frames, at 12 kHz and unit power."""
     records = check.records
     groups = {
         "posterior": check.draws,

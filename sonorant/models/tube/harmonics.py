@@ -14,17 +14,18 @@ import numpy as np
 from jaxtyping import Array, Bool, Complex, Float
 
 from sonorant.kernels.numerics import einsum
+from sonorant.models.tube.timeline import take
 
 CHIRP_SD = 2.0
 SWELL_SD = 20.0
 _WINDOW_SECONDS = 0.025
-_PITCH_HARMONICS = 12
+PITCH_HARMONICS = 12
 # The integral of u² against the curvature window.
 _CURVATURE = -3 / (8 * np.pi**2)
-# Fitted by benchmarks/voices.py --fit: errors that the noise on the harmonics does not show.
-INFLATION, GLIDE_ERROR = 2.5, 0.0057
-# No voice has a pitch that is defined more finely than this, about a cent.
-JITTER = 0.0005
+# Errors that the noise on the harmonics does not show, against laryngographs: a factor on that
+# noise, the jitter of a period, the pitch's own change within a frame, and that at a voice's edge.
+INFLATION, JITTER_SECONDS, GLIDE_SECONDS, EDGE_ERROR = 2.5, 5e-5, 0.0075, 0.06
+_JITTER_LIMITS = 0.0005, 0.012
 
 type Frames = Float[Array, " frames"]
 
@@ -139,18 +140,33 @@ def _step(
 
 
 @partial(jax.jit, static_argnames="rate")
-def refine(frames: Array, start: Glide, spread: Frames, rate: int) -> tuple[Glide, Frames]:
-    """The glide near `start`, and the standard error of log pitch that the noise implies."""
+def refine(
+    frames: Array, start: Glide, spread: Frames, rate: int
+) -> tuple[Glide, Frames, Harmonics, Harmonics]:
+    """The glide near `start`, the standard error of log pitch that the noise implies, and the first
+    harmonics of that pitch and of half of it.
+    """
     count, spread = periods(start.f0), jnp.hypot(spread, 0.01)
 
-    def improve(_: int, state: tuple[Glide, Frames]) -> tuple[Glide, Frames]:
-        return _step(frames, state[0], count, spread, rate, _PITCH_HARMONICS)[:2]
+    # The third turn is at half the pitch, and shares the others' compiled code.
+    def turn(glide: Glide, half: Array) -> tuple[Glide, tuple[Frames, Harmonics]]:
+        own = glide._replace(f0=jnp.where(half, glide.f0 / 2, glide.f0))
+        cycles = jnp.where(half, periods(own.f0), count)
+        better, *found = _step(frames, own, cycles, spread, rate, PITCH_HARMONICS)
+        return jax.tree.map(partial(jnp.where, half), glide, better), tuple(found)  # type: ignore[return-value]
 
-    return jax.lax.fori_loop(0, 2, improve, (start, spread))
+    glide, (errors, found) = jax.lax.scan(turn, start, np.array([False, False, True]))
+    return glide, errors[1], take(found, 1), take(found, 2)
 
 
-def pitch_sd(standard_error: np.ndarray, chirp: np.ndarray) -> np.ndarray:
-    return np.sqrt((INFLATION * standard_error) ** 2 + JITTER**2 + (GLIDE_ERROR * chirp) ** 2)
+def pitch_sd(
+    standard_error: np.ndarray, chirp: np.ndarray, f0: np.ndarray, inner: np.ndarray
+) -> np.ndarray:
+    """Of the log pitch. The `inner` frames have voiced ones on both sides."""
+    # A tone that is steadier than any voice shows it in its standard error.
+    jitter = np.clip(np.minimum(JITTER_SECONDS * f0, 12 * standard_error), *_JITTER_LIMITS)
+    parts = INFLATION * standard_error, jitter, GLIDE_SECONDS * chirp, EDGE_ERROR * ~inner
+    return np.sqrt(sum(part**2 for part in parts))
 
 
 @partial(jax.jit, static_argnames=("rate", "harmonics"))

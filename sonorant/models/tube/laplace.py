@@ -15,18 +15,25 @@ from sonorant.models.tube.spectrum import HAS_PRIOR, PRIOR_ROOT, SIZE, LogSpectr
 # Degrees of freedom: of one harmonic's error, and of the scale that a frame's errors share.
 # The latter lets a frame whose phase a room or microphone has spoilt fall back on magnitudes.
 _TAILS, _SCALE_TAILS = 4.0, 4.0
+# A low voice has harmonics to spare. So many are fitted, of which the first so many all count.
+KEPT, CONSECUTIVE = 40, 20
+
+
+class Anchor(NamedTuple):
+    """What the numbering and the speaker say of the natural parameters, as normal observations."""
+
+    mean: Parameters
+    precision: Parameters
 
 
 class Evidence(NamedTuple):
     """Harmonics as noisy logs. One that is out of the band has no precision."""
 
     f0: Float[Array, " frames"]
+    orders: Float[Array, "frames harmonics"]
     value: LogSpectrum
     precision: LogSpectrum
-
-    @property
-    def orders(self) -> Array:
-        return spectrum.harmonic_orders(*self.value.magnitude.shape)
+    anchor: Anchor
 
     def with_polarity(self, signs: Float[np.ndarray, " frames"]) -> "Evidence":
         turned = np.asarray(self.value.phase) + np.float32(np.pi) * (signs < 0)[:, None]
@@ -34,15 +41,21 @@ class Evidence(NamedTuple):
 
 
 class Expansion(NamedTuple):
-    """The negative log posterior, and the gradient and curvature of the log-likelihood alone."""
+    """The negative log posterior, and the gradient and curvature of the log-likelihood alone.
+
+    `misfit` is the variance of the magnitudes' errors, over what is usual in real speech.
+    """
 
     point: Parameters
     cost: Float[Array, " frames"]
     gradient: Parameters
     curvature: Float[Array, "frames size size"]
+    misfit: Float[Array, " frames"]
 
 
-def as_evidence(harmonics: Harmonics, f0: Array, band: Array, background: Array) -> Evidence:
+def as_evidence(
+    harmonics: Harmonics, f0: Array, band: Array, background: Array, anchor: Anchor
+) -> Evidence:
     """`band` is each frame's lowest and highest usable frequency; `background` is a variance."""
     frequencies = f0[:, None] * spectrum.harmonic_orders(*harmonics.noise.shape)
     inside = (frequencies >= band[:, :1]) & (frequencies <= band[:, 1:])
@@ -54,13 +67,25 @@ def as_evidence(harmonics: Harmonics, f0: Array, band: Array, background: Array)
     buried = (2 * background / neighbourly(total)).clip(0, 1) ** 2
     scatter = noise / (2 * power)
     magnitude = spectrum.magnitude_sd(frequencies) ** 2 + jnp.minimum(scatter, 0.1) + 2 * buried
+    # A microphone's low cut may reach the fundamental of a low voice.
+    magnitude += (60 / frequencies) ** 8
     # A channel that cuts the lowest harmonics has also turned the phase of the rest.
     phased = inside & (scatter < 0.25) & (band[:, :1] == 0)
-    return Evidence(
-        f0,
-        LogSpectrum(jnp.log(speech) / 2, jnp.angle(harmonics.amplitudes)),
-        LogSpectrum(inside / magnitude, phased / (spectrum.phase_sd(frequencies) ** 2 + scatter)),
+    value = LogSpectrum(jnp.log(speech) / 2, jnp.angle(harmonics.amplitudes))
+    phase = spectrum.phase_sd(frequencies) ** 2 + scatter
+    orders = _kept_orders(f0, power.shape[1])
+    kept = jax.tree.map(
+        lambda part: jnp.take_along_axis(part, orders.astype(int) - 1, 1),
+        (value, LogSpectrum(inside / magnitude, phased / phase)),
     )
+    return Evidence(f0, orders, *kept, anchor)
+
+
+def _kept_orders(f0: Array, count: int) -> Float[Array, "frames kept"]:
+    orders = spectrum.harmonic_orders(len(f0), min(count, KEPT))
+    available = jnp.minimum(jnp.floor(spectrum.CEILING / f0), count)[:, None]
+    stride = jnp.maximum(1, (available - CONSECUTIVE) / (KEPT - CONSECUTIVE))
+    return jnp.maximum(orders, jnp.round(CONSECUTIVE + (orders - CONSECUTIVE) * stride))
 
 
 def residuals(point: Parameters, evidence: Evidence) -> LogSpectrum:
@@ -92,13 +117,17 @@ def expand(point: Parameters, evidence: Evidence, phase: Array | bool) -> Expans
         rows = jnp.concatenate([slopes, errors[:, None]], 1) * weights[:, None] ** 0.5
         return cost, einsum("fph,fqh->fpq", rows, rows)
 
+    cost, moments = terms(0)
+    misfit = jnp.exp(2 * cost / (_SCALE_TAILS + (evidence.precision.magnitude > 0).sum(1)))
     cost, moments = jax.lax.cond(
-        phase, lambda *sums: tuple(map(jnp.add, sums, terms(1))), lambda *sums: sums, *terms(0)
+        phase, lambda *sums: tuple(map(jnp.add, sums, terms(1))), lambda *sums: sums, cost, moments
     )
-    cost += prior_cost(point)
-    root = jnp.asarray(PRIOR_ROOT)
-    curvature = einsum("pi,fpq,qj->fij", root, moments[:, :SIZE, :SIZE], root)
-    return Expansion(point, cost, matmul(moments[:, SIZE, :SIZE], root), curvature)
+    gap, pull = evidence.anchor.mean - spectrum.natural(point), evidence.anchor.precision
+    cost += prior_cost(point) + (pull * gap**2).sum(1) / 2
+    root, own = jnp.asarray(PRIOR_ROOT), pull[..., None] * np.eye(SIZE, dtype=np.float32)[None]
+    curvature = einsum("pi,fpq,qj->fij", root, moments[:, :SIZE, :SIZE] + own, root)
+    gradient = matmul(moments[:, SIZE, :SIZE] + pull * gap, root)
+    return Expansion(point, cost, gradient, curvature, misfit)
 
 
 def solve(
@@ -121,10 +150,11 @@ def descend(start: Parameters, evidence: Evidence, steps: int, phase: bool) -> E
         change = solve(here.curvature, HAS_PRIOR[None] + damping[:, None], downhill[..., None])
         there = expand(here.point + change[..., 0], evidence, phase)
         better = there.cost < here.cost
-        chosen = jax.tree.map(jax.vmap(jnp.where), Expansion(*[better] * 4), there, here)
+        chosen = jax.tree.map(jax.vmap(jnp.where), Expansion(*[better] * 5), there, here)
         return chosen, jnp.where(better, damping / 3, damping * 8 + 4)
 
     # The first turn takes a step of zero, which spares compiling `expand` twice.
     flat = jnp.zeros((len(start), SIZE, SIZE), start.dtype)
-    first = Expansion(start, jnp.full_like(evidence.f0, jnp.inf), start * HAS_PRIOR[None], flat)
+    endless = jnp.full_like(evidence.f0, jnp.inf)
+    first = Expansion(start, endless, start * HAS_PRIOR[None], flat, endless)
     return jax.lax.fori_loop(0, steps + 1, step, (first, jnp.full_like(evidence.f0, 6)))[0]

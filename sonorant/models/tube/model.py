@@ -18,10 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from sonorant.data.labels import Label
 from sonorant.data.recording import Recording, as_recordings
-from sonorant.inference.part import AbstractStagedModel, check_count, check_positive, from_spec
+from sonorant.inference.part import AbstractStagedModel, check_positive, from_spec
 from sonorant.models.tube import stages, synthesis
 from sonorant.models.tube.result import Analysis
+from sonorant.models.tube.speakers import Speaker
 from sonorant.models.tube.spectrum import CEILING
 from sonorant.models.tube.timeline import FRAME_RATE, take
 from sonorant.runtime.notices import listing
@@ -53,6 +55,30 @@ class TubeFit(Sequence[Analysis]):
         seconds = sum(analysis.recording.duration for analysis in self)
         return f"TubeFit({self.method}, {len(self)} recordings, {seconds:.1f} s in all)"
 
+    @property
+    def speakers(self) -> dict[str, Speaker]:
+        """What was learnt of each speaker, by name."""
+        return {one.speaker.name: one.speaker for one in self if one.speaker}
+
+    @property
+    def converged(self) -> bool:
+        """Whether every run of `nuts` or `guide` did. The stages take a fixed number of steps."""
+        return all(check.fit.converged for check in self.checks if check.fit)
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        """Those of the recording whose run went worst, as in `Fit.diagnostics`."""
+        fits = [check.fit for check in self.checks if check.fit]
+        ranked = sorted(
+            fits, key=lambda own: (not own.converged, own.diagnostics.get("r_hat") or 0)
+        )
+        return ranked[-1].diagnostics if ranked else {}
+
+    def summary(self) -> dict[str, Any]:
+        about = {"model": self.model.name, "method": self.method, "converged": self.converged}
+        sizes = {"sequences": len(self), "frames": sum(len(one.f0) for one in self)}
+        return about | sizes | self.diagnostics
+
     def to_arviz(self, index: int = 0, draws: int = 1000, seed: int = 0) -> Any:
         """The posterior for one recording. Only the staged fit draws anew, `draws` times."""
         from sonorant.models.tube import export
@@ -66,7 +92,7 @@ class TubeFit(Sequence[Analysis]):
         from sonorant.models.tube.archives import write_analyses
 
         about = {"model": self.model.spec(), "method": self.method}
-        write_analyses(Path(path), overwrite, about, self.model.name, self.analyses, self.checks)
+        write_analyses(Path(path), overwrite, about, self.summary(), self.analyses, self.checks)
 
 
 def read_tube(path: Path) -> TubeFit:
@@ -82,7 +108,7 @@ class AcousticTube(AbstractStagedModel):
     name: ClassVar[str] = "acoustic-tube"
     methods: ClassVar[tuple[str, ...]] = ("staged", "nuts", "guide")
     min_pitch: float = 55.0
-    max_pitch: float = 500.0
+    max_pitch: float = 1200.0
 
     def __check_init__(self) -> None:
         check_positive("min_pitch", self.min_pitch)
@@ -105,37 +131,47 @@ class AcousticTube(AbstractStagedModel):
         program.tube(frames, self.min_pitch, self.max_pitch, self.harmonics)
 
     def analyze(
-        self, recordings: Sequence[Recording], pitch_only: bool = False
+        self,
+        recordings: Sequence[Recording],
+        pitch_only: bool = False,
+        speakers: Sequence[Any] | None = None,
+        vowels: Sequence[Sequence[Label]] | None = None,
     ) -> Iterator[Analysis]:
-        """The staged fit, one recording after another, so that a corpus need not fit in memory."""
-        return stages.analyze(recordings, float(self.min_pitch), float(self.max_pitch), pitch_only)
+        """The staged fit, one speaker after another, so that a corpus need not fit in memory.
+
+        `speakers` has a name for each recording; by default each has a speaker of its own. `vowels`
+        has each recording's labelled vowels, as (start, end, phone).
+        """
+        for name, given in (("speakers", speakers), ("vowels", vowels)):
+            if given is not None and (isinstance(given, str) or len(given) != len(recordings)):
+                raise ValueError(f"{name} needs an entry for each of {len(recordings)} recordings")
+        names = [one.name for one in recordings] if speakers is None else map(str, speakers)
+        labels = [[Label(*label) for label in own] for own in vowels or [()] * len(recordings)]
+        sources = list(map(stages.Source, recordings, names, labels))
+        return stages.analyze(sources, float(self.min_pitch), float(self.max_pitch), pitch_only)
 
     def fit_in_stages(self, data: Any, method: str | None, seed: int, **settings: Any) -> TubeFit:
         """`data` is what `as_recordings` takes, with the setting `rate` for bare arrays."""
-        from sonorant.models.tube import checking
-
         method = method or self.methods[0]
         if method not in self.methods:
             raise ValueError(
                 f"AcousticTube cannot be fitted by {method!r}; use {listing(self.methods)}"
             )
-        driver = checking.METHODS.get(method)
-        own = (
-            ["frames", *(f.name for f in dataclasses.fields(driver))] if driver else ["pitch_only"]
-        )
-        for name in settings.keys() - {"rate", *own}:
-            raise ValueError(f"{method} has no setting {name!r}; it has {listing(['rate', *own])}")
-        recordings, frames = (
-            as_recordings(data, settings.pop("rate", None)),
-            settings.pop("frames", 4),
-        )
-        check_count("frames", frames)
-        analyses = tuple(self.analyze(recordings, settings.pop("pitch_only", False)))
-        if driver is None:
-            return TubeFit(self, method, analyses)
-        limits = np.array([self.min_pitch, self.max_pitch], float)
-        checks = (checking.check(one, driver(**settings), frames, limits, seed) for one in analyses)
-        return TubeFit(self, method, analyses, tuple(checks))
+        common, own = ["rate", "speakers", "vowels"], ["pitch_only"]
+        if method != "staged":
+            from sonorant.models.tube.checking import METHODS, Checker
+
+            own = ["span", "frames", *(field.name for field in dataclasses.fields(METHODS[method]))]
+        for name in settings.keys() - {*common, *own}:
+            raise ValueError(
+                f"{method} has no setting {name!r}; it has {listing(common + own, 20)}"
+            )
+        rate, speakers, vowels = (settings.pop(name, None) for name in common)
+        checker = None if method == "staged" else Checker.of(method, **settings)
+        pitch_only = settings.get("pitch_only", False)
+        analyses = tuple(self.analyze(as_recordings(data, rate), pitch_only, speakers, vowels))
+        checks = tuple(checker.check(one, seed) for one in analyses) if checker else ()
+        return TubeFit(self, method, analyses, checks)
 
     def sample(
         self, seconds: float = 2.0, seed: int = 0

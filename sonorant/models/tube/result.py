@@ -11,17 +11,20 @@ from sonorant.data.recording import Recording
 from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.tube import spectrum
 from sonorant.models.tube.background import FREQUENCIES, Channel
+from sonorant.models.tube.closures import find_closures
+from sonorant.models.tube.numbering import COUNT
 from sonorant.models.tube.smoothing import ENVELOPE_FREQUENCIES
-from sonorant.models.tube.spectrum import GLOTTAL_BANDWIDTH, GLOTTAL_FREQUENCY, PRIOR_SD, SIZE
+from sonorant.models.tube.speakers import Speaker
+from sonorant.models.tube.spectrum import PRIOR_SD, SIZE
 from sonorant.models.tube.timeline import FRAME_RATE
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _DECIBELS = 20 / np.log(10)
-_REPORTED_FORMANTS = 4
 # A glottal quantity is left empty if the polarity is in doubt, or the prior's spread remains.
 _POLARITY_MARGIN, _MOST_PRIOR_LEFT = 1.5, 0.6
+_GLOTTAL_ERROR = np.float32([0.15, 0.25])
 # The open quotient of a polynomial pulse, times its glottal resonance over the pitch.
 OPEN_QUOTIENT_SCALE = 0.55
 
@@ -66,26 +69,48 @@ class Shape(NamedTuple):
         return cls._make([*arrays, frame_powers, channel, gain, 1, 0.0])
 
 
-def total_sd(sd: Float[np.ndarray, "voiced size"], f0: np.ndarray) -> np.ndarray:
-    """The Laplace spread, plus the model's own error, which grows as harmonics thin out."""
-    floor = np.zeros_like(sd)
-    floor[:, spectrum.FORMANTS] = np.outer(f0 / 200, [0.02, 0.008, 0.006, 0.008, 0.02, 0.02])
-    floor[:, spectrum.BANDWIDTHS] = 0.15
-    floor[:, spectrum.GLOTTIS] = np.outer((f0 / 200) ** 2, [0.15, 0.25])
-    return np.hypot(sd, floor)
+class Formants(NamedTuple):
+    """F1 to F4 of every frame in Hz, and NaN where it has none.
+
+    `low` and `high` take in any rival numbering, whose probability is `doubt`. The bandwidths'
+    spread is that of their logarithms. `creak` runs from 0 to 1.
+    """
+
+    frequency: Float[np.ndarray, "frames 4"]
+    low: Float[np.ndarray, "frames 4"]
+    high: Float[np.ndarray, "frames 4"]
+    bandwidth: Float[np.ndarray, "frames 4"]
+    bandwidth_sd: Float[np.ndarray, "frames 4"]
+    doubt: Series
+    creak: Series
+
+    @classmethod
+    def absent(cls, count: int) -> "Formants":
+        tracks = np.full((5, count, COUNT), np.nan, np.float32)
+        return cls._make([*tracks, np.full(count, np.nan, np.float32), np.zeros(count, np.float32)])
+
+    def spread(self, frames: np.ndarray, count: int) -> "Formants":
+        """Its rows as these `frames` of a recording that has `count`."""
+        whole = Formants.absent(count)
+        for track, own in zip(whole, self, strict=True):
+            track[frames] = own
+        return whole
 
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
     """A row every 10 ms. Index it by a column's name; NaN marks what is absent or unidentified.
 
-    `shape` is None after a pitch-only fit, and `hum` lists the mains lines that were removed.
+    `shape`, `formants` and `speaker` are None after a pitch-only fit, and `hum` lists the mains
+    lines that were removed.
     """
 
     recording: Recording
     pitch: Pitch
     shape: Shape | None
     hum: np.ndarray
+    formants: Formants | None = None
+    speaker: Speaker | None = None
 
     def __repr__(self) -> str:
         return f"Analysis({self.recording}: {len(self.time)} frames, {self.voiced.sum()} voiced)"
@@ -114,14 +139,13 @@ class Analysis:
             "voiced_probability": pitch.voiced_probability,
         }
         columns |= {"f0_low": pitch.low, "f0_high": pitch.high}
-        if self.shape is not None:
-            columns |= {name: self.per_frame(v) for name, v in self._shape_columns().items()}
-            above = np.maximum(self.shape.frame_powers - self.shape.channel.noise.mean(), 0)
-            columns["unvoiced_amplitude"][~self.voiced] = (
-                self.shape.gain * above[~self.voiced] ** 0.5
-            )
-            columns["voiced_amplitude"][~self.voiced] = 0
-        return columns
+        if self.formants is None:
+            return columns
+        middles, bounds = {}, {}
+        for name, (value, low, high) in (self._formant_columns() | self._glottal_columns()).items():
+            middles[name], bounds[f"{name}_low"], bounds[f"{name}_high"] = value, low, high
+        more = {"creak": self.formants.creak, "numbering_doubt": self.formants.doubt}
+        return columns | middles | self._amplitude_columns() | bounds | more
 
     def to_pandas(self) -> "pd.DataFrame":
         import pandas as pd
@@ -139,46 +163,53 @@ class Analysis:
         spread[self.voiced] = values
         return spread
 
-    def _shape_columns(self) -> dict[str, np.ndarray]:
+    def full_formants(self) -> Formants:
+        self.full_shape()
+        assert self.formants is not None
+        return self.formants
+
+    def _formant_columns(self) -> dict[str, tuple[Series, ...]]:
+        tracks = self.full_formants()
+        reach = np.exp(INTERVAL_90 * tracks.bandwidth_sd)
+        widths = tracks.bandwidth, tracks.bandwidth / reach, tracks.bandwidth * reach
+        return {
+            f"{letter}{index + 1}": tuple(part[:, index] for part in parts)
+            for letter, parts in (("f", tracks[:3]), ("b", widths))
+            for index in range(COUNT)
+        }
+
+    def _glottal_columns(self) -> dict[str, tuple[Series, ...]]:
         shape, f0 = self.full_shape(), self.f0[self.voiced]
-        values, sd = np.exp(shape.mean[:, : spectrum.GAIN]), total_sd(shape.sd, f0)
-        bottom, top = shape.channel.band
-        # Each entry is a quantity's name, values, parameter, and where the data identify it.
-        entries = []
-        for letter, first in (("f", 0), ("b", spectrum.NUM_FORMANTS)):
-            for index in range(_REPORTED_FORMANTS):
-                where = first + index
-                entries.append(
-                    (f"{letter}{index + 1}", values[:, where], where, values[:, index] < top)
-                )
-        phased = shape.polarity_margin >= _POLARITY_MARGIN and bottom == 0
-        for name, value, where in (
-            ("glottal_frequency", f0 * values[:, GLOTTAL_FREQUENCY], GLOTTAL_FREQUENCY),
-            ("glottal_bandwidth", f0 * values[:, GLOTTAL_BANDWIDTH], GLOTTAL_BANDWIDTH),
-            (
-                "open_quotient",
-                OPEN_QUOTIENT_SCALE / values[:, GLOTTAL_FREQUENCY],
-                GLOTTAL_FREQUENCY,
-            ),
+        centre, width = np.exp(shape.mean[:, spectrum.GLOTTIS]).T
+        # The model's own error grows as the harmonics thin out.
+        sd = np.hypot(shape.sd[:, spectrum.GLOTTIS], np.outer((f0 / 200) ** 2, _GLOTTAL_ERROR)).T
+        quotient = OPEN_QUOTIENT_SCALE / centre
+        phased = shape.polarity_margin >= _POLARITY_MARGIN and shape.channel.band[0] == 0
+        known = phased & (quotient < 1) & (sd < _MOST_PRIOR_LEFT * PRIOR_SD[spectrum.GLOTTIS, None])
+        columns = {}
+        for name, value, row, most in (
+            ("glottal_frequency", f0 * centre, 0, None),
+            ("glottal_bandwidth", f0 * width, 1, None),
+            ("open_quotient", quotient, 0, 1),
         ):
-            entries.append(
-                (name, value, where, phased & (sd[:, where] < _MOST_PRIOR_LEFT * PRIOR_SD[where]))
-            )
-        middles, bounds = {}, {}
-        for name, value, where, known in entries:
-            reach, most = (
-                np.exp(INTERVAL_90 * sd[:, where]),
-                1 if name == "open_quotient" else None,
-            )
-            value = np.where(known, value, np.nan)
-            middles[name] = value.clip(0, most)
-            bounds[f"{name}_low"] = (middles[name] / reach).clip(0, most)
-            bounds[f"{name}_high"] = (value * reach).clip(0, most)
-        periodic, breath = shape.powers.T
-        middles["breathiness"] = breath / (periodic + breath + 1e-20)
-        middles["voiced_amplitude"] = shape.gain * np.sqrt(periodic)
-        middles["unvoiced_amplitude"] = shape.gain * np.sqrt(breath)
-        return middles | bounds
+            value, reach = np.where(known[row], value, np.nan), np.exp(INTERVAL_90 * sd[row])
+            parts = value, value / reach, (value * reach).clip(0, most)
+            columns[name] = tuple(map(self.per_frame, parts))
+        return columns
+
+    def _amplitude_columns(self) -> dict[str, Series]:
+        """Without a pitch, the power above the background is the voice's as far as it creaks."""
+        shape, tracks = self.full_shape(), self.full_formants()
+        above = np.maximum(shape.frame_powers - shape.channel.noise.mean(), 0)
+        powers = np.stack([tracks.creak, 1 - tracks.creak], 1) * above[:, None]
+        powers[self.voiced] = shape.powers
+        periodic, breath = powers.T
+        spoken = self.voiced | np.isfinite(tracks.frequency[:, 0])
+        return {
+            "breathiness": np.where(spoken, breath / (periodic + breath + 1e-20), np.nan),
+            "voiced_amplitude": shape.gain * np.sqrt(periodic),
+            "unvoiced_amplitude": shape.gain * np.sqrt(breath),
+        }
 
     def envelope(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Frequencies, then the tract's gain and its standard deviation in dB for every frame."""
@@ -187,6 +218,13 @@ class Analysis:
         gain = np.asarray(spectrum.tract(shape.mean, grid).magnitude)  # type: ignore[arg-type]
         gain, sd = (self.per_frame(_DECIBELS * part) for part in (gain, shape.envelope_sd))
         return ENVELOPE_FREQUENCIES, gain, sd
+
+    def closures(self) -> Float[np.ndarray, " closures"]:
+        """When the glottis closes, in seconds. A full analysis includes creak's pulses."""
+        voicing = self.pitch.voiced_probability
+        if self.formants is not None:
+            voicing = np.maximum(voicing, self.formants.creak)
+        return find_closures(self.recording, self.f0, voicing)
 
     def background(self) -> tuple[np.ndarray, np.ndarray]:
         """Frequencies, and the background noise's power per Hz."""

@@ -20,13 +20,16 @@ NUM_FORMANTS = 6
 _CEPSTRA = 6
 
 # Logs of frequencies and bandwidths in Hz; a cepstrum for the channel, nose and side branches;
-# the log corner of the return phase; logs of the glottal resonance's frequency and bandwidth over
-# the pitch; the log amplitude; and the phase at which the glottis closes.
+# the log corner of the return phase; the phase lead at 100 Hz of the microphone's low cut; logs of
+# the glottal resonance's frequency and bandwidth over the pitch; the log amplitude; and the phase
+# at which the glottis closes.
 FORMANTS = slice(0, NUM_FORMANTS)
 _UPPER = slice(3, NUM_FORMANTS)
 BANDWIDTHS = slice(NUM_FORMANTS, 2 * NUM_FORMANTS)
 CEPSTRUM = slice(BANDWIDTHS.stop, BANDWIDTHS.stop + _CEPSTRA)
-TILT, GLOTTAL_FREQUENCY, GLOTTAL_BANDWIDTH, GAIN, DELAY = range(CEPSTRUM.stop, CEPSTRUM.stop + 5)
+TILT, LOW_CUT = CEPSTRUM.stop, CEPSTRUM.stop + 1
+GLOTTAL_FREQUENCY, GLOTTAL_BANDWIDTH, GAIN, DELAY = range(LOW_CUT + 1, LOW_CUT + 5)
+CHANNEL = slice(CEPSTRUM.start, GLOTTAL_FREQUENCY)
 GLOTTIS = slice(GLOTTAL_FREQUENCY, GAIN)
 SIZE = DELAY + 1
 # Gain and delay have flat priors.
@@ -37,7 +40,9 @@ PRIOR_MEAN = np.r_[
     np.log([500, 1580, 2680, 3780, 4750, 5800]),
     np.log([95, 125, 165, 220, 260, 350]),
     np.zeros(_CEPSTRA),
-    np.log([2000, 0.9, 0.8]),
+    np.log(2000),
+    0.4,
+    np.log([0.9, 0.8]),
     0,
     0,
 ].astype(np.float32)
@@ -45,7 +50,7 @@ PRIOR_MEAN = np.r_[
 
 def _prior_root() -> np.ndarray:
     cepstrum = 0.5 / np.arange(1, _CEPSTRA + 1)
-    own = np.r_[0.35, 0.35, 0.13, 0.07, 0.06, 0.05, [0.5] * 6, cepstrum, 1, 0.5, 0.7, 1, 0.3]
+    own = np.r_[0.35, 0.35, 0.13, 0.07, 0.06, 0.05, [0.5] * 6, cepstrum, 1, 1, 0.5, 0.7, 1, 0.3]
     # The tract's length moves all formants together.
     length = 0.11 * (np.arange(SIZE) < NUM_FORMANTS)
     return np.linalg.cholesky(np.diag(own**2) + np.outer(length, length)).astype(np.float32)
@@ -54,7 +59,8 @@ def _prior_root() -> np.ndarray:
 PRIOR_ROOT = _prior_root()
 PRIOR_SD = np.linalg.norm(PRIOR_ROOT, axis=1)
 # Correlation from one 10 ms frame to the next.
-PERSISTENCE = np.r_[[0.985] * 6, [0.95] * 6, [0.98] * _CEPSTRA, [0.97] * 3, 0, 0].astype(np.float32)
+PERSISTENCE = np.r_[[0.985] * 6, [0.95] * 6, [0.98] * _CEPSTRA, 0.97, 0.999, 0.97, 0.97, 0, 0]
+PERSISTENCE = PERSISTENCE.astype(np.float32)
 
 type Parameters = Float[Array, "frames size"]
 type Frequencies = Float[Array, "frames bins"]
@@ -154,12 +160,16 @@ def open_phase(shape: Float[Array, "frames 2"], orders: Frequencies) -> LogSpect
 
 
 def source(values: Parameters, f0: Array, orders: Frequencies) -> LogSpectrum:
-    """log(a G R) with the delay: the derivative of the glottal flow at multiples of the pitch."""
+    """log(a G R) with the delay: the derivative of the glottal flow at multiples of the pitch.
+
+    Above its corner, a low cut of any order leaves magnitudes alone and leads in phase as 1/f.
+    """
+    lead = values[:, LOW_CUT, None] * 100 / (orders * f0[:, None])
     opening = open_phase(values[:, GLOTTIS], orders)
     closing = orders * (f0 * jnp.exp(-values[:, TILT]))[:, None]
     return LogSpectrum(
         values[:, GAIN, None] + opening.magnitude + jnp.log(orders**2 / (1 + closing**2)) / 2,
-        opening.phase + np.pi / 2 - jnp.arctan(closing) - orders * values[:, DELAY, None],
+        opening.phase + lead + np.pi / 2 - jnp.arctan(closing) - orders * values[:, DELAY, None],
     )
 
 
@@ -183,6 +193,7 @@ def voice_slopes(values: Parameters, f0: Array, orders: Frequencies) -> LogSpect
         widths,
         _cepstral_basis(frequencies),
         (closing**2 / (1 + closing**2), closing / (1 + closing**2)),
+        (zero, 100 / frequencies[:, None]),
         *((magnitude, -phase) for magnitude, phase in _resonance_slopes(*glottis, orders)),
         (zero + 1, zero),
         (zero, -orders[:, None]),

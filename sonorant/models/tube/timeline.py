@@ -94,8 +94,21 @@ def in_blocks(function: Callable[[np.ndarray], Any], count: int, size: int, marg
     return joined
 
 
+def around(starts: Bool[np.ndarray, " frames"], reach: int) -> Int[np.ndarray, "frames window"]:
+    """A window around each frame, mirrored at the ends of the frame's own stretch."""
+    frames, firsts = np.arange(len(starts))[:, None], np.flatnonzero(np.r_[True, starts[1:]])
+    stretch = np.searchsorted(firsts, frames, "right") - 1
+    first, last = firsts[stretch], np.r_[firsts[1:], len(starts)][stretch] - 1
+    near = first + abs(frames + np.arange(-reach, reach + 1) - first)
+    return np.maximum(last - abs(last - near), first)
+
+
 def take[T](arrays: T, indices: Any) -> T:
     return jax.tree.map(lambda array: array[indices], arrays)
+
+
+def joined[T](parts: Sequence[T]) -> T:
+    return jax.tree.map(lambda *own: np.concatenate(own), *parts)
 
 
 def batches(recordings: Sequence[Recording], seconds: float = 120) -> Iterator[list[Recording]]:

@@ -27,8 +27,14 @@ CONTEXT = 6
 _JUMP_PROBABILITY = 1e-4
 _NEAR_STEPS = 6
 _LEVEL_SPAN = 301
+# The trackers that labelled the network's speech hear a voice a little before its first glottal
+# closure. So its odds are delayed by this share of a frame, and lowered by this many nats.
+_DELAY, _CAUTION = 0.25, 0.15
 # The chain has forgotten its start after this many frames, so blocks join without a seam.
-_MARGIN = 32
+_MARGIN = 24
+_BLOCK = 64
+# The chain's states are pairs of neighbours on the grid, which is four times as fast.
+_POOLED = 2
 
 
 class PitchPath(NamedTuple):
@@ -96,7 +102,7 @@ def measure(
     scores, cues, levels = in_blocks(
         lambda frames: _measure(timeline.signal.windows(frames, size), windows, grid, weights),
         timeline.num_frames,
-        320,
+        _BLOCK,
     )
     relative = np.zeros((len(levels), 2 * levels.shape[1]), np.float32)
     for span in timeline.spans:
@@ -137,10 +143,11 @@ def voicing_log_odds(cues: Float[Array, "frames cues"], weights: Weights) -> Arr
 def chain(pitches: int, weights: Weights) -> tuple[Array, Array]:
     """Log potentials of the first state and of transitions. The last state is unvoiced."""
     onset, log_step = weights["chain"][3:]
-    semitones = np.arange(pitches, dtype=np.float32) * 12 / comb.STEPS_PER_OCTAVE
+    steps = comb.STEPS_PER_OCTAVE / _POOLED
+    semitones = np.arange(pitches, dtype=np.float32) * 12 / steps
     moves = jnp.exp(-abs(semitones[:, None] - semitones) / jnp.exp(log_step))
-    moves = jnp.log(moves / moves.sum(1)[:, None] + _JUMP_PROBABILITY / comb.STEPS_PER_OCTAVE)
-    entry = jnp.append(jnp.full(pitches, onset), 0)
+    moves = jnp.log(moves / moves.sum(1)[:, None] + _JUMP_PROBABILITY / steps)
+    entry = jnp.append(jnp.full(pitches, onset + float(np.log(_POOLED))), 0)
     return entry, jnp.concatenate([jnp.pad(moves, ((0, 0), (0, 1))), entry[None]])
 
 
@@ -152,18 +159,27 @@ def state_scores(scores: Array, log_odds: Array, audible: Array, weights: Weight
     return jnp.pad(shape + voiced[:, None], ((0, 0), (0, 1)))
 
 
+def pitch_marginals(
+    emission: Float[Array, "rows frames states"], starts: Array | None, weights: Weights
+) -> Float[Array, "rows frames pitches"]:
+    """The posterior of each pitch. What is left over is that of no voicing."""
+    *shape, pitches = emission[..., :-1].shape
+    voiced = jnp.pad(emission[..., :-1], ((0, 0), (0, 0), (0, -pitches % _POOLED)), "edge")
+    shares = jnp.exp(voiced).reshape(*shape, -1, _POOLED)
+    pooled = jnp.concatenate([jnp.log(shares.mean(-1)), emission[..., -1:]], -1)
+    marginals = hmm_posterior(*chain(shares.shape[2], weights), pooled, starts=starts).marginals
+    inside = shares.reshape(*shape, -1) * (np.arange(voiced.shape[-1]) < pitches)[None, None]
+    totals = jnp.repeat(inside.reshape(shares.shape).sum(-1), _POOLED, -1)
+    return (jnp.repeat(marginals[..., :-1], _POOLED, -1) * inside / totals)[..., :pitches]
+
+
 @jax.jit
-def _smooth(frames: tuple, grid: Array, weights: Weights) -> tuple[Array, ...]:
+def _smooth(frames: tuple, costs: Array, grid: Array, weights: Weights) -> tuple[Array, ...]:
     scores, cues, audible, starts = frames
     log_odds = voicing_log_odds(with_continuity(scores, cues, audible), weights)
-    emission = state_scores(scores, log_odds, audible, weights)
-    # On a CPU, two overlapping rows take a third of the time of one long one.
-    half = len(emission) // 2
-    rows, firsts = (
-        jnp.stack([part[: half + _MARGIN], part[half - _MARGIN :]]) for part in (emission, starts)
-    )
-    early, late = hmm_posterior(*chain(len(grid), weights), rows, starts=firsts).marginals
-    marginals = jnp.concatenate([early[:half], late[_MARGIN:]])[:, :-1]
+    log_odds += _DELAY * (_shift(log_odds, -1) - log_odds) - _CAUTION
+    emission = state_scores(scores, log_odds, audible, weights) - jnp.pad(costs, ((0, 0), (0, 1)))
+    marginals = pitch_marginals(emission[None], starts[None], weights)[0]
     voiced, log_grid, steps = marginals.sum(1), jnp.log(grid), jnp.arange(len(grid))
     near = abs(steps[None] - marginals.argmax(1)[:, None]) <= _NEAR_STEPS
     mode = jnp.where(near, marginals + 1e-30, 0)
@@ -178,12 +194,15 @@ def _smooth(frames: tuple, grid: Array, weights: Weights) -> tuple[Array, ...]:
     return jnp.minimum(voiced, 1), mean, spread, low, high
 
 
-def track(timeline: Timeline, lowest: float, highest: float) -> PitchPath:
-    weights, grid = learnt_weights(), comb.pitch_grid(lowest, highest).astype(np.float32)
-    starts = np.diff(timeline.owner, prepend=-2) != 0
-    frames = *measure(timeline, lowest, highest, weights), starts
+def track(
+    timeline: Timeline, evidence: tuple, grid: np.ndarray, costs: np.ndarray | None = None
+) -> PitchPath:
+    """`evidence` is from `measure`. `costs` are what a frame of each recording pays for a pitch."""
+    frames = *evidence, np.diff(timeline.owner, prepend=-2) != 0
+    table = np.zeros((len(timeline.spans), len(grid)), np.float32) if costs is None else costs
 
-    def smooth(indices: np.ndarray) -> tuple[Array, ...]:
-        return rescued_on_demand(_smooth, take(frames, indices), grid, weights)
+    def smooth(i: np.ndarray) -> tuple[Array, ...]:
+        own = table[timeline.owner[i]]
+        return rescued_on_demand(_smooth, take(frames, i), own, grid, learnt_weights())
 
-    return PitchPath(*in_blocks(smooth, timeline.num_frames, 384, _MARGIN))
+    return PitchPath(*in_blocks(smooth, timeline.num_frames, 3 * _BLOCK + _MARGIN, _MARGIN))

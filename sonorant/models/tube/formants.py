@@ -1,0 +1,94 @@
+"""Each frame's formants with their intervals, whether or not it has a pitch, and its phonation."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from sonorant.kernels.numerics import INTERVAL_90
+from sonorant.models.tube.numbering import COUNT, UNSEEN, Numbered
+from sonorant.models.tube.result import Formants
+from sonorant.models.tube.shapes import Fitted, pole_error
+from sonorant.models.tube.spectrum import BANDWIDTHS
+from sonorant.models.tube.timeline import around
+
+# Without a pitch, a frame has formants if F1 to F3 are narrower than this, in Hz, on average.
+_WIDEST = 330
+# Noise excites a pole about as unevenly as harmonics this far apart.
+_PITCH_OF_NOISE = 220
+_BANDWIDTH_ERROR = 0.35
+# In Hz: ripples in the source's spectrum that no fit can tell from the tract's.
+_SOURCE_ERROR = np.float32([16, 6, 6, 6])
+
+
+class Sounding(NamedTuple):
+    """What is known of the frames that hold more than background."""
+
+    numbered: Numbered
+    f0: Float[np.ndarray, " frames"]
+    voiced_probability: Float[np.ndarray, " frames"]
+    starts: Bool[np.ndarray, " frames"]
+    labelled: Bool[np.ndarray, " frames"]
+    cues: Float[np.ndarray, "frames 2"]
+    usual_pitch: Float[np.ndarray, " frames"]
+
+
+def _steadied(formants: np.ndarray, near: np.ndarray) -> np.ndarray:
+    gaps = formants[near] - formants[:, None]
+    weights = np.float32([1, 3, 4, 3, 1])[:, None] * (abs(gaps) < 0.15)
+    return formants + (weights * gaps).sum(1) / weights.sum(1)
+
+
+def _over(value: np.ndarray, limit: np.ndarray | float, softness: float) -> np.ndarray:
+    """Near 1 where a positive value is over the limit, and near 0 where it is under or NaN."""
+    return np.nan_to_num((1 + np.tanh(np.log((value + 1e-12) / limit) / softness / 2)) / 2)
+
+
+def _creak(frames: Sounding, near: np.ndarray) -> np.ndarray:
+    """Creak is separate pulses through an open tract, which come far more slowly than the speaker's
+    usual ones, or too unevenly for a sure pitch.
+    """
+    limit = np.minimum(0.72 * np.nan_to_num(frames.usual_pitch, nan=100), 140)
+    slow = _over(limit / frames.f0, 1, 0.06)
+    kurtosis, tilt = frames.cues.T
+    width = np.exp(frames.numbered.bandwidths[:, :3].mean(1))
+    uneven = _over(kurtosis, 6, 0.15) * _over(tilt, 4.5, 0.5) * _over(400 / width, 1, 0.1)
+    uneven *= _over(1 - frames.voiced_probability, 0.02, 1)
+    return np.maximum(slow, uneven)[near].mean(1)
+
+
+def combine(frames: Sounding, fitted: Fitted | None) -> Formants:
+    """The harmonics' fit where there is a pitch, and the numbered poles elsewhere."""
+    numbered, voiced, near = frames.numbered, np.isfinite(frames.f0), around(frames.starts, 2)
+    poles, widths = _steadied(numbered.formants, near), numbered.bandwidths.copy()
+    formants, sd = poles.copy(), pole_error(numbered, np.nan_to_num(frames.f0, nan=_PITCH_OF_NOISE))
+    width_sd = np.full_like(sd, 1.5 * _BANDWIDTH_ERROR)
+    if fitted is not None:
+        own = slice(BANDWIDTHS.start, BANDWIDTHS.start + COUNT)
+        formants[voiced], widths[voiced] = (
+            fitted.smoothed.mean[:, :COUNT],
+            fitted.smoothed.mean[:, own],
+        )
+        sd[voiced] = _fitted_error(fitted, sd[voiced], poles[voiced])
+        width_sd[voiced] = np.hypot(fitted.smoothed.sd[:, own], _BANDWIDTH_ERROR)
+    sd[~voiced] = np.hypot(sd, _SOURCE_ERROR * np.exp(-poles))[~voiced]
+    wide = around(frames.starts, 3)
+    resonant = numbered.bandwidths[:, :3].mean(1)[wide].mean(1) < np.log(_WIDEST)
+    creak = _creak(frames, wide)
+    given = voiced | frames.labelled | resonant | (creak > 0.5)
+    absent = np.where(given[:, None] & (numbered.scatter < UNSEEN), 0, np.nan)
+    rival = numbered.low < numbered.formants, numbered.high > numbered.formants
+    low = np.where(rival[0], np.minimum(numbered.low, formants), formants) - INTERVAL_90 * sd
+    high = np.where(rival[1], np.maximum(numbered.high, formants), formants) + INTERVAL_90 * sd
+    hertz = (np.exp(part + absent, dtype=np.float32) for part in (formants, low, high, widths))
+    others = width_sd, np.where(given, numbered.doubt, np.nan), given * creak
+    return Formants(*hertz, *map(np.float32, others))
+
+
+def _fitted_error(fitted: Fitted, pole_sd: np.ndarray, poles: np.ndarray) -> np.ndarray:
+    """The Laplace spread, and the model's own error. That shows where the two estimates differ, and
+    in how badly the harmonics fit.
+    """
+    mean, sd = (part[:, :COUNT] for part in fitted.smoothed[:2])
+    parts = 0.55 * sd, 0.6 * pole_sd, 0.85 * (mean - poles), _SOURCE_ERROR * np.exp(-mean)
+    return np.sqrt(sum(part**2 for part in parts)) * fitted.misfit.clip(0.1, 1.5)[:, None] ** 0.65

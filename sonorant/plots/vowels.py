@@ -1,0 +1,66 @@
+"""The vowel space, from the table that `measure` makes."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Ellipse
+
+from sonorant.plots.saving import save_png
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_PANELS, _PANELS_ACROSS = 9, 3
+_LEAST_FOR_ELLIPSE = 4
+
+
+def vowel_space(axes: Axes, table: "pd.DataFrame", normalized: bool = False) -> None:
+    """F1 against F2, in Hz or in Lobanov's units. Each phone has an ellipse of one standard
+    deviation around its mean, and doubtful tokens are crosses, which are left out of it.
+
+    ARPAbet's stressed vowels are drawn together, and its unstressed ones apart.
+    """
+    columns = [f"{name}_lobanov" if normalized else name for name in ("f2", "f1")]
+    table = table.dropna(subset=columns)
+    phones = table["phone"].str.replace(r"^([A-Za-z]{2})[12]$", r"\1", regex=True)
+    for phone, tokens in table.groupby(phones):
+        # A phone keeps its colour from one panel to the next.
+        colour = colormaps["turbo"](0.03 + sum(map(ord, str(phone) * 7)) * 0.618 % 0.94)
+        colour = tuple(0.8 * part for part in colour[:3])
+        sure = tokens[~tokens["doubtful"]][columns].to_numpy()
+        axes.scatter(*sure.T, s=9, color=colour, alpha=0.4, linewidth=0)
+        doubtful = tokens[tokens["doubtful"]][columns].to_numpy()
+        axes.scatter(*doubtful.T, s=12, color=colour, alpha=0.4, marker="x", linewidth=0.7)
+        centre = (sure if len(sure) else doubtful).mean(0)
+        if len(sure) >= _LEAST_FOR_ELLIPSE:
+            variances, directions = np.linalg.eigh(np.cov(sure.T))
+            angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
+            sizes = 2 * np.sqrt(variances.clip(0))
+            axes.add_patch(Ellipse(centre, *sizes, angle=angle, fill=False, color=colour))
+        style = {"ha": "center", "va": "center", "weight": "bold", "parse_math": False}
+        axes.text(*centre, str(phone), color=colour, zorder=3, **style)  # type: ignore[arg-type]
+    unit = "Lobanov" if normalized else "Hz"
+    axes.set(xlabel=f"F2 ({unit})", ylabel=f"F1 ({unit})")
+    axes.xaxis.set_inverted(True)
+    axes.yaxis.set_inverted(True)
+
+
+def write_vowel_space(path: Path, table: "pd.DataFrame") -> None:
+    """A panel for each of the first speakers, after one of all of them if there are several."""
+    panels = [(str(name), own, False) for name, own in table.groupby("speaker", sort=False)]
+    if len(panels) > 1:
+        normalized = bool(table["f1_lobanov"].notna().mean() > 0.5)
+        whole = f"all {len(panels)} speakers", table, normalized
+        panels = [whole, *panels[: _MOST_PANELS - 1]]
+    across = min(len(panels), _PANELS_ACROSS)
+    down = -(-len(panels) // across)
+    figure = Figure(figsize=(5.5 * across, 4.5 * down), layout="constrained")
+    for place, (title, tokens, normalized) in enumerate(panels, 1):
+        axes = figure.add_subplot(down, across, place)
+        vowel_space(axes, tokens, normalized)
+        axes.set_title(title, parse_math=False)
+    save_png(figure, path)

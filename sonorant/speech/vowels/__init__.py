@@ -1,0 +1,1 @@
+"""From recordings and their TextGrids to one table of vowels."""
