@@ -1,6 +1,7 @@
-"""Enhancement beside a decision-directed Wiener filter, and resynthesis beside an LPC vocoder.
+"""Enhancement beside a decision-directed Wiener filter, and resynthesis beside WORLD and LPC.
 
-Results are on fda. With --tune they are on the material that the constants were chosen on.
+Enhancement is on fda, or with --tune on the material that its constants were chosen on. With
+--resynthesis, the first 10 s of each allsstar speaker are copied instead.
 """
 
 import sys
@@ -8,7 +9,8 @@ import sys
 import numpy as np
 import speech
 from common import corpus, header, row
-from formants import lpc
+from known_vowels import lpc
+from pesq import pesq
 from pystoi import stoi
 from scipy.signal import ShortTimeFFT, lfilter
 from speech import RATE
@@ -85,12 +87,24 @@ def main():
                 f"{kind}, {snr} dB",
                 *(cell for one in (noisy, ours, theirs) for cell in scores(clean, one)),
             )
+
+
+def resynthesis():
+    import pyworld
+
+    clean = [speech.read(path)[: 10 * RATE] for path in sorted(corpus("allsstar").glob("*.flac"))]
     analyses = analyze(clean, RATE)
-    header("resynthesis", "STOI")
-    row("sonorant", scores(clean, [resynthesize(one)[0] for one in analyses])[1])
-    vocoded = map(lpc_vocoder, clean, [one.f0 for one in analyses])
-    row("LPC vocoder, given sonorant's pitch", scores(clean, vocoded)[1])
+    copies = {
+        "sonorant": [resynthesize(one)[0] for one in analyses],
+        "WORLD": [pyworld.synthesize(*pyworld.wav2world(np.float64(x), RATE), RATE) for x in clean],
+        "LPC vocoder, given sonorant's pitch": map(lpc_vocoder, clean, [a.f0 for a in analyses]),
+    }
+    header("copy synthesis", "PESQ", "STOI")
+    for name, copy in copies.items():
+        pairs = [(old, np.float32(new[: len(old)])) for old, new in zip(clean, copy, strict=True)]
+        quality = np.mean([pesq(RATE, *pair, "wb") for pair in pairs])
+        row(name, f"{quality:.2f}", f"{np.mean([stoi(*pair, RATE) for pair in pairs]):.3f}")
 
 
 if __name__ == "__main__":
-    main()
+    resynthesis() if "--resynthesis" in sys.argv else main()

@@ -17,7 +17,6 @@ from scipy.signal import butter, fftconvolve, sosfilt
 from speech import HIGHEST, LOWEST, RATE
 
 from sonorant.data.recording import as_recordings
-from sonorant.kernels import hmm_posterior
 from sonorant.models.tube import comb, tracking
 from sonorant.models.tube.timeline import Timeline, in_blocks, take
 from sonorant.speech import synthetic_voices as voices
@@ -178,10 +177,10 @@ def fit_chain(rng, weights, frames, voiced, f0):
     @jax.jit
     def loss(constants, scores, wrong):
         emission = tracking.state_scores(scores, odds, audible, {"chain": constants})
-        potentials = tracking.chain(len(GRID), {"chain": constants})
-        marginals = hmm_posterior(*potentials, emission.reshape(96, 256, -1)).marginals
+        rows_of = emission.reshape(96, 256, -1)
+        marginals = tracking.pitch_marginals(rows_of, None, {"chain": constants})
         marginals = marginals.reshape(len(rows), -1)
-        unvoiced, right = marginals[:, -1], (marginals[:, :-1] * ~wrong).sum(1)
+        unvoiced, right = 1 - marginals.sum(1), (marginals * ~wrong).sum(1)
         return -(target * jnp.log(right + 1e-2) + (1 - target) * jnp.log(unvoiced + 1e-2)).mean()
 
     start = np.array([0.9, 0.7, 0.5, -3.0, -0.7])

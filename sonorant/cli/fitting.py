@@ -1,4 +1,4 @@
-"""The commands `demo`, `fit`, `summary`, `segment` and `score`."""
+"""The commands `demo`, `fit`, `summary`, `segment`, `score` and `score-units`."""
 
 import json
 from pathlib import Path
@@ -41,8 +41,8 @@ def demo(
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Find the number of states in generated data, and draw the result."""
-    from sonorant.plots.demo import run_demo
+    """Find the states of a machine and the sounds of an invented language, and draw them."""
+    from sonorant.plots.demo import find_sounds, run_demo
     from sonorant.runtime.destinations import check_folder_free
 
     if out is None:
@@ -50,15 +50,19 @@ def demo(
         while out.exists() and not overwrite:
             copy += 1
             out = Path(f"sonorant-demo-{copy}")
-    check_folder_free(out, ["hinton", "states"], ["png"], overwrite)
+    check_folder_free(out, ["hinton", "states", "sounds"], ["png"], overwrite)
     typer.echo("Fitting 50 sequences from a machine with 5 states, allowing up to 20...", err=True)
     for name, states, score in run_demo(out):
         typer.echo(f"{name}: {states} states in use, {score:.3f} nats per held-out frame")
+    typer.echo("Listening to three speakers of a language with 8 sounds and pauses...", err=True)
+    found = find_sounds(out)
     typer.echo(
-        f"\nPictures: {out / 'hinton.png'} and {out / 'states.png'}\n\n"
-        "For your own recordings:\n"
-        "  sonorant fit stick-breaking-hmm recordings/ --out run\n"
-        "  sonorant segment run recordings/ --out states.csv"
+        f"Phone loop: {found.units} units, which match the sounds with an NMI of "
+        f"{found.phone_nmi:.2f} and find {found.boundary_recall:.0%} of their boundaries\n\n"
+        f"Pictures: {out / 'hinton.png'}, {out / 'states.png'} and {out / 'sounds.png'}\n\n"
+        "For your own recordings, with a folder for each speaker:\n"
+        "  sonorant fit phone-loop recordings/ --groups folder --out run\n"
+        "  sonorant report run --out units.html"
     )
 
 
@@ -67,8 +71,8 @@ def fit(
     model: Annotated[
         str,
         Argument(
-            help="hmm, stick-breaking-hmm, sticky-hdp-hmm, ppca, factor-analyzer, factor-mixture, "
-            "lds, slds or supervector-hmm."
+            help="phone-loop, hmm, stick-breaking-hmm, sticky-hdp-hmm, ppca, factor-analyzer, "
+            "factor-mixture, lds, slds or supervector-hmm."
         ),
     ],
     inputs: Inputs,
@@ -116,6 +120,9 @@ def fit(
         ),
     ] = None,
     features: Annotated[str | None, Option(help="For audio: mfcc, plp or log-mel.")] = None,
+    frame_rate: Annotated[
+        float | None, Option(help="Frames per second, for features that have no clock.")
+    ] = None,
     columns: Columns = None,
     sequence_column: SequenceColumn = None,
     clock: Clock = None,
@@ -201,6 +208,7 @@ def fit(
         missing=missing,
         groups=groups,
         cache=cache,
+        frame_rate=frame_rate,
     )
     typer.echo(f"Fitting {model} by {driver.name} to {data}", err=True)
     audio = data.settings.audio
@@ -210,7 +218,8 @@ def fit(
     typer.echo(f"Modelling {features} in {len(data)} sequence{'s' * (len(data) > 1)}", err=True)
     result = fit_into(out, make_job(chosen, data, method, seed, **settings), resources, overwrite)
     if result:
-        typer.echo(f"{result}\nSaved to {out}")
+        count = result.summary().get("number_of_states")
+        typer.echo(f"{result}\n" + f"States in use: {count}\n" * bool(count) + f"Saved to {out}")
 
 
 def _with_lags(emission: str | None, lags: int | None) -> Any:
@@ -242,7 +251,10 @@ def segment(
     run: Run,
     inputs: Inputs,
     out: Annotated[Path, Option(help="A CSV file, or a folder for TextGrids.")],
-    format: Literal["csv", "textgrid"] = "csv",
+    format: Annotated[
+        Literal["csv", "textgrid", "transcript"],
+        Option(help="A row for each frame, a TextGrid for each sequence, or a row for each."),
+    ] = "csv",
     columns: Columns = None,
     sequence_column: SequenceColumn = None,
     clock: Clock = None,
@@ -259,6 +271,11 @@ def segment(
     if format == "csv":
         check_files_free([out], overwrite)
         segments.write_segment_table(out, data, result.segment(data))
+    elif format == "transcript":
+        from sonorant.speech.units.transcripts import write_transcripts
+
+        check_files_free([out], overwrite)
+        write_transcripts(out, data.names, result.states(data))
     else:
         check_files_free(segments.textgrid_paths(out, data), overwrite)
         segments.write_segment_textgrids(out, data, result.states(data))
@@ -293,6 +310,40 @@ def score(
         f"log-likelihood {total:.3f} over {frames} observed frames ({total / frames:.4f} per frame)"
     )
     typer.echo(json.dumps(report | {"sequences": each}, indent=2) if as_json else line)
+
+
+@app.command()
+def score_units(
+    run: Run,
+    inputs: Inputs,
+    labels: Annotated[
+        Path, Option(help="A folder of TextGrids or label files, named as the recordings are.")
+    ],
+    tier: Annotated[str | None, Option(help="By default, that of the phones.")] = None,
+    out: Annotated[Path | None, Option(help="A CSV file for each unit's frames by phone.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Compare a fit's states with reference phones: their table, NMI and boundary scores."""
+    from sonorant.runtime.destinations import check_files_free
+    from sonorant.speech.units import agreement, reference_labels
+
+    result, data = _open(run, inputs, None)
+    reference = reference_labels(labels, data, tier)
+    check_files_free([out] if out else [], overwrite)
+    found = agreement(data, result.states(data), reference)
+    if out:
+        found.save(out, overwrite=overwrite)
+    if as_json:
+        typer.echo(json.dumps(found.figures(), indent=2))
+        return
+    for unit, frames in found.table.iterrows():
+        main = frames[frames > 0].nlargest(4) / frames.sum()
+        shares = ", ".join(f"{phone} {share:.0%}" for phone, share in main.items())
+        typer.echo(f"unit {unit:3}  {frames.sum():7} frames  {shares}")
+    for name, value in found.figures().items():
+        if value is not None:
+            typer.echo(f"{name.replace('_', ' ')}: {value:.3g}")
 
 
 def open_fit(run: Path) -> "Fit":

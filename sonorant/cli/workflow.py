@@ -67,6 +67,10 @@ def report(
     method: Method = "auto",
     folds: Folds = 5,
     compare: Annotated[bool, Option(help="Rank the runs, which may refit them.")] = True,
+    recordings: Annotated[
+        Path | None, Option(help="A phone loop's folder of audio, if it has moved.")
+    ] = None,
+    clips: Annotated[bool, Option(help="Put clips of a phone loop's units in the page.")] = True,
     overwrite: Overwrite = False,
 ) -> None:
     """Write one page of pictures, diagnostics and settings."""
@@ -82,7 +86,7 @@ def report(
             ranking = sonorant.compare(fits, unseen, method=method, folds=folds)
         except IncomparableError as error:
             typer.echo(f"note: the runs are not ranked, because {error}", err=True)
-    write_report(fits, out, ranking, overwrite=overwrite)
+    write_report(fits, out, ranking, recordings=recordings, clips=clips, overwrite=overwrite)
     typer.echo(f"Wrote {out}", err=True)
 
 

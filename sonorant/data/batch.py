@@ -115,6 +115,21 @@ def one_row_per_group(
     return Packing((len(loads), _round_up(int(loads.max()), 5)), groups, offsets, lengths)
 
 
+def in_stretches(
+    lengths: Int[np.ndarray, " sequences"], groups: Int[np.ndarray, " sequences"], most_frames: int
+) -> Int[np.ndarray, " sequences"]:
+    """New groups, in which any of over about `most_frames` is cut into equal runs of sequences."""
+    stretches, count = np.empty_like(groups), 0
+    for group in range(groups.max() + 1):
+        own = lengths[groups == group]
+        middles = (own.cumsum() - own / 2) / own.sum()
+        pieces = np.unique(
+            (middles * -(-own.sum() // most_frames)).astype(int), return_inverse=True
+        )
+        stretches[groups == group], count = count + pieces[1], count + len(pieces[0])
+    return stretches
+
+
 def pack(
     lengths: Int[np.ndarray, " sequences"],
     rows: int | None = None,

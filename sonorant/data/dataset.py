@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtyping import Float
 from sonorant.data.features import AudioFeatures
 from sonorant.data.formats.tables.clocks import frame_period, rates_differ
 from sonorant.data.formats.tables.columns import column_key
+from sonorant.data.front_end import FrontEnd
 from sonorant.runtime.notices import listing
 
 
@@ -33,6 +35,7 @@ class LoadSettings:
     inputs: tuple[str, ...] = ()
     factors: tuple[str, ...] = ()
     levels: tuple[tuple[str, ...], ...] = ()
+    frame_rate: float | None = None
 
     def labels_of(self, column: str) -> tuple[str, ...]:
         """Those of a text column, and none for any other."""
@@ -54,6 +57,8 @@ class Dataset:
     `groups` names each sequence's speaker, subject or device; otherwise each is its own group.
     `inputs` holds each frame's covariates, which are given and not modelled.
     `graphs` holds the `SequenceGraph` of the paths that each sequence may take, as a transcript's.
+    `front_end` is what made the features from those that were read, if anything did.
+    `folder` is where its files were found.
     """
 
     sequences: tuple[Float[np.ndarray, "_frames features"], ...]
@@ -64,6 +69,8 @@ class Dataset:
     groups: tuple[str, ...] | None = None
     inputs: tuple[Float[np.ndarray, "_frames inputs"], ...] | None = None
     graphs: tuple[Any, ...] | None = None
+    front_end: FrontEnd | None = None
+    folder: Path | None = None
 
     def __post_init__(self) -> None:
         if not self.sequences:
@@ -187,6 +194,18 @@ class Dataset:
 
         inputs = self.inputs and cut(self.inputs)
         return replace(self, sequences=cut(self.sequences), times=None, inputs=inputs)
+
+    def normalized(self, front_end: FrontEnd | None = None) -> "Dataset":
+        """The features of a front end, by default one that is learnt from these sequences."""
+        if self.front_end:
+            return self
+        owners, audio = self.group_index, self.settings.audio
+        members = [np.flatnonzero(owners == group) for group in range(owners.max() + 1)]
+        speakers = [[self.sequences[index] for index in own] for own in members]
+        front_end = front_end or FrontEnd.learn(speakers, self.columns, audio)
+        made = [frames for own in speakers for frames in front_end(own, audio)]
+        sequences = tuple(made[place] for place in np.argsort(np.concatenate(members)))
+        return replace(self, sequences=sequences, columns=front_end.names, front_end=front_end)
 
     def by_group(self) -> dict[str, "Dataset"]:
         """Each group's sequences."""

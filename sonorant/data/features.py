@@ -90,15 +90,24 @@ class AudioFeatures:
             shape = cepstra @ np.linalg.pinv(_liftered_dct(self.num_bands, self.num_cepstra)[:, 1:])
         return frames[:, :1] + shape - np.logaddexp.reduce(shape, 1, keepdims=True)
 
+    def log_powers(
+        self, frames: Float[np.ndarray, "frames features"]
+    ) -> Float[np.ndarray, "frames 1+bands"]:
+        """Each frame's log energy, and then `log_mel` at the level that pre-emphasis leaves it."""
+        bands = self.log_mel(frames)
+        plain = np.exp(bands) @ (1 / _emphasis(self.rate or 16000, self.num_bands))
+        if self.kind == "log-mel":
+            return np.column_stack([np.log(plain), bands])
+        return np.column_stack([frames[:, 0], bands + (frames[:, 0] - np.log(plain))[:, None]])
+
     def log_spectrum(
         self, cepstra: Float[np.ndarray, "frames cepstra"], rate: int, bins: int
     ) -> Float[np.ndarray, "frames bins"]:
         """The log power from 0 to half the rate, up to a constant, given cepstra without energy."""
         bands = replace(self, rate=rate).log_mel(np.pad(cepstra, ((0, 0), (1, 0))))
         centers = _band_frequencies(rate, self.num_bands)
-        emphasis = abs(1 - _PRE_EMPHASIS * np.exp(2j * np.pi * centers / rate)) ** 2
         # A mel band's width grows as its frequency plus 700 Hz.
-        densities = bands - np.log(emphasis * (centers + 700))
+        densities = bands - np.log(_emphasis(rate, self.num_bands) * (centers + 700))
         return np.array([np.interp(np.linspace(0, rate / 2, bins), centers, d) for d in densities])
 
     def __call__(
@@ -172,6 +181,12 @@ def _mel_centers(rate: int, num_bands: int) -> tuple[np.ndarray, float]:
 def _band_frequencies(rate: int, num_bands: int) -> Float[np.ndarray, " bands"]:
     """The centre of each mel band, in hertz."""
     return 700 * np.expm1(_mel_centers(rate, num_bands)[0])
+
+
+def _emphasis(rate: int, num_bands: int) -> Float[np.ndarray, " bands"]:
+    """What pre-emphasis multiplies each band's power by."""
+    turns = _band_frequencies(rate, num_bands) / rate
+    return abs(1 - _PRE_EMPHASIS * np.exp(2j * np.pi * turns)) ** 2
 
 
 def _band_power(frames: np.ndarray, rate: int, num_bands: int) -> np.ndarray:

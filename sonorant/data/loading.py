@@ -52,6 +52,7 @@ def load(
     factors: str | Sequence[str] = (),
     groups: Sequence[Any] | Literal["folder"] | None = None,
     cache: str | os.PathLike | None = None,
+    frame_rate: float | None = None,
 ) -> Dataset:
     """Read sequences from files and folders, or wrap DataFrames or arrays of frames by features.
 
@@ -70,6 +71,7 @@ def load(
         factors: Features that may hold text, whose labels are numbered in sorted order.
         groups: Each sequence's speaker or subject; "folder" takes the folder that holds it.
         cache: A folder that keeps the frames for reuse.
+        frame_rate: Frames per second, for features that have no clock of their own.
     """
     if isinstance(features, str):
         features = AudioFeatures(features)
@@ -87,6 +89,8 @@ def load(
         data = _chosen_from(source, settings)
     else:
         data = as_dataset(source, settings, cache)
+    if frame_rate is not None:
+        data = _at_frame_rate(data, frame_rate)
     if settings.inputs and data.inputs is None:
         raise ValueError("inputs by name need a table or a DataFrame; give arrays their own array")
     if inputs is not None and not by_name:
@@ -94,6 +98,15 @@ def load(
     if by_folder and not data.settings.group_by_folder:
         raise ValueError("groups='folder' needs files or folders; give arrays one name each")
     return data if groups is None or by_folder else replace(data, groups=tuple(map(str, groups)))
+
+
+def _at_frame_rate(data: Dataset, rate: float) -> Dataset:
+    if not 0 < rate < np.inf:
+        raise ValueError(f"frame_rate must be positive, not {rate!r}")
+    if any(own is not None for own in data.times or ()):
+        raise ValueError(f"{data.names[0]}: has times of its own; leave out the frame rate")
+    times = tuple(np.arange(length) / rate for length in data.lengths)
+    return replace(data, times=times, settings=replace(data.settings, frame_rate=float(rate)))
 
 
 def table_choices(
@@ -146,7 +159,9 @@ def as_dataset(
         return from_arrays(source, in_memory)
     files = find_files(source, AUDIO_SUFFIXES | TABLE_SUFFIXES, TOOLKIT_SUFFIXES)
     read = partial(with_all_labels, partial(_load_files, files), settings, fitted)
-    return read() if cache is None else cached(Path(cache), files, settings, read)
+    data = read() if cache is None else cached(Path(cache), files, settings, read)
+    name, path = next(iter(files.items()))
+    return replace(data, folder=path.absolute().parents[name.count("/")])
 
 
 def conforming(data: Any, original: Dataset, **choices: Any) -> Dataset:
@@ -154,6 +169,8 @@ def conforming(data: Any, original: Dataset, **choices: Any) -> Dataset:
 
     `choices` are those of `table_choices`, and replace the original's.
     """
+    if original.front_end:
+        return _through_front_end(data, original, choices)
     reading = replace(original.settings, inherited=True)
     reading = replace(reading, columns=reading.columns or original.columns)
     given = table_choices(**choices)
@@ -190,8 +207,28 @@ def conforming(data: Any, original: Dataset, **choices: Any) -> Dataset:
             f"{data.names[0]}: has {data.num_inputs} inputs, but the fit has "
             f"{original.num_inputs}; give them to sonorant.load"
         )
+    if original.settings.frame_rate and all(own is None for own in data.times or ()):
+        data = _at_frame_rate(data, original.settings.frame_rate)
     data.check_rate(original.period, "the fit")
     return data
+
+
+def _through_front_end(data: Any, original: Dataset, choices: dict[str, Any]) -> Dataset:
+    front_end = original.front_end
+    assert front_end is not None
+    if isinstance(data, Dataset) and data.front_end:
+        if not np.array_equal(data.front_end.center, front_end.center):  # type: ignore[arg-type]
+            raise ValueError(f"{data.names[0]}: was normalised for another fit; load it again")
+        return data
+    if _holds_own_sequences(data, original):
+        return conforming(data, replace(original, front_end=None), **choices)
+    longest = original[[int(original.lengths.argmax())]]
+    frames = np.broadcast_to(0.0, (longest.num_frames, front_end.width))
+    as_read = replace(longest, sequences=(frames,), columns=front_end.columns, front_end=None)
+    data = conforming(data, as_read, **choices)
+    return replace(data, settings=replace(data.settings, audio=original.settings.audio)).normalized(
+        front_end
+    )
 
 
 def _holds_own_sequences(data: Any, original: Dataset) -> bool:

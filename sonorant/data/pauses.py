@@ -56,19 +56,30 @@ def find_activity(
     `silent` marks the frames that were digital silence. `hop` is in seconds.
     """
     live = np.flatnonzero(~silent)
+    sounds, energy = _sounds(logs[live], hop)
+    sounding, prominent = np.zeros((2, len(silent)), bool)
+    sounding[live] = sounds
+    prominent[live] = sounds & is_prominent(energy)
+    heard = widened(sounding, round(_MARGIN_SECONDS / hop))
+    heard[: live[0]] = heard[live[-1] + 1 :] = False
+    return Activity(heard, prominent if prominent.any() else sounding)
+
+
+def is_sounding(logs: Float[np.ndarray, "frames bands"], hop: float) -> Bool[np.ndarray, " frames"]:
+    """Which frames rise above the background, from log powers as for `find_activity`."""
+    return _sounds(logs, hop)[0]
+
+
+def _sounds(logs: Float[np.ndarray, "frames bands"], hop: float) -> tuple[np.ndarray, np.ndarray]:
+    """Those frames, or all if there are none; and the smoothed energy."""
     # The sum of the bands hears fricatives that the energy misses, and ignores rumble.
-    measures = logs[live, 0], np.log(np.exp(logs[live, 1:]).sum(1))
+    measures = logs[:, 0], np.log(np.exp(logs[:, 1:]).sum(1))
     reach = round(_SMOOTHING_SECONDS / 2 / hop - 0.25)
     energy, emphasised = (_sliding(measure, reach).mean(1) for measure in measures)
     energy -= level_of(energy)
     sounds = _stands_out(emphasised - level_of(emphasised), hop)
     sounds |= energy > max(_LOUD, energy.min() + _ABOVE_BACKGROUND)
-    sounding, prominent = np.zeros((2, len(silent)), bool)
-    sounding[live] = sounds | ~sounds.any()
-    prominent[live] = sounding[live] & is_prominent(energy)
-    heard = widened(sounding, round(_MARGIN_SECONDS / hop))
-    heard[: live[0]] = heard[live[-1] + 1 :] = False
-    return Activity(heard, prominent if prominent.any() else sounding)
+    return sounds | ~sounds.any(), energy
 
 
 def _stands_out(level: Float[np.ndarray, " frames"], hop: float) -> Bool[np.ndarray, " frames"]:

@@ -152,8 +152,9 @@ class RegressionBlock(AbstractBlock):
         *regressors: Regressor,
         diagonal: bool = False,
         bias_strength: float = 0.05,
+        noise_strength: float = 1.0,
     ) -> "RegressionBlock":
-        """A weak prior, in standard units, that expects this `noise`."""
+        """A prior, in standard units, that expects this `noise`."""
         size = len(outputs.scale)
         centers: list[Array | np.ndarray] = [np.zeros((size, 1))]
         strengths = [bias_strength * np.ones(1)]
@@ -168,7 +169,7 @@ class RegressionBlock(AbstractBlock):
             mean, noise, strength = mean[:, None], noise[:, None], strength[None]
         precision = jnp.min(noise, -1)[..., None] * strength
         prior = Regression.of(
-            jnp.broadcast_to(mean, (*shape.values(), *mean.shape)), precision, noise
+            jnp.broadcast_to(mean, (*shape.values(), *mean.shape)), precision, noise, noise_strength
         )
         return cls(prior, tuple(shape), names, outputs, regressors, diagonal)
 

@@ -46,7 +46,7 @@ from sonorant.kernels.numerics import (
     weighted,
 )
 
-_DECODING_SWEEPS = 12
+_DECODING_SWEEPS, _NEAR_SWEEPS = 12, 2
 # In the prior's standard deviations: the step over which a slope's change is taken.
 _PROBE = 1e-3
 # The proposals for the predictive density: what share of the evidence each has, and its draws.
@@ -254,3 +254,16 @@ class GroupedProcess(AbstractGrouped, AbstractCoupledProcess):
         vectors = numpyro.sample("ivector", prior)
         inner = self.given({"ivector": vectors}).sample_sites(batch)
         return replace(self, process=replace(inner, emission=None), vectors=vectors)
+
+
+class NormalizedGroups(GroupedProcess):
+    """For groups that were standardised one by one, so that each lies near the prior's mean."""
+
+    def _settle(self, batch: Batch) -> tuple[Moments, Memory]:
+        rows, size = len(batch.lengths), 1 + self.effect.rank
+
+        def sweep(_: Any, evidence: Moments) -> Moments:
+            process = self.given(posterior_belief(evidence)[0])
+            return self.evidence(self.statistics(process, batch, None)[1], rows)
+
+        return jax.lax.fori_loop(0, _NEAR_SWEEPS, sweep, jnp.zeros((rows, size, size))), None

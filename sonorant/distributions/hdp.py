@@ -110,6 +110,9 @@ class HDPRows(AbstractHierarchical):
         weights = numpyro.sample("shared_weights", top, infer=SETTING)
         return Dirichlet(self._full(settings, safe_log(weights)))
 
+    def given_settings(self, point: Array) -> Dirichlet:
+        return self._rows(*self._unpack(point)[:2])
+
     def features(self, point: Array) -> Array:
         logs, shared, rows = self._unpack(point)
         return self._rows(logs, shared).features(rows)

@@ -76,6 +76,10 @@ class AbstractPrior(eqx.Module):
         """A Gibbs step from `point`."""
         return self.update(statistics).sample(key)
 
+    def given_settings(self, point: Array) -> "AbstractPrior":
+        """The prior with any settings that it learns held as they are at `point`."""
+        return self
+
     def mean_field(self, statistics: Array) -> tuple[Array, Float[Array, ""]]:
         """The posterior's expected features, and its KL divergence from the prior."""
         features = self.update(statistics).expected_features()

@@ -66,18 +66,19 @@ class Regression(AbstractConjugate):
         mean: Float[Array | np.ndarray, "*batch outputs inputs"],
         input_precision: Float[Array | np.ndarray, "*#batch inputs"],
         noise: Float[Array | np.ndarray, "*#batch outputs"],
+        noise_strength: float = 1.0,
     ) -> Self:
-        """The weakest prior with E[Σ] = diag(`noise`). Column j of B has covariance Σ divided by
-        `input_precision[j]`.
+        """The prior with E[Σ] = diag(`noise`), as sure of that as after `noise_strength` frames.
+        Column j of B has covariance Σ divided by `input_precision[j]`.
         """
         *batch, outputs, inputs = mean.shape
         size = inputs + outputs
         basis = jnp.broadcast_to(jnp.eye(size), (*batch, size, size))
         basis = basis.at[..., inputs:, :inputs].set(mean)
-        parts = ((input_precision, inputs), (noise, outputs))
+        parts = ((input_precision, inputs), (noise_strength * noise, outputs))
         weights = jnp.concatenate([jnp.broadcast_to(part, (*batch, n)) for part, n in parts], -1)
         scatter = matmul(basis * weights[..., None, :], basis.mT)
-        return cls(scatter, jnp.full(batch, outputs + 2.0), outputs)
+        return cls(scatter, jnp.full(batch, outputs + 1.0 + noise_strength), outputs)
 
     @property
     def _num_inputs(self) -> int:

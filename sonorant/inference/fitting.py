@@ -171,6 +171,7 @@ def make_job(
     if precision not in ("auto", "float32", "float64"):
         raise ValueError(f"precision must be 'auto', 'float32' or 'float64', not {precision!r}")
     data = model.read(data)
+    grows = model.has_default_limit and not (frozen or start)
     model, encoding = model.adapt(data)
     model.check(data, encoding)
     program = Program.of(model, encoding, data)
@@ -188,7 +189,7 @@ def make_job(
         fixed, first = (jax.device_get(encode_parameters(program, own)) for own in (frozen, start))
     known = _known_states(labels, data)
     _check_label_range(known, program.structure.num_states or 1)
-    return Job(program, data, driver, int(seed), precision, known, fixed, first)
+    return Job(program, data, driver, int(seed), precision, known, fixed, first, grows=grows)
 
 
 def job_of(original: Fit) -> Job:
@@ -243,10 +244,10 @@ def notices(result: Fit) -> Iterator[str]:
         yield f"{result.method} did not converge {_why_not_converged(result.diagnostics)}."
     if capped := result.diagnostics.get("reached_max_treedepth"):
         yield f"{capped} draws reached max_tree_depth, which slows the chains; try raising it."
-    if result.program.structure.truncated and result.states_used == len(result.occupancy):
+    if result.program.structure.truncated and result.state_count.at_limit:
         yield (
-            f"All {result.states_used} states are in use, so the data may support more. "
-            "Raise max_states (--states) to find out."
+            f"There are at least {result.states_used} states: the limit of {len(result.occupancy)} "
+            "leaves the data no room. Raise max_states (--states) to find out more."
         )
 
 

@@ -45,7 +45,8 @@ _FRAMES_OF_FREE_PADDING = 4096
 @dataclass(frozen=True, eq=False)
 class Job:
     """`shape` and `traced` let jobs share a compiled program: the first is that of a padded batch,
-    and the second is the program with some prior settings as arrays.
+    and the second is the program with some prior settings as arrays. If it `grows`, a fit that
+    fills its truncation is made again under a higher one.
     """
 
     program: Program
@@ -58,6 +59,7 @@ class Job:
     start: Features = field(default_factory=dict)
     shape: tuple[int, int] | None = None
     traced: Program | None = None
+    grows: bool = False
 
     @cached_property
     def packing(self) -> Packing:
@@ -94,6 +96,15 @@ class Job:
 
 def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = None) -> Fit:
     """Run one job, whose restarts and chains take `capacity`, or else all that there is."""
+    fit, wider = _run(job, job.digest, resources, bar, capacity), job
+    while job.grows and fit.state_count.at_limit and (model := fit.model.widened(job.data)):
+        wider = replace(wider, program=Program.of(model, fit.encoding, job.data), traced=None)
+        fit = _run(wider, job.digest, resources, bar, capacity)
+    return fit
+
+
+def _run(job: Job, name: str, resources: Resources, bar: tqdm, capacity: Capacity | None) -> Fit:
+    """`name` is the digest of the job as it was given."""
     sharding, most_frames = resources.sharding, max(1, int(resources.bytes // job.bytes_per_frame))
     streamed = job.driver.streams and job.program.streams and job.bytes > resources.bytes
     needed = _check_size(job, streamed, sharding.size) if job.bytes > resources.bytes else 0
@@ -104,8 +115,8 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
 
     def digest() -> str:
         # A checkpoint holds padded and divided arrays, so their shapes are part of its identity.
-        arrangement = repr((job.shape, sharding.size, streamed and most_frames)).encode()
-        return f"{job.digest}-{hashlib.sha256(arrangement).hexdigest()[:4]}"
+        arrangement = job.digest, job.shape, sharding.size, streamed and most_frames
+        return f"{name}-{hashlib.sha256(repr(arrangement).encode()).hexdigest()[:4]}"
 
     # Jobs that run together have shared their programs already, and each repays its compiling.
     alone = job.shape is None and not streamed and isinstance(job.driver, AbstractAscent)
@@ -138,8 +149,8 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
         objective=float(outcome.objective + units), trace=outcome.trace + units
     )
     record = dataclasses.asdict(job.driver) | {"seed": job.seed, "precision": dtype}
-    frozen, name = jax.device_get(job.frozen), job.driver.name
-    fit = Fit(job.program, name, record, job.data, frozen, outcome, job.labels, job.digest)
+    frozen, method = jax.device_get(job.frozen), job.driver.name
+    fit = Fit(job.program, method, record, job.data, frozen, outcome, job.labels, name)
     if not frozen:
         check_no_spike(fit)
     return fit

@@ -1,7 +1,7 @@
 """What a model is: a NumPyro program, with what it knows of its data and of where to start."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -30,6 +30,12 @@ class AbstractModel(Part):
     # The model's name on the command line and in summaries.
     name: ClassVar[str] = "custom"
     default_method: ClassVar[str] = "vi"
+    # A larger group is cut into stretches of whole sequences, each with a vector of its own.
+    most_group_frames: ClassVar[int | None] = None
+    # On more data than this, restarts and moves work on a sample of this size.
+    search_frames: ClassVar[int | None] = None
+    # The optimisers' default, in nats per frame, if it is not to follow the size of the data.
+    tolerance: ClassVar[float | None] = None
 
     @abc.abstractmethod
     def program(self, data: ProgramData) -> None:
@@ -45,6 +51,15 @@ class AbstractModel(Part):
         """Whether its parameters by group have a last entry, for any group not seen in training."""
         return False
 
+    @property
+    def has_default_limit(self) -> bool:
+        """Whether its truncation is left to `adapt`, and so may be `widened` later."""
+        return False
+
+    def widened(self, data: Dataset) -> Self | None:
+        """The adapted model with a higher limit on its states, if the budget allows one."""
+        return None
+
     def read(self, source: Any) -> Dataset:
         """The data as `sonorant.load` reads it, with the columns that the model names."""
         if isinstance(source, Dataset):
@@ -59,6 +74,10 @@ class AbstractModel(Part):
 
     def check(self, data: Dataset, encoding: Encoding) -> None:
         """Raise if the model cannot take these sequences."""
+
+    def inputs_for(self, data: Dataset, frames: list[np.ndarray]) -> Sequence[np.ndarray] | None:
+        """The batch's inputs, which a model may derive from the encoded `frames`."""
+        return data.inputs
 
     def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment | None:
         """Latent variables from which to start. By default, the `descriptors` are clustered."""
@@ -96,7 +115,7 @@ class AbstractModel(Part):
         data = self.read(data)
         model, encoding = self.adapt(data)
         model.check(data, encoding)
-        return run_plainly(model.program, data, encoding, observe)
+        return run_plainly(model, data, encoding, observe)
 
 
 class FunctionModel(AbstractModel):

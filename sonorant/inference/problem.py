@@ -184,7 +184,7 @@ class Problem(eqx.Module):
     def sample(self, rng: np.random.Generator, frames: int | None) -> "Problem":
         """Random rows that hold about `frames`."""
         count = (
-            -(-frames // self.batch.starts.shape[1])
+            -(-frames * self.num_rows // self.num_frames)
             if frames and self.program.structure.divisible
             else None
         )

@@ -17,7 +17,7 @@ from sonorant.data.dataset import Dataset
 from sonorant.distributions.chain import AbstractChain
 from sonorant.inference import prediction
 from sonorant.inference.criteria import free_parameters
-from sonorant.inference.draws import in_use, spread
+from sonorant.inference.draws import spread
 from sonorant.inference.effects import effect_table
 from sonorant.inference.export import to_arviz
 from sonorant.inference.model import Draws, Features
@@ -27,6 +27,7 @@ from sonorant.inference.problem import decode
 from sonorant.inference.program.program import Program
 from sonorant.inference.program.structure import parts_of
 from sonorant.inference.residuals import filtered_of, plain_chain, pseudo_residuals
+from sonorant.inference.state_count import StateCount, counts_of_draws, state_count
 from sonorant.inference.storage import read_posterior, save_posterior
 from sonorant.inference.stream import in_parts
 from sonorant.inference.table import parameter_table
@@ -77,16 +78,20 @@ class Fit(Posterior):
         """The expected number of training frames in each state."""
         return self._occupancies.mean((0, 1))
 
+    @cached_property
+    def state_count(self) -> StateCount:
+        """A posterior set for `states_used` if chains agree, and otherwise its range over fits."""
+        return state_count(self)
+
     @property
     def states_used_posterior(self) -> dict[int, float]:
-        """The share of draws with each number of states that hold over 1% or 20 frames."""
-        numbers, counts = np.unique(in_use(self._occupancies).sum(-1), return_counts=True)
-        return dict(zip(numbers.tolist(), (counts / counts.sum()).tolist(), strict=True))
+        """The probability of each `states_used`. It is empty unless chains agree on it."""
+        return self.state_count.probabilities
 
     @property
     def states_used(self) -> int:
-        posterior = self.states_used_posterior
-        return max(posterior, key=posterior.__getitem__)
+        """How many states hold over 1% or 20 frames; over draws, the commonest such number."""
+        return int(np.bincount(counts_of_draws(self).ravel()).argmax())
 
     @cached_property
     def parameters(self) -> dict[str, np.ndarray]:
@@ -241,6 +246,7 @@ class Fit(Posterior):
             "objective": self.objective,
             "states_used": self.states_used,
             "states_used_posterior": self.states_used_posterior,
+            **({"number_of_states": str(self.state_count)} if self._truncated else {}),
             "sequences": len(self.data),
             "frames": self.data.num_frames,
             "features": self.data.num_features,
@@ -261,12 +267,17 @@ class Fit(Posterior):
         """Write the fit to a new folder, or over an earlier fit if `overwrite` is set."""
         save_posterior(self, self.summary(), Path(path), overwrite)
 
+    @property
+    def _truncated(self) -> bool:
+        return self.program.structure.truncated
+
     def __repr__(self) -> str:
+        least = "at least " if self._truncated and self.state_count.at_limit else ""
         return (
             f"Fit({self.model.title} by {self.method}, "
             f"{'converged' if self.converged else 'NOT converged'}, "
-            f"objective {self.objective:.1f}, {self.states_used} of {len(self.occupancy)} states "
-            f"used, {len(self.data)} sequences of {self.data.num_frames} frames in all)"
+            f"objective {self.objective:.1f}, {least}{self.states_used} of {len(self.occupancy)} "
+            f"states used, {len(self.data)} sequences of {self.data.num_frames} frames in all)"
         )
 
     def _in_parts[T](self, data: Any, query: Callable[[Dataset, Packing], list[T]]) -> list[T]:

@@ -1,6 +1,8 @@
 """Saved fits. The format is described in docs/formats.md."""
 
+import os
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -61,6 +63,9 @@ def save_posterior(fit: Posterior, summary: dict[str, Any], path: Path, overwrit
         "diagnostics": outcome.diagnostics,
         "job": fit.job,
     }
+    if fit.data.folder and fit.data.front_end:
+        # A relative path survives moving the project, and tells little of its owner.
+        description["folder"] = os.path.relpath(fit.data.folder.resolve(), path.resolve())
     if isinstance(fit.model, FunctionModel):
         description["sites"] = _sites(fit.program)
         description["log_likelihood"] = _first_log_likelihood(fit)
@@ -99,6 +104,8 @@ def read_posterior(path: Path, function: Callable | None) -> Posterior:
             raise ValueError("it analyses recordings, and has no states or scores")
         arrays = grouped(read_arrays(path / FIT.archive))
         data, labels = read_dataset(path / "data.npz", description)
+        if "folder" in description:
+            data = replace(data, folder=(path / description["folder"]).resolve())
         model = _model(description["model"], function)
         program = Program.of(model, Encoding(**arrays["encoding"]), data)
         if description["format_version"] == 1:

@@ -19,7 +19,7 @@ from sonorant.inference.stream import bind
 from sonorant.runtime.notices import notify
 
 _SAMPLERS = "gibbs", "nuts"
-_SHORT_RUN = Gibbs(chains=1, warmup=100, draws=600, restarts=1)
+_SHORT_RUN = Gibbs(chains=1, warmup=100, draws=600, restarts=1, split_merge=0)
 _LEAST_EFFECTIVE_DRAWS = 50
 _MOST_ROWS_DIAGNOSED = 2000
 

@@ -81,23 +81,21 @@ def band_viterbi(graph: Graph, emission: Emission, length: int, width: int) -> B
     """The best path that stays within about `width` nodes around the best so far.
 
     A node is entered either from junctions or from the node before it, and arcs lead to nearby
-    nodes. Nodes too far from the end for the frames left are dropped, so a path is not lost.
+    nodes. Nodes too far from the end for the frames left are dropped.
     """
     size, jumps = len(graph.log_stay), _jumps(graph)
     needed = _frames_to_end(graph, jumps) if size > width else np.zeros(size)
     scores = np.full(size + 1, -np.inf, np.float32)
     scores[-1] = 0
     total, low, high, blocks = 0.0, 0, min(size, width), []
-    for start in range(0, length, _BLOCK_FRAMES):
-        stop = min(start + _BLOCK_FRAMES, length)
+    # The band moves only between blocks, which must be too brief for a path to cross it.
+    step = min(_BLOCK_FRAMES, max(width // 4, 1))
+    for start in range(0, length, step):
+        stop = min(start + step, length)
         log_emission = emission(slice(start, stop), slice(low, high))
         blocks.append(_advance(graph, jumps, scores, log_emission, low, high))
         band = scores[low:high]
-        # The band moves only between blocks, and may then hold up a path for one of them.
-        late = needed[low:high] > (length - stop) * min(1, width / (4 * _BLOCK_FRAMES))
-        band[
-            late & (needed[low:high] > needed[low:high][band > -np.inf].min(initial=np.inf))
-        ] = -np.inf
+        band[needed[low:high] > length - stop] = -np.inf
         if (peak := band.max()) == -np.inf:
             return NO_PATH
         total += float(peak)

@@ -26,6 +26,7 @@ from .parts.transitions import (
     StationaryTransitions,
     StickBreakingTransitions,
 )
+from .phone_loop import PhoneLoop
 from .slds import SwitchingLDS
 from .source_filter import SourceFilterNMF
 from .supervector import SupervectorHMM
@@ -58,6 +59,7 @@ __all__ = [
     "LogNormal",
     "MixtureOfFactorAnalyzers",
     "NegativeBinomial",
+    "PhoneLoop",
     "Poisson",
     "ProbabilisticPCA",
     "RecurrentTransitions",

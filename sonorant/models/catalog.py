@@ -8,6 +8,7 @@ from sonorant.models import lattice  # noqa: F401 (only for Python, but its fits
 from sonorant.models.factors import MixtureOfFactorAnalyzers, ProbabilisticPCA
 from sonorant.models.hmm import GaussianHMM, StickBreakingHMM, StickyHDPHMM
 from sonorant.models.lds import LDS, FactorAnalyzer
+from sonorant.models.phone_loop import PhoneLoop
 from sonorant.models.slds import SwitchingLDS
 from sonorant.models.supervector import SupervectorHMM
 from sonorant.runtime.notices import notify
@@ -18,6 +19,7 @@ MODELS: dict[str, Any] = {
         GaussianHMM,
         StickBreakingHMM,
         StickyHDPHMM,
+        PhoneLoop,
         LDS,
         FactorAnalyzer,
         ProbabilisticPCA,

@@ -32,7 +32,12 @@ from sonorant.inference.part import check_count
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
 from sonorant.models.parts.durations import Durations, as_durations
 from sonorant.models.parts.emissions import AbstractEmission, Autoregressive
-from sonorant.models.parts.groups import GroupVector, as_groups, without_group_means
+from sonorant.models.parts.groups import (
+    GroupVector,
+    as_groups,
+    with_group_variances,
+    without_group_means,
+)
 from sonorant.models.parts.inputs import (
     Chosen,
     as_inputs,
@@ -53,6 +58,8 @@ from sonorant.models.parts.transitions import (
     WithSpareStates,
     as_transitions,
 )
+
+_MOST_GROWTH, _GROWTH_BUDGET = 160, 4_000_000
 
 
 class AbstractHMM(AbstractChainModel):
@@ -144,10 +151,7 @@ class AbstractHMM(AbstractChainModel):
         return self.emission_inputs if axis == "input" else self.transition_inputs
 
     def identified_quantities(self, draws: Draws) -> Draws:
-        kept = {name: values for name, values in draws.items() if name != "loadings"}
-        if "loadings" in draws:
-            # Any rotation of the vectors is as good.
-            kept["group_variances"] = (draws["loadings"] ** 2).sum(-1)
+        kept = with_group_variances(draws)
         if "weights" in draws and "means" in draws:
             kept["state_means"] = (draws["weights"][..., None] * draws["means"]).sum(-2)
         return kept
@@ -237,7 +241,10 @@ class GaussianHMM(HMM):
 
 
 class AbstractNonparametricHMM(AbstractHMM):
-    """`max_states` truncates the prior. The default grows with the data, from 20 to 50."""
+    """`max_states` truncates the prior. The default begins at 20 to 50, by the size of the data.
+
+    It doubles while the fit fills it, up to 160 states and four million frames times states.
+    """
 
     max_states: eqx.AbstractVar[int | None]
 
@@ -256,6 +263,14 @@ class AbstractNonparametricHMM(AbstractHMM):
         model, encoding = super().adapt(data)
         most = self.max_states or min(50, max(20, math.isqrt(data.num_frames) // 4))
         return replace(model, max_states=most), encoding
+
+    @property
+    def has_default_limit(self) -> bool:
+        return self.max_states is None
+
+    def widened(self, data: Dataset) -> Self | None:
+        most = min(2 * self.num_states, _MOST_GROWTH, _GROWTH_BUDGET // data.num_frames)
+        return replace(self, max_states=most) if most >= 1.5 * self.num_states else None
 
 
 class StickBreakingHMM(AbstractNonparametricHMM):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from sonorant.data.batch import one_row_per_group
 from sonorant.distributions.group_effects import Belief
 from sonorant.inference.drivers.gibbs import Gibbs
 from sonorant.inference.drivers.nuts import NUTS
@@ -39,7 +40,8 @@ def ivectors(
     check_count("draws", draws, least=4)
     data = fit.load(data)
     with jax.enable_x64(True):
-        problem = Problem(fit.program, frozen=fit.typical_features()).placing(fit.pack(data)[1])
+        batch = fit.pack(data, one_row_per_group(data.lengths, data.group_index))[1]
+        problem = Problem(fit.program, frozen=fit.typical_features()).placing(batch)
         if method == "vi":
             belief = jax.device_get(_belief(problem))
             return IVectors(data.group_names, belief["ivector"], belief["ivector_covariances"])

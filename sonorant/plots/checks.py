@@ -21,6 +21,8 @@ def objective_trace(axes: Axes, fit: Fit) -> None:
 
 def states_used(axes: Axes, fit: Fit) -> None:
     """The posterior of the number of states in use."""
+    if not fit.states_used_posterior:
+        raise ValueError(f"no chains agree on the number of states; it is {fit.state_count}")
     numbers, shares = zip(*fit.states_used_posterior.items(), strict=True)
     axes.bar(numbers, shares, color=_INK)
     axes.set(

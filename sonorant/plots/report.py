@@ -16,11 +16,14 @@ from sonorant.inference import Fit
 from sonorant.inference.comparison import Comparison
 from sonorant.inference.draws import in_use
 from sonorant.inference.part import to_spec
+from sonorant.models.phone_loop import PhoneLoop
 from sonorant.plots import checks, states
 from sonorant.plots.graph import transition_graph
 from sonorant.plots.squares import transition_diagram
+from sonorant.plots.units import unit_cards
 from sonorant.runtime.destinations import check_files_free
 from sonorant.runtime.writing import atomically
+from sonorant.speech.units import inventory
 
 _SIMULATED_VALUES = 20_000_000
 _MOST_STATE_ROWS = 60
@@ -37,9 +40,15 @@ def write_report(
     path: str | Path,
     comparison: Comparison | None = None,
     *,
+    recordings: str | Path | None = None,
+    clips: bool = True,
     overwrite: bool = False,
 ) -> None:
-    """Write the pictures, diagnostics and settings of each fit, below their `comparison`."""
+    """Write the pictures, diagnostics and settings of each fit, below their `comparison`.
+
+    A phone loop's units have `clips` of the speakers' voices, from the folder of `recordings` or
+    else from where the fit found them.
+    """
     check_files_free([Path(path)], overwrite)
     named = {fits.model.name: fits} if isinstance(fits, Fit) else fits
     source = resources.files("sonorant.plots").joinpath("report.html").read_text(encoding="utf-8")
@@ -51,7 +60,7 @@ def write_report(
         version=metadata.version("sonorant"),
         comparison=comparison,
         comparison_picture=comparison and _draw(caption, checks.comparison, comparison, wide=True),
-        runs=[_section(name, fit) for name, fit in named.items()],
+        runs=[_section(name, fit) | _units(fit, recordings, clips) for name, fit in named.items()],
     )
     with atomically(Path(path)) as draft:
         draft.write_text(page, encoding="utf-8")
@@ -83,7 +92,7 @@ def _pictures(fit: Fit) -> Iterator[_Picture]:
     if not fit.program.structure.reads_values:
         yield from _predictive_checks(fit)
     yield _draw("The objective during the fit.", checks.objective_trace, fit)
-    if fit.method in ("gibbs", "nuts", "guide") and len(fit.occupancy) > 1:
+    if fit.states_used_posterior and len(fit.occupancy) > 1:
         yield _draw("The posterior of the number of states in use.", checks.states_used, fit)
 
 
@@ -129,6 +138,15 @@ def _section(name: str, fit: Fit) -> dict[str, Any]:
         "columns": fit.data.feature_names,
         "sequences": fit.data.names,
     }
+
+
+def _units(fit: Fit, recordings: str | Path | None, clips: bool) -> dict[str, Any]:
+    if not isinstance(fit.model, PhoneLoop):
+        return {"units": []}
+    audio = fit.data.settings.audio
+    cards = unit_cards(inventory(fit, recordings), audio.rate if audio else None, clips)
+    # A unit's chance of following itself says nothing of how long it lasts.
+    return {"units": cards, "timed": bool(fit.data.period), "states": []}
 
 
 def _plain(value: Any) -> str:

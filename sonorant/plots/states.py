@@ -37,10 +37,12 @@ def _of_one[T](
     fit: Fit, query: Callable[[Dataset], list[T]], data: Dataset | None, index: int
 ) -> tuple[Dataset, T]:
     """One sequence, and the query's answer for it."""
-    data = fit.load(data)
-    return data[[index]], query(data[[index]])[0] if fit.program.structure.divisible else query(
-        data
-    )[index]
+    given, data = data, fit.load(data)
+    alone = fit.program.structure.divisible and not (data.front_end and isinstance(given, Dataset))
+    answer = query(data[[index]])[0] if alone else query(data)[index]
+    # A front end's features are harder to read than those that it was given.
+    shown = given if data.front_end and isinstance(given, Dataset) else data
+    return shown[[index]], answer
 
 
 def segmentation(axes: Axes, fit: Fit, data: Dataset | None = None, index: int = 0) -> None:
@@ -53,7 +55,8 @@ def segmentation(axes: Axes, fit: Fit, data: Dataset | None = None, index: int =
         image, times = audio.log_mel(frames), frame_times(one)[0][: len(frames)]
         axes.set(xlabel="time (s)", ylabel="mel band")
     elif one.num_features > _MOST_LINES:
-        image, times = fit.encoding.standardized(frames), np.arange(len(frames))
+        image = np.ma.masked_invalid(frames)
+        image, times = (image - image.mean(0)) / image.std(0), np.arange(len(frames))
         axes.set(xlabel="frame", ylabel="feature, standardised")
     else:
         return states_over_signal(axes, frames, states)

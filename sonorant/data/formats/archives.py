@@ -12,7 +12,10 @@ import numpy as np
 from sonorant.data import scratch
 from sonorant.data.dataset import Dataset, LoadSettings
 from sonorant.data.features import AudioFeatures
+from sonorant.data.front_end import FrontEnd
 from sonorant.runtime.store import write_member
+
+_FRONT_END = "front_end_"
 
 
 def write_dataset(
@@ -30,7 +33,12 @@ def write_dataset(
         write_member(archive, "labels", *(x.astype(np.int32) for x in labels or [np.zeros(0)]))
         if data.inputs:
             write_member(archive, "inputs", *data.inputs)
+        fields = vars(data.front_end) if data.front_end else {}
+        arrays = {name: own for name, own in fields.items() if isinstance(own, np.ndarray)}
+        for name, own in arrays.items():
+            write_member(archive, f"{_FRONT_END}{name}", own)
     return {
+        "front_end": {name: own for name, own in fields.items() if name not in arrays} or None,
         "loading": dataclasses.asdict(data.settings),
         "columns": data.columns,
         "sequences": data.names,
@@ -48,6 +56,14 @@ def read_dataset(
         frames = _map_member(path, member) if large else archive["frames"]
         edges, times, labels = archive["lengths"].cumsum()[:-1], archive["times"], archive["labels"]
         inputs = tuple(np.split(archive["inputs"], edges)) if "inputs" in archive else None
+        learnt = {
+            n.removeprefix(_FRONT_END): archive[n] for n in archive if n.startswith(_FRONT_END)
+        }
+    if front_end := description.get("front_end"):
+        front_end = FrontEnd(**front_end | learnt)
+        front_end = dataclasses.replace(
+            front_end, columns=front_end.columns and tuple(front_end.columns)
+        )
     loading: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in description["loading"].items()
@@ -62,6 +78,7 @@ def read_dataset(
         LoadSettings(**loading),
         description["groups"] and tuple(description["groups"]),
         inputs,
+        front_end=front_end,
     )
     return data, np.split(labels, edges) if len(labels) else None
 

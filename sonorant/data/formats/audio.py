@@ -1,6 +1,7 @@
 """Reading audio in any format that libsndfile knows."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -111,26 +112,40 @@ def read_audio(
     path = Path(path)
     with open_audio(path) as file:
         containers.check_header(path, file)
-        blocks, own_rate = list[np.ndarray](), file.samplerate
-        if file.format in containers.COUNTED_FORMATS:
-            if file.frames < containers.UNKNOWN_LENGTH:
-                _check_size(path, file.frames * file.channels)
-            for block in _decoded(path, file):
-                _check_size(path, len(blocks) * block.size)
-                blocks.append(block)
-        else:
-            _check_size(path, file.frames * file.channels)
-            blocks.append(file.read(file.frames, dtype="float32", always_2d=True))
-    if not sum(map(len, blocks)):
+        own_rate = file.samplerate
+        blocks = _checked_blocks(path, file)
+        if rate not in (None, own_rate):
+            # Block by block, so that a long recording is never held at its own rate.
+            blocks = _resampled(blocks, own_rate, rate, file.channels)
+        return np.concatenate(list(blocks)), rate or own_rate
+
+
+def _checked_blocks(path: Path, file: Any) -> Iterator[Float[np.ndarray, "samples channels"]]:
+    if file.frames < containers.UNKNOWN_LENGTH:
+        _check_size(path, file.frames * file.channels)
+    if file.format in containers.COUNTED_FORMATS:
+        blocks = _decoded(path, file)
+    else:
+        reads = (file.read(_BLOCK_SAMPLES, "float32", always_2d=True) for _ in itertools.count())
+        blocks = itertools.takewhile(len, reads)
+    total = 0
+    for block in blocks:
+        _check_size(path, total := total + block.size)
+        if not np.isfinite(block).all():
+            raise ValueError(f"{path}: holds samples that are NaN or infinite")
+        yield block
+    if not total:
         raise ValueError(f"{path}: holds no audio samples")
-    samples = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-    if not np.isfinite(samples).all():
-        raise ValueError(f"{path}: holds samples that are NaN or infinite")
-    if rate is None or rate == own_rate:
-        return samples, own_rate
+
+
+def _resampled(
+    blocks: Iterator[np.ndarray], own_rate: int, rate: int | None, channels: int
+) -> Iterator[np.ndarray]:
     import soxr
 
-    return soxr.resample(samples, own_rate, rate), rate
+    stream = soxr.ResampleStream(own_rate, rate, channels)
+    yield from map(stream.resample_chunk, blocks)
+    yield stream.resample_chunk(np.zeros((0, channels), np.float32), last=True)
 
 
 def _check_size(path: Path, samples: int) -> None:

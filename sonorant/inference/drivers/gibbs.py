@@ -17,9 +17,10 @@ from sonorant.inference.drivers.ascent import Position
 from sonorant.inference.drivers.driver import keys_like
 from sonorant.inference.drivers.mcmc import AbstractSampler, Runner
 from sonorant.inference.drivers.ordering import swap_neighbours
+from sonorant.inference.drivers.split_merge import can_split, split_or_merge
 from sonorant.inference.gradients import hamiltonian_step, langevin_steps, log_joint_of
 from sonorant.inference.model import Statistics
-from sonorant.inference.part import check_count
+from sonorant.inference.part import check_count, check_positive
 from sonorant.inference.problem import Problem
 from sonorant.inference.stream import Stream
 from sonorant.runtime.compiled import compiled
@@ -36,7 +37,8 @@ class Gibbs(AbstractSampler):
     and otherwise a Hamiltonian step with the paths summed out.
 
     Each draw takes `thin` sweeps: by default up to ten on small data, where they cost little,
-    and otherwise one.
+    and otherwise one. Under a nonparametric prior, a share `split_merge` of the sweeps also
+    propose to split a state or merge two.
     """
 
     name: ClassVar[str] = "gibbs"
@@ -48,9 +50,11 @@ class Gibbs(AbstractSampler):
     restarts: int | None = None
     thin: int | None = None
     max_draws: int | None = None
+    split_merge: float = 0.1
 
     def __check_init__(self) -> None:
         check_count("thin", 1 if self.thin is None else self.thin)
+        check_positive("split_merge", self.split_merge, or_zero=True)
 
     def runners(self, problem: Problem | Stream, starts: list[Position]) -> list[Runner]:
         # A sweep with gradient steps already costs about ten.
@@ -89,13 +93,15 @@ class Gibbs(AbstractSampler):
                 state.blocks[JOINT_SITES],
             )
             state = state._replace(blocks=state.blocks | {JOINT_SITES: moved})
-        (statistics, totals), memory = _draw_paths(problem, state, reference, path_key)
+        (statistics, totals), memory = _draw_paths(
+            problem, state, reference, path_key, self.split_merge
+        )
         blocks = _draw_blocks(problem, problem.pinned, state.blocks, statistics, block_key)
         return Point(blocks, memory), totals | {"features": state.features(problem)}
 
 
 def _draw_paths(
-    problem: Problem, point: Point, reference: Array, key: PRNGKeyArray
+    problem: Problem, point: Point, reference: Array, key: PRNGKeyArray, split_merge: float = 0
 ) -> tuple[tuple[Statistics, dict[str, Any]], Memory]:
     """What adds up over parts of the data, and what the next sweep needs.
 
@@ -106,6 +112,12 @@ def _draw_paths(
     with problem.sharding.announced():
         assignment, record = observe(problem, point, reference, path_key)
         features = record.pop("features")
+        if split_merge and can_split(problem, features):
+            priors = {n: own.given_settings(point.blocks[n]) for n, own in problem.priors().items()}
+            turn_key, move_key = jax.random.split(site_key)
+            moved = partial(split_or_merge, problem, priors, assignment, move_key)
+            is_turn = jax.random.uniform(turn_key) < split_merge
+            assignment = jax.lax.cond(is_turn, moved, lambda own=assignment: own)
         statistics = problem.assigned_statistics(features, assignment)
         if STATE_SITES in problem.gradient_blocks:
             sites = problem.gradient_sites(STATE_SITES)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from sonorant.data.batch import runs
 from sonorant.data.clustering import cluster
@@ -23,6 +23,7 @@ from sonorant.runtime.compiled import compiled
 
 _EMPTY = 0.5
 _TRIES = 5
+_RARE, _INSEPARABLE = 0.2, 0.6
 _LEAST_FRAMES_TO_SPLIT = 8
 # How many nats, on top of its labels' entropy, the transitions might repay a merge.
 _MERGE_ALLOWANCE = 100
@@ -31,7 +32,10 @@ _MERGE_ALLOWANCE = 100
 def moves_for(structure: Structure) -> tuple[Move, ...]:
     """Those that suit a program's nonparametric priors, if it has any."""
     moves: tuple[Move, ...] = ()
-    if structure.truncated:
+    if structure.truncated and any("position" in site.axes for site in structure.sites):
+        # A sweep over speech is too dear to try units one at a time.
+        moves += merge_units, join_units, delete_units, split_units
+    elif structure.truncated:
         moves += reorder, merge, delete, split, split_by_context
     if structure.growing_mixtures:
         moves += merge_components, split_components
@@ -47,23 +51,46 @@ def reorder(best: Incumbent) -> Iterator[Statistics]:
 
 def merge(best: Incumbent) -> Iterator[Statistics]:
     """Join states that emit alike: all likely pairs at once, and then single pairs."""
-    size = best.occupancy
+    disjoint, pairs = _pairs_to_merge(best)
+    for group in [disjoint] * (len(disjoint) > 1) + [[pair] for pair in pairs[:_TRIES]]:
+        yield _merged(best, group)
+
+
+def merge_units(best: Incumbent) -> Iterator[Statistics]:
+    """Join all the likely pairs at once."""
+    if disjoint := _pairs_to_merge(best)[0]:
+        yield _merged(best, disjoint)
+
+
+def _entries(statistics: Statistics) -> Float[np.ndarray, " states"]:
+    """How often each state is chosen, which for a Markov chain is at each of its frames."""
+    return statistics["initial"] + statistics["transition"].sum(0)
+
+
+def _pairs_to_merge(best: Incumbent) -> tuple[list[np.ndarray], np.ndarray]:
+    """Disjoint pairs that promise a gain, and all that might give one, best first."""
+    size = _entries(best.statistics)
     both = size[:, None] + size[None]
     entropy = -size[:, None] * np.log((size[:, None] + 1e-9) / (both + 2e-9))
-    gains = _emission_gains(best.problem, _pool_components(best, best.statistics, slice(None)))
+    gains = _emission_gains(
+        best.problem.without_frames, _pool_components(best, best.statistics, slice(None))
+    )
     promise = np.asarray(gains) + entropy + entropy.T
-    used = size > _EMPTY
+    used = best.occupancy > _EMPTY
     pairs = np.argwhere(np.triu(used[:, None] & used[None] & (promise > -_MERGE_ALLOWANCE), 1))
     pairs = pairs[np.argsort(-promise[*pairs.T], kind="stable")]
     disjoint: list[np.ndarray] = []
     for pair in pairs[promise[*pairs.T] > 0]:
         if not np.isin(pair, disjoint).any():
             disjoint.append(pair)
-    for group in [disjoint] * (len(disjoint) > 1) + [[pair] for pair in pairs[:_TRIES]]:
-        target = np.arange(len(size))
-        for keep, drop in group:
-            target[drop] = keep
-        yield _tidy(best, _map_states(best, np.eye(len(size))[:, target]))
+    return disjoint, pairs
+
+
+def _merged(best: Incumbent, pairs: list[np.ndarray]) -> Statistics:
+    target = np.arange(len(best.occupancy))
+    for keep, drop in pairs:
+        target[drop] = keep
+    return _tidy(best, _map_states(best, np.eye(len(target))[:, target]))
 
 
 def delete(best: Incumbent) -> Iterator[Statistics]:
@@ -71,6 +98,64 @@ def delete(best: Incumbent) -> Iterator[Statistics]:
     used = np.flatnonzero(best.occupancy > _EMPTY)
     for state in used[np.argsort(best.occupancy[used])][: min(_TRIES, len(used) - 1)]:
         yield _tidy(best, _map_states(best, np.diag(np.arange(len(best.occupancy)) != state)))
+
+
+def join_units(best: Incumbent) -> Iterator[Statistics]:
+    """Make one unit of each two that hardly occur but in succession."""
+    moves, entries = best.statistics["transition"], _entries(best.statistics)
+    shares = moves / (np.maximum(entries[:, None], entries[None]) + 1)
+    np.fill_diagonal(shares, 0)
+    target, involved = np.arange(len(moves)), list[int]()
+    for first, second in np.argwhere(shares > _INSEPARABLE):
+        if first not in involved and second not in involved:
+            target[second] = first
+            involved += [first, second]
+    if involved:
+        yield _tidy(best, _take_states(best, best.statistics_of(target[best.path]), involved))
+
+
+def delete_units(best: Incumbent) -> Iterator[Statistics]:
+    """Forget all the units that are entered far less often than the usual one."""
+    used, entries = best.occupancy > _EMPTY, _entries(best.statistics)
+    if (rare := used & (entries < _RARE * np.median(entries[used]))).any():
+        yield _tidy(best, _map_states(best, np.diag(~rare)))
+
+
+def split_units(best: Incumbent) -> Iterator[Statistics]:
+    """Halve every unit's visits by 2-means, and keep all the splits that promise a gain."""
+    empty, valid = np.flatnonzero(best.occupancy <= _EMPTY), np.asarray(best.batch.valid)
+    if not len(empty):
+        return
+    path, second = best.path, np.zeros_like(valid)
+    second[valid] = _second_halves(best)
+    halves = [best.statistics_of(np.where(half, path, empty[0])) for half in (~second, second)]
+    whole = {name: halves[0][name] + halves[1][name] for name in halves[0]}
+    first, other, both = (_evidence_by_state(best.problem, own) for own in (*halves, whole))
+    sizes = np.array([_entries(own) for own in halves]) + 1e-9
+    gains = first + other - both + (sizes * np.log(sizes / sizes.sum(0))).sum(0)
+    gains = np.where(best.occupancy > _EMPTY, gains, -np.inf)
+    chosen = np.argsort(-gains)[: min(len(empty), (gains > 0).sum())]
+    if len(chosen):
+        target = np.arange(len(gains))
+        target[chosen] = empty[: len(chosen)]
+        split = best.statistics_of(np.where(second, target[path], path))
+        yield _tidy(best, _take_states(best, split, [*chosen, *target[chosen]]))
+
+
+def _second_halves(best: Incumbent) -> Bool[np.ndarray, " frames"]:
+    valid, count = np.asarray(best.batch.valid), len(best.occupancy)
+    descriptors = best.problem.program.model.descriptors(best.rng, best.batch, best.memory)
+    states, opening = best.path[valid], np.asarray(best.batch.starts)[valid]
+    begins, ends = runs(states + count * np.cumsum(opening))
+    means = np.add.reduceat(np.nan_to_num(descriptors[valid]), begins) / (ends - begins)[:, None]
+    rows, second = np.nonzero(valid)[0][begins], np.zeros(len(begins), bool)
+    for state in np.unique(states):
+        own = np.flatnonzero(states[begins] == state)
+        # Without each row's offset, the halves would often be two kinds of speaker.
+        offsets, members = means[own] - means[own].mean(0), np.eye(len(valid))[rows[own]]
+        offsets -= members @ (members.T @ offsets / (members.sum(0)[:, None] + 1))
+        second[own] = cluster(best.rng, offsets, 2, runs=1) == 1
+    return np.repeat(second, ends - begins)
 
 
 def split(best: Incumbent) -> Iterator[Statistics]:
@@ -199,24 +284,33 @@ def _preferred_order(problem: Problem, statistics: Statistics) -> Array:
     )
 
 
+def _own_evidence(problem: Problem, statistics: Statistics) -> Float[Array, " states"]:
+    """That of the parameters that belong to one state alone."""
+    priors, count = problem.priors(), len(statistics["transition"])
+    terms = [
+        priors[name].log_evidence(statistics[name]).reshape(count, -1).sum(1)
+        for name, block in problem.program.blocks().items()
+        if block.axes[:1] == ("state",) and name not in ("initial", "transition")
+    ]
+    return jnp.stack(terms).sum(0)
+
+
+def _evidence_by_state(problem: Problem, statistics: Statistics) -> Float[np.ndarray, " states"]:
+    return np.asarray(compiled(_own_evidence)(problem.without_frames, statistics))
+
+
 @compiled
 def _emission_gains(problem: Problem, statistics: Statistics) -> Float[Array, "states states"]:
     """What the evidence of the states' own parameters gains if two states share them."""
-    blocks, priors = problem.program.blocks(), problem.priors()
-    own = [
-        n
-        for n, b in blocks.items()
-        if b.axes[:1] == ("state",) and n not in ("initial", "transition")
-    ]
     num_states = len(statistics["transition"])
 
     def evidence(partner: Array) -> Array:
         """Of each state pooled with `partner`, or alone if that is past the last state."""
         pooled = {
-            n: statistics[n] + jnp.where(partner < num_states, statistics[n][partner], 0)[None]
-            for n in own
+            name: own + jnp.where(partner < num_states, own[partner], 0)[None]
+            for name, own in statistics.items()
         }
-        return sum(priors[n].log_evidence(pooled[n]).reshape(num_states, -1).sum(1) for n in own)  # type: ignore[return-value]
+        return _own_evidence(problem, pooled)
 
     table = jax.lax.map(evidence, jnp.arange(num_states + 1))
     return table[:-1] - table[-1][None] - table[-1][:, None]

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from sonorant.inference.draws import in_use
 from sonorant.inference.drivers.ascent import (
     Climb,
     Estimator,
@@ -36,6 +37,8 @@ from sonorant.runtime.resumable import once
 
 SMALL_DATA_VALUES = 200_000
 _TIE = 1e-9
+# A sample is worth its own compiling only if the data is this much larger.
+_SLACK = 1.25
 # In nats per frame. Priors that are optimised by a fixed number of steps may lose less.
 _LEAST_FALL = 1e-7
 type Attempt = tuple[Climb, dict[str, Any]]
@@ -64,15 +67,17 @@ class AbstractAscent(AbstractDriver):
         """One run from a first guess."""
 
     def tolerance_for(self, problem: Problem | Stream) -> float:
-        if self.tolerance is None:
-            return 1e-5 if problem.num_values <= SMALL_DATA_VALUES else 1e-4
-        return self.tolerance
+        if self.tolerance is not None:
+            return self.tolerance
+        usual = 1e-5 if problem.num_values <= SMALL_DATA_VALUES else 1e-4
+        return problem.program.model.tolerance or usual
 
     def solve(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
-        solve = self._solve_stream if isinstance(problem, Stream) else self._best_of
+        large = problem.num_frames > (problem.program.model.search_frames or np.inf) * _SLACK
+        solve = self._from_sample if large or isinstance(problem, Stream) else self.best_of
         return once(lambda: solve(problem, rng, bar))  # type: ignore[arg-type]
 
-    def _best_of(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
+    def best_of(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
         small = problem.num_values <= SMALL_DATA_VALUES
         restarts = self.restarts or (4 if small and not problem.start else 1)
         begin_stage(bar, self.name + f", {restarts} starts" * (restarts > 1))
@@ -83,14 +88,17 @@ class AbstractAscent(AbstractDriver):
         merits = [merit(problem, result) for result, _ in attempts] if restarts > 1 else [0.0]
         enough = max(merits) - _TIE * problem.num_frames
         best, report = attempts[next(index for index, own in enumerate(merits) if own >= enough)]
+        report = report | states_by_start(problem, [result for result, _ in attempts])
         return best, report | _account(problem, best) | {"restarts": restarts}
 
-    def _solve_stream(self, stream: Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
+    def _from_sample(
+        self, stream: Problem | Stream, rng: np.random.Generator, bar: tqdm
+    ) -> Attempt:
         """Restarts and moves work on a sample, and the best result then climbs on everything."""
-        rough = replace(self, tolerance=max(self.tolerance or 0, 1e-3))
-        start, report = once(lambda: start_from_sample(stream, rough, rng, bar))
+        tolerance, frames = self.tolerance_for(stream), stream.program.model.search_frames
+        rough = replace(self, tolerance=max(tolerance, 1e-3))
+        start, report = once(lambda: start_from_sample(stream, rough, rng, bar, frames))
         begin_stage(bar, f"{self.name}, all {stream.num_frames:,} frames")
-        tolerance = self.tolerance_for(stream)
         best = climb(stream, type(self).estimator, start, bar, self.max_iterations, tolerance)
         check_rounding(stream, best)
         return best, report | _account(stream, best)
@@ -108,6 +116,15 @@ def merit(problem: Problem | Stream, result: Climb) -> float:
     statistics, template = result.position.statistics, problem.without_frames
     scores = log_predictive(problem.program, posterior_mean(template, statistics), problem.batch)
     return float(to_host(scores).sum() + estimate_for(template, mean_field, statistics)[1])
+
+
+def states_by_start(problem: Problem | Stream, climbs: list[Climb]) -> dict[str, Any]:
+    """How many states each independent run uses, if that is to be learnt."""
+    program = problem.program
+    if not program.structure.truncated:
+        return {}
+    sizes = (np.asarray(program.occupancy(own.position.statistics)) for own in climbs)
+    return {"states_by_start": [int(in_use(own).sum()) for own in sizes]}
 
 
 def _account(problem: Problem | Stream, best: Climb) -> dict[str, Any]:
@@ -129,7 +146,7 @@ def start_from_sample(
 ) -> tuple[Position, dict[str, Any]]:
     """A position for all the data, from the `driver`'s fit to about `frames` of it."""
     sample = stream.sample(rng, frames)
-    found, report = driver.solve(sample, rng, bar)
+    found, report = once(lambda: driver.best_of(sample, rng, bar))
     scale = stream.num_frames / sample.num_frames
     statistics = jax.tree.map(lambda s: s * scale, jax.device_get(found.position.statistics))
     memory = None if found.position.memory is None else stream.memory_for(statistics)

@@ -1,6 +1,6 @@
 """A model's program on a data set, for NumPyro's own samplers and handlers."""
 
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,9 +44,10 @@ class _Plainly(Messenger):
                 numpyro.deterministic(name, value)
 
 
-def run_plainly(program: Callable, data: Dataset, encoding: Encoding, observe: bool) -> None:
+def run_plainly(model: Any, data: Dataset, encoding: Encoding, observe: bool) -> None:
     frames, packing = [encoding.apply(own) for own in data], one_per_row(data.lengths)
-    batch = packing.batch(frames, np.float64, inputs=data.inputs, groups=data.group_index)
+    program, inputs = model.program, model.inputs_for(data, frames)
+    batch = packing.batch(frames, np.float64, inputs=inputs, groups=data.group_index)
     given, grouped = ProgramData(batch, encoding, len(data.group_names)), []
 
     def look() -> None:
@@ -55,6 +56,6 @@ def run_plainly(program: Callable, data: Dataset, encoding: Encoding, observe: b
     jax.eval_shape(look)
     if grouped[0]:
         packing = one_row_per_group(data.lengths, data.group_index)
-        given = ProgramData(packing.batch(frames, np.float64, inputs=data.inputs), encoding)
+        given = ProgramData(packing.batch(frames, np.float64, inputs=inputs), encoding)
     with _Plainly(observe):
         program(given)

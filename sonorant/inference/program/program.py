@@ -16,6 +16,7 @@ from sonorant.data.batch import (
     MOST_ROWS_ON_A_CPU,
     Batch,
     Packing,
+    in_stretches,
     one_per_row,
     one_row_per_group,
     pack,
@@ -230,7 +231,7 @@ class Program(eqx.Module):
 
     def pack(self, data: Dataset, rows: int | None = None) -> Packing:
         if self.structure.grouped:
-            return one_row_per_group(data.lengths, data.group_index)
+            return one_row_per_group(data.lengths, self.owners(data))
         if not self.structure.packs:
             return one_per_row(data.lengths)
         # An accelerator's time is in its steps, so there rows are as many and short as can be.
@@ -238,7 +239,10 @@ class Program(eqx.Module):
 
     def owners(self, data: Dataset) -> np.ndarray:
         """A number for each sequence, shared by those that must stay together."""
-        return data.group_index if self.structure.grouped else np.arange(len(data))
+        if not self.structure.grouped:
+            return np.arange(len(data))
+        most = self.model.most_group_frames
+        return in_stretches(data.lengths, data.group_index, most) if most else data.group_index
 
     def batch(
         self,
@@ -249,7 +253,9 @@ class Program(eqx.Module):
     ) -> Batch:
         frames = [self.encoding.apply(own) for own in data]
         groups = None if self.training is None else self._groups_of(data)
-        batch = packing.batch(frames, dtype, labels, inputs=data.inputs, groups=groups)
+        batch = packing.batch(
+            frames, dtype, labels, inputs=self.model.inputs_for(data, frames), groups=groups
+        )
         if data.graphs is None:
             return batch
         return batch._replace(graphs=pack_graphs(data.graphs, packing))

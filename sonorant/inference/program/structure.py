@@ -132,7 +132,7 @@ def structure_of(trace: Trace) -> Structure:
     by_axis = {site.axes[-1]: priors[site.name] for site in sites if site.name in priors}
     rows, mixtures = by_axis.get("next_state"), by_axis.get("component")
     emissions = [own.distribution for own in parts_of(process, DistributionEmission)]
-    gaussians = (process.num_states or 1) * sizes.get("component", 1)
+    gaussians = (process.num_states or 1) * sizes.get("component", 1) * sizes.get("position", 1)
     values = width + gaussians * (1 + process.state_dim + width * bool(emissions))
     values += 3 * process.state_dim**2
     values += sum(

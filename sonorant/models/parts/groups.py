@@ -74,3 +74,11 @@ def principal_belief(
     vectors[:, :found] = np.sqrt(len(offsets)) * scores[:, :found]
     doubt = np.diag(np.where(np.arange(rank) < found, 0.05, 1.0))
     return {"ivector": vectors, "ivector_covariances": np.tile(doubt, (len(offsets), 1, 1))}
+
+
+def with_group_variances(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Any rotation of the vectors is as good, so only the variance that `loadings` give counts."""
+    kept = {name: values for name, values in draws.items() if name != "loadings"}
+    if "loadings" in draws:
+        kept["group_variances"] = (draws["loadings"] ** 2).sum(-1)
+    return kept

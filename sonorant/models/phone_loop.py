@@ -1,0 +1,160 @@
+"""The phone loop: a language's sounds, found in untranscribed speech.
+
+    β ~ sticks(top_concentration);   transition[u] ~ DP(concentration, β)    which unit comes next
+    each unit is a chain of positions, left to right, and stays at each with its own chance
+    w_g ~ N(0, I),   for each speaker g
+    y_t ~ N(means[u_t, p_t] + loadings[u_t, p_t] w_g, diag(variances[u_t, p_t]))
+
+Compare Lee & Glass (2012) and Ondel, Burget & Černocký (2016).
+"""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+
+from sonorant.data.batch import Batch
+from sonorant.data.dataset import Dataset
+from sonorant.data.encoding import Encoding, standardize
+from sonorant.distributions import Dirichlet, Probabilities, Sequences
+from sonorant.distributions.blocks import RegressionBlock, Space
+from sonorant.distributions.emissions import DiagonalGaussian
+from sonorant.distributions.groups import NormalizedGroups
+from sonorant.distributions.markov import MarkovChain
+from sonorant.distributions.probabilities import safe_log
+from sonorant.distributions.process import Assignment, Memory
+from sonorant.distributions.sequences import ProgramData
+from sonorant.distributions.sites import Regressions
+from sonorant.distributions.unit_loop import LoopChain, UnitLoop
+from sonorant.inference.guesses import agreeing_with
+from sonorant.inference.model import AbstractModel, Draws
+from sonorant.inference.part import check_count, check_positive
+from sonorant.kernels.loop import Loop
+from sonorant.models.parts.groups import GroupVector, as_groups, with_group_variances
+from sonorant.models.parts.transitions import AbstractTransitions, HDPTransitions, as_transitions
+from sonorant.models.unit_guesses import boundary_cues, guess_units, lasting_features
+
+_MOST_UNITS, _FIRST_LIMIT = 1024, 64
+_SHORTEST_UNIT_SECONDS, _USUAL_PERIOD = 0.03, 0.01
+# Speech says about as much as this many independent features would, every `_USUAL_PERIOD`.
+_INDEPENDENT_FEATURES = 8
+_STARTING_SHARE = 0.75
+# The share of a feature's variance that is expected within a position, and how many frames say so.
+_VARIANCE, _VARIANCE_STRENGTH = 0.45, 25.0
+
+
+class PhoneLoop(AbstractModel):
+    """Units of speech, their number and their order, with the speakers' differences taken out.
+
+    Load the recordings with `groups`, or else each is taken to have a speaker of its own.
+
+    Args:
+        max_states: The limit on the number of units. By default it grows until there is room.
+        positions: The length of each unit's chain: by default 3, or 2 for slower frames.
+        groups: `GroupVector`, or its `rank`.
+        transitions: The prior on which unit follows which.
+        weight: How much a frame's evidence counts. By default it falls with the number of
+            features. More gives more and shorter units.
+        blur: A variance added to every standardised feature, so that no unit can grow so narrow
+            as to split the pauses among several.
+        normalize: Whether to model the features of `FrontEnd`, or the data as it is.
+    """
+
+    name: ClassVar[str] = "phone-loop"
+    most_group_frames: ClassVar[int | None] = 4000
+    search_frames: ClassVar[int | None] = 60_000
+    tolerance: ClassVar[float | None] = 2e-3
+
+    max_states: int | None = None
+    positions: int | None = None
+    groups: GroupVector = eqx.field(default=GroupVector(2, 0.05), converter=as_groups)
+    transitions: AbstractTransitions = eqx.field(
+        default=HDPTransitions(stickiness=0.0), converter=as_transitions
+    )
+    weight: float | None = eqx.field(default=None, static=True)
+    cue_weight: float = eqx.field(default=8.0, static=True)
+    blur: float = 0.1
+    normalize: bool = True
+
+    def __check_init__(self) -> None:
+        check_count("max_states", 2 if self.max_states is None else self.max_states, 2, _MOST_UNITS)
+        check_count("positions", 2 if self.positions is None else self.positions, 2, 20)
+        check_positive("weight", 1 if self.weight is None else self.weight)
+        check_positive("blur", self.blur, or_zero=True)
+        if self.groups is None:
+            raise ValueError("a phone loop has a vector for each speaker; give groups its rank")
+
+    def program(self, data: ProgramData) -> None:
+        assert self.max_states and self.positions and self.weight
+        shape = {"state": self.max_states, "position": self.positions}
+        between = self.transitions.sample(self.max_states)
+        if type(between) is not MarkovChain:
+            raise ValueError("a phone loop's units have durations of their own")
+        chances = Dirichlet(jnp.ones((*shape.values(), 2)))
+        steps = safe_log(numpyro.sample("steps", Probabilities(chances, (*shape, "step"))))
+        chain = LoopChain(
+            Loop(between.log_initial, between.log_transition, *steps.T), self.cue_weight
+        )
+        gaussians = RegressionBlock.of(
+            ("means", "variances"),
+            shape,
+            Space.observed(data.encoding),
+            jnp.full(data.num_features, _VARIANCE),
+            self.groups.regressor(),
+            diagonal=True,
+            bias_strength=1 / (1 - _VARIANCE),
+            noise_strength=_VARIANCE_STRENGTH,
+        )
+        terms = jnp.asarray(numpyro.sample("emission", Regressions(gaussians)))
+        cells = terms.swapaxes(0, 1).reshape(-1, *terms.shape[2:])
+        # What noise of variance `blur` would be expected to cost.
+        penalty = self.blur * cells[..., -1, -1].sum(-1)
+        loop = UnitLoop(chain, DiagonalGaussian(cells), penalty, self.weight)
+        process = NormalizedGroups.of(loop, self.groups.rank)
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
+
+    def read(self, source: Any) -> Dataset:
+        data = super().read(source)
+        return data.normalized() if self.normalize else data
+
+    def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        period = data.period or _USUAL_PERIOD
+        positions = 3 if 2 * period < _SHORTEST_UNIT_SECONDS else 2
+        weight = min(1.0, _INDEPENDENT_FEATURES / data.num_features * period / _USUAL_PERIOD)
+        settled = {
+            "max_states": self.max_states or int(np.clip(data.num_frames // 200, 12, _FIRST_LIMIT)),
+            "positions": self.positions or positions,
+            "weight": self.weight or round(weight, 3),
+        }
+        return replace(self, **settled), standardize(data)
+
+    @property
+    def has_default_limit(self) -> bool:
+        return self.max_states is None
+
+    def widened(self, data: Dataset) -> Self | None:
+        assert self.max_states
+        most = min(2 * self.max_states, 2 * _FIRST_LIMIT)
+        return replace(self, max_states=most) if most > self.max_states else None
+
+    def inputs_for(self, data: Dataset, frames: list[np.ndarray]) -> list[np.ndarray]:
+        assert self.positions
+        return [boundary_cues(own, self.positions)[:, None] for own in frames]
+
+    def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
+        assert self.max_states and self.positions
+        units = guess_units(rng, batch, int(_STARTING_SHARE * self.max_states), self.positions)
+        if batch.labels is not None:
+            units = agreeing_with(units, np.asarray(batch.labels), self.max_states)
+        return Assignment(units, memory=self.groups.guess(rng, batch, units))  # type: ignore[arg-type]
+
+    def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
+        assert self.positions
+        values = np.asarray(batch.values)
+        return values * lasting_features(values[np.asarray(batch.valid)], self.positions)
+
+    def identified_quantities(self, draws: Draws) -> Draws:
+        return with_group_variances(draws)
