@@ -1,18 +1,10 @@
-"""Coverage of the 90% pitch intervals on fresh synthetic voices, from inside and outside the model.
-
-With --fit it prints the constants for sonorant/models/tube/harmonics.py, from other voices.
-"""
-
-import sys
+"""Coverage of the 90% pitch intervals on synthetic voices, from inside and outside the model."""
 
 import numpy as np
 import speech
 from common import header, row
 from pitch import calibration
-from scipy.optimize import minimize
 
-from sonorant.kernels.numerics import INTERVAL_90
-from sonorant.models.tube import harmonics
 from sonorant.models.tube.model import AcousticTube
 from sonorant.speech import synthetic_voices as voices
 from sonorant.speech.analysis import analyze
@@ -47,28 +39,5 @@ def report():
         row(name, snr, f"{covered:.1%}", width, *calibration(probability, np.isfinite(truth)))
 
 
-def fit():
-    """Minimise the interval score, and hold each condition's coverage near 90%."""
-    jitter = harmonics.JITTER
-    harmonics.INFLATION, harmonics.JITTER, harmonics.GLIDE_ERROR = 1, 0, 0
-    sets = []
-    for _, _, truth, (_, f0, low, high, chirp, _) in trials(seed=0, count=24):
-        miss, error = abs(np.log(f0 / truth)), np.log(high / low) / (2 * INTERVAL_90)
-        sets.append(np.stack([miss, error, chirp])[:, miss < 0.1])
-    harmonics.JITTER = jitter
-
-    def judge(logs):
-        harmonics.INFLATION, harmonics.GLIDE_ERROR = np.exp(logs)
-        for miss, error, chirp in sets:
-            reach = INTERVAL_90 * harmonics.pitch_sd(error, chirp)
-            yield np.mean(reach + 10 * np.maximum(miss - reach, 0)), np.mean(miss < reach)
-
-    def loss(logs):
-        return sum(np.log(score) + 100 * (covered - 0.9) ** 2 for score, covered in judge(logs))
-
-    best = minimize(loss, np.log([2, 0.004]), method="Nelder-Mead").x
-    print(np.exp(best), [f"{covered:.0%}" for _, covered in judge(best)])
-
-
 if __name__ == "__main__":
-    fit() if "--fit" in sys.argv else report()
+    report()

@@ -29,11 +29,15 @@ def test_an_old_fit_opens_whole(folder):
         assert_allclose(fit.parameters[name], values, rtol=1e-6, atol=1e-12)
 
 
-def test_an_old_tube_fit_opens_whole():
-    folder = Path(__file__).parent / "saved_fits/acoustic-tube-1"
-    (analysis,) = sonorant.load_fit(folder)
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.extended)])
+def test_an_old_tube_fit_opens_whole(version):
+    folder = Path(__file__).parent / f"saved_fits/acoustic-tube-{version}"
+    fit = sonorant.load_fit(folder)
+    (analysis,) = fit
     expected = json.loads((folder / "expected.json").read_text())
     assert analysis.recording.length == expected.pop("samples")
+    for check, drawn in zip(fit.checks, expected.pop("drawn_f2", []), strict=True):
+        assert_allclose(check.draws["f2"], drawn, rtol=1e-5)
     for name, values in expected.items():
         assert_allclose(analysis[name], np.array(values, float), rtol=1e-5)
 

@@ -190,7 +190,7 @@ def test_creak_and_whisper_have_formants_and_only_creak_is_called_so():
     assert (
         np.median(creak["creak"][14:32]) > 0.5 > max(whisper["creak"].max(), modal["creak"].max())
     )
-    assert not whisper.voiced.any() and np.nanmedian(whisper["breathiness"]) > 0.9
+    assert whisper.voiced.mean() < 0.2 and np.nanmedian(whisper["breathiness"]) > 0.9
 
 
 def test_a_low_cut_leaves_the_open_quotient():

@@ -99,7 +99,10 @@ def read_analyses(path: Path) -> tuple[dict[str, Any], tuple[Analysis, ...], tup
 
 
 def _from_version_1(shape: Shape, f0: np.ndarray) -> tuple[Shape, Formants]:
-    """It had no low cut, and formants only in voiced frames, with these floors on their spread."""
+    """It had no low cut, and formants only in voiced frames, with these floors on their spread.
+
+    The low cut takes a little of the glottal resonance, and so the open quotient's scale differed.
+    """
     voiced, widths = np.flatnonzero(np.isfinite(f0)), spectrum.BANDWIDTHS.start + np.arange(COUNT)
     sd = np.hypot(shape.sd[:, :COUNT], np.outer(f0[voiced] / 200, [0.02, 0.008, 0.006, 0.008]))
     centres, reach = np.exp(shape.mean[:, :COUNT]), np.exp(INTERVAL_90 * sd)
@@ -108,4 +111,4 @@ def _from_version_1(shape: Shape, f0: np.ndarray) -> tuple[Shape, Formants]:
     bandwidths = np.exp(shape.mean[:, widths]) + absent, np.hypot(shape.sd[:, widths], 0.15)
     tracks = Formants._make([*hertz, *bandwidths, np.full(len(sd), np.nan), np.zeros(len(sd))])
     mean, spread = (np.insert(part, spectrum.LOW_CUT, 0, 1) for part in (shape.mean, shape.sd))
-    return shape._replace(mean=mean, sd=spread), tracks.spread(voiced, len(f0))
+    return shape._replace(mean=mean, sd=spread, quotient_scale=0.55), tracks.spread(voiced, len(f0))

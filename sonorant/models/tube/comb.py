@@ -24,7 +24,7 @@ _SHARE_PRIOR = ((0.4, 0.55), (0.3, 0.15), (0.15, 0.05))
 # Kinds of evidence from one window: a Bayes factor per band, and a correlation with the comb.
 KINDS = len(BANDS)
 _LEVEL_EDGES = (40, 150, 280, 450, 700, 1100, 1800, 2800, 4000)
-_LEVEL_WINDOW = 128
+LEVEL_WINDOW = 128
 FLOOR = 1e-7
 
 
@@ -94,10 +94,10 @@ def combs(lowest: float, highest: float) -> tuple[Comb, Comb]:
     return jax.tree.map(lambda array: jax.device_put(np.asarray(array, np.float32)), both)
 
 
-def _periodogram(frames: Array, window: Array | np.ndarray) -> Float[Array, "frames bins"]:
+def _periodogram(frames: Array, window: Array) -> Float[Array, "frames bins"]:
     start = (frames.shape[1] - len(window)) // 2
     frames = frames[:, start : start + len(window)]
-    centred = frames - matmul(frames, jnp.asarray(window / window.sum()))[:, None]
+    centred = frames - matmul(frames, window / window.sum())[:, None]
     spectrum = jnp.fft.rfft(centred * window[None], _transform_size(len(window)))
     return (spectrum.real**2 + spectrum.imag**2) / (window**2).sum() + FLOOR
 
@@ -132,9 +132,12 @@ def evidence(frames: Array, windows: tuple[Comb, ...]) -> list[Float[Array, "fra
     return [kind for comb in windows for kind in _window_evidence(frames, comb)]
 
 
-def band_levels(frames: Float[Array, "frames samples"]) -> Float[Array, "frames bands"]:
+def band_levels(frames: Float[np.ndarray, "frames samples"]) -> Float[np.ndarray, "frames bands"]:
     """Power in a few bands over 16 ms, which places onsets better than a comb can."""
-    band = np.digitize(np.fft.rfftfreq(_LEVEL_WINDOW, 1 / RATE), _LEVEL_EDGES)
-    members = band[:, None] == np.arange(1, len(_LEVEL_EDGES))
-    power = _periodogram(frames, _hann(_LEVEL_WINDOW).astype(np.float32))
-    return matmul(power, jnp.asarray(members / len(band), jnp.float32))
+    from scipy.fft import rfft
+
+    window = _hann(LEVEL_WINDOW).astype(np.float32)
+    band = np.digitize(np.fft.rfftfreq(LEVEL_WINDOW, 1 / RATE), _LEVEL_EDGES)
+    members = np.float32((band[:, None] == np.arange(1, len(_LEVEL_EDGES))) / len(band))
+    spectrum = rfft((frames - (frames @ window / window.sum())[:, None]) * window)
+    return ((spectrum.real**2 + spectrum.imag**2) / (window @ window) + FLOOR) @ members

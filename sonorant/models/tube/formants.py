@@ -69,11 +69,13 @@ def combine(frames: Sounding, fitted: Fitted | None) -> Formants:
             fitted.smoothed.mean[:, :COUNT],
             fitted.smoothed.mean[:, own],
         )
-        sd[voiced] = _fitted_error(fitted, sd[voiced], poles[voiced])
+        sd[voiced] = _fitted_error(fitted, sd[voiced], poles[voiced], frames.f0[voiced])
         width_sd[voiced] = np.hypot(fitted.smoothed.sd[:, own], _BANDWIDTH_ERROR)
     sd[~voiced] = np.hypot(sd, _SOURCE_ERROR * np.exp(-poles))[~voiced]
     wide = around(frames.starts, 3)
     resonant = numbered.bandwidths[:, :3].mean(1)[wide].mean(1) < np.log(_WIDEST)
+    # Noise has such poles too by chance, but not for five frames together.
+    resonant = resonant[near].all(1)[near].any(1)
     creak = _creak(frames, wide)
     given = voiced | frames.labelled | resonant | (creak > 0.5)
     absent = np.where(given[:, None] & (numbered.scatter < UNSEEN), 0, np.nan)
@@ -85,10 +87,14 @@ def combine(frames: Sounding, fitted: Fitted | None) -> Formants:
     return Formants(*hertz, *map(np.float32, others))
 
 
-def _fitted_error(fitted: Fitted, pole_sd: np.ndarray, poles: np.ndarray) -> np.ndarray:
+def _fitted_error(
+    fitted: Fitted, pole_sd: np.ndarray, poles: np.ndarray, f0: np.ndarray
+) -> np.ndarray:
     """The Laplace spread, and the model's own error. That shows where the two estimates differ, and
     in how badly the harmonics fit.
     """
     mean, sd = (part[:, :COUNT] for part in fitted.smoothed[:2])
     parts = 0.55 * sd, 0.6 * pole_sd, 0.85 * (mean - poles), _SOURCE_ERROR * np.exp(-mean)
-    return np.sqrt(sum(part**2 for part in parts)) * fitted.misfit.clip(0.1, 1.5)[:, None] ** 0.65
+    # A high voice's few harmonics always fit well, which shows nothing.
+    misfit = np.maximum(fitted.misfit, (f0 / 360) ** 2).clip(0.1, 1.5)
+    return np.sqrt(sum(part**2 for part in parts)) * misfit[:, None] ** 0.65

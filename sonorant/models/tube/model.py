@@ -3,7 +3,7 @@
 A Markov chain switches voicing on and off, and the pitch drifts. A glottal pulse, whose open phase
 is anticausal, repeats at that pitch and passes through a minimum-phase tract of six formants.
 Breath passes through the same tract, and background noise is added. `program.py` draws all this;
-`stages.py` inverts it.
+`stages.py` inverts it; and `stretch.py` is its form for the shared samplers.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ from sonorant.data.labels import Label
 from sonorant.data.recording import Recording, as_recordings
 from sonorant.inference.part import AbstractStagedModel, check_positive, from_spec
 from sonorant.models.tube import stages, synthesis
+from sonorant.models.tube.pitch import top_of_speech
 from sonorant.models.tube.result import Analysis
 from sonorant.models.tube.speakers import Speaker
 from sonorant.models.tube.spectrum import CEILING
@@ -30,6 +31,9 @@ from sonorant.runtime.notices import listing
 
 # The staged fit needs no NumPyro, so the modules that do are imported on use.
 if TYPE_CHECKING:
+    import pandas as pd
+
+    from sonorant.inference.result import Fit
     from sonorant.models.tube.checking import Check
     from sonorant.models.tube.program import Frames
 
@@ -73,6 +77,25 @@ class TubeFit(Sequence[Analysis]):
             fits, key=lambda own: (not own.converged, own.diagnostics.get("r_hat") or 0)
         )
         return ranked[-1].diagnostics if ranked else {}
+
+    def _sampled(self, index: int) -> "Fit":
+        if not self.checks or (fit := self.checks[index].fit) is None:
+            raise ValueError(
+                "only nuts and guide have parameters and draws; see fit[i].to_pandas()"
+            )
+        return fit
+
+    @property
+    def parameters(self) -> dict[str, np.ndarray]:
+        """`Fit.parameters` of the first recording's vowel or word."""
+        return self._sampled(0).parameters
+
+    def draws(self, index: int = 0) -> dict[str, np.ndarray]:
+        return self._sampled(index).draws()
+
+    def table(self, level: float = 0.9, index: int = 0) -> "pd.DataFrame":
+        """Pitch and formants at each frame, with a sampler's diagnostics, as `Fit.table` has."""
+        return self._sampled(index).table(level)
 
     def summary(self) -> dict[str, Any]:
         about = {"model": self.model.name, "method": self.method, "converged": self.converged}
@@ -128,7 +151,8 @@ class AcousticTube(AbstractStagedModel):
         """The NumPyro program. Its site "samples" is 30 ms at 12 kHz around each of the times."""
         from sonorant.models.tube import program
 
-        program.tube(frames, self.min_pitch, self.max_pitch, self.harmonics)
+        highest = top_of_speech(self.min_pitch, self.max_pitch)
+        program.tube(frames, self.min_pitch, highest, self.harmonics)
 
     def analyze(
         self,

@@ -198,9 +198,13 @@ def number(
 ) -> Numbered:
     """`extra` adds to the rivals' log mass. It can choose among them, but moves none."""
     log_mass = np.float32(rivals.log_mass + extra)
-    marginals = in_blocks(
-        lambda i: path_marginals(rivals.formants[i], log_mass[i], starts[i]), len(starts), 256, 24
-    )
+
+    def block(i: np.ndarray) -> Array:
+        # An index repeats past either end, and must not count again.
+        breaks = starts[i] | (np.diff(i, prepend=-1) == 0)
+        return path_marginals(rivals.formants[i], log_mass[i], breaks)
+
+    marginals = in_blocks(block, len(starts), 256, margin=24)
     frames, best = np.arange(len(starts)), marginals.argmax(1)
     chosen = [part[frames, best] for part in rivals[:3]]
     gaps = rivals.formants - chosen[0][:, None]

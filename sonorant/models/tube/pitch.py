@@ -15,9 +15,9 @@ from sonorant.models.tube.timeline import FRAME_RATE, Signal, Timeline, in_block
 from sonorant.runtime.notices import notify
 
 _BLOCK = 64
-# The grid first stops here, or as many octaves above a raised floor, to save time. A higher voice is
-# heard at the top or at a fraction of its pitch, and so many such frames have it tracked again.
-_TOP_OF_SPEECH, _LEAST_HIGH_FRAMES = 500.0, 4
+# To save time, the grid first stops at the top of speech. A higher voice is heard there or at a
+# fraction of its pitch, and so many such frames have its recording tracked again on a wide grid.
+_LEAST_HIGH_FRAMES = 4
 # A speaker's range reaches so far beyond the quartiles of at least so many voiced frames.
 _BEYOND_QUARTILES, _LEAST_FOR_RANGE = np.log([0.6, 1.55]), 50
 # What a frame pays in nats for lying outside it, which a clear voice can well afford.
@@ -25,14 +25,19 @@ _COST_OUTSIDE = 2.0
 _LEAST_FOR_NOTICE = 10
 
 
+def top_of_speech(lowest: float, highest: float) -> float:
+    """500 Hz, or as many octaves above a raised floor as that is above the usual one."""
+    return min(highest, 500 * max(1, lowest / 55))
+
+
 class Tracker:
     """The pitch of a timeline's recordings. `first` is the path that knows nothing of speakers."""
 
     def __init__(
-        self, timeline: Timeline, lowest: float, highest: float, top: float = _TOP_OF_SPEECH
+        self, timeline: Timeline, lowest: float, highest: float, wide: bool = False
     ) -> None:
         self.timeline, self.lowest, self.highest = timeline, lowest, highest
-        self.top = min(highest, max(top, lowest * _TOP_OF_SPEECH / 55))
+        self.top = highest if wide else top_of_speech(lowest, highest)
         self.grid = comb.pitch_grid(lowest, self.top).astype(np.float32)
         self.evidence = tracking.measure(timeline, lowest, self.top, tracking.learnt_weights())
         self.first = tracking.track(timeline, self.evidence, self.grid)
@@ -55,7 +60,7 @@ class Tracker:
             high = (pitch.f0[span] > 0.94 * self.top).sum() >= _LEAST_HIGH_FRAMES
             if high and self.top < self.highest:
                 timeline = Timeline([recording], comb.RATE)
-                wide = Tracker(timeline, self.lowest, self.highest, self.highest)
+                wide = Tracker(timeline, self.lowest, self.highest, wide=True)
                 for track, own in zip(pitch, wide._refined(wide.first), strict=True):
                     track[span] = own[timeline.spans[0]]
             self._say_if_outside(recording, pitch.f0[span])

@@ -25,8 +25,8 @@ _DECIBELS = 20 / np.log(10)
 # A glottal quantity is left empty if the polarity is in doubt, or the prior's spread remains.
 _POLARITY_MARGIN, _MOST_PRIOR_LEFT = 1.5, 0.6
 _GLOTTAL_ERROR = np.float32([0.15, 0.25])
-# The open quotient of a polynomial pulse, times its glottal resonance over the pitch.
-OPEN_QUOTIENT_SCALE = 0.55
+# The open quotient of a polynomial pulse, times its fitted resonance over the pitch.
+OPEN_QUOTIENT_SCALE = 0.61
 
 type Series = Float[np.ndarray, " frames"]
 
@@ -59,6 +59,7 @@ class Shape(NamedTuple):
     gain: float
     polarity: int
     polarity_margin: float
+    quotient_scale: float = OPEN_QUOTIENT_SCALE
 
     @classmethod
     def unvoiced(
@@ -66,7 +67,7 @@ class Shape(NamedTuple):
     ) -> "Shape":
         widths = SIZE, SIZE, len(ENVELOPE_FREQUENCIES), harmonics, harmonics, 2
         arrays: Any = [np.zeros((0, width), np.float32) for width in widths]
-        return cls._make([*arrays, frame_powers, channel, gain, 1, 0.0])
+        return cls._make([*arrays, frame_powers, channel, gain, 1, 0.0, OPEN_QUOTIENT_SCALE])
 
 
 class Formants(NamedTuple):
@@ -183,7 +184,7 @@ class Analysis:
         centre, width = np.exp(shape.mean[:, spectrum.GLOTTIS]).T
         # The model's own error grows as the harmonics thin out.
         sd = np.hypot(shape.sd[:, spectrum.GLOTTIS], np.outer((f0 / 200) ** 2, _GLOTTAL_ERROR)).T
-        quotient = OPEN_QUOTIENT_SCALE / centre
+        quotient = shape.quotient_scale / centre
         phased = shape.polarity_margin >= _POLARITY_MARGIN and shape.channel.band[0] == 0
         known = phased & (quotient < 1) & (sd < _MOST_PRIOR_LEFT * PRIOR_SD[spectrum.GLOTTIS, None])
         columns = {}

@@ -12,17 +12,18 @@ from sonorant.models.tube.background import Channel
 from sonorant.models.tube.harmonics import Harmonics
 from sonorant.models.tube.laplace import Anchor, Evidence
 from sonorant.models.tube.numbering import COUNT, Numbered
-from sonorant.models.tube.spectrum import BANDWIDTHS, CHANNEL, FORMANTS, PRIOR_MEAN, PRIOR_SD
+from sonorant.models.tube.spectrum import (
+    BANDWIDTHS,
+    FORMANTS,
+    GLOTTIS,
+    PRIOR_MEAN,
+)
 from sonorant.models.tube.timeline import in_blocks, joined, take
 
 BLOCK = 64
 # How far the harmonics may move a formant, and a bandwidth, from its pole: in units of the pole's
 # own error, and as a log.
 _LEEWAY, _BANDWIDTH_LEEWAY = 1.2, 0.6
-# A speaker's channel is learnt from this many voiced frames or more. A frame then strays from it
-# by these shares of the prior's spread; the last is the low cut's.
-_LEAST_FOR_CHANNEL = 400
-_CHANNEL_SHARES = np.float32([0.8] * 7 + [0.15])
 
 
 class Voiced(NamedTuple):
@@ -66,32 +67,6 @@ def anchor_of(numbered: Numbered, f0: np.ndarray, scale: np.ndarray) -> Anchor:
     return Anchor(mean, precision)
 
 
-def with_channels(
-    voiced: Voiced, channels: Channel, speaker: Int[np.ndarray, " voiced"]
-) -> tuple[Voiced, dict[int, np.ndarray]]:
-    """Learn each speaker's channel from a sample of frames, and anchor all of theirs to it."""
-    rows = {int(own): np.flatnonzero(speaker == own) for own in np.unique(speaker)}
-    rows = {own: frames for own, frames in rows.items() if len(frames) >= _LEAST_FOR_CHANNEL}
-    if not rows:
-        return voiced, {}
-    sample = np.concatenate([_spread(frames) for frames in rows.values()])
-    few = take(voiced, sample)._replace(starts=np.ones(len(sample), bool))
-    points, _, polarities = _aligned(few, channels)
-    signs = np.float32([sign for sign, _ in polarities])[few.owner]
-    found = in_blocks(lambda i: _descend(few, channels, points, signs, i).point, len(sample), BLOCK)
-    values = (found @ spectrum.PRIOR_ROOT.T + PRIOR_MEAN)[:, CHANNEL]
-    means = dict(zip(rows, np.median(values.reshape(len(rows), BLOCK, -1), 1), strict=True))
-    mean, precision = (part.copy() for part in voiced.anchor)
-    for own, frames in rows.items():
-        mean[frames, CHANNEL] = means[own]
-        precision[frames, CHANNEL] = (_CHANNEL_SHARES * PRIOR_SD[CHANNEL]) ** -2
-    return voiced._replace(anchor=Anchor(mean, precision)), means
-
-
-def _spread(frames: np.ndarray) -> np.ndarray:
-    return frames[np.linspace(0, len(frames) - 1, BLOCK).astype(int)]
-
-
 @jax.jit
 def _weigh(found: Harmonics, f0: Array, channel: Channel, anchor: Anchor) -> tuple[Evidence, Array]:
     frequencies = f0[:, None] * spectrum.harmonic_orders(*found.noise.shape)
@@ -110,26 +85,26 @@ def evidence_of(voiced: Voiced, channels: Channel, rows: np.ndarray) -> tuple[Ev
     return _weigh(own.harmonics, own.f0, take(channels, own.owner), own.anchor)
 
 
-def _polarity(scores: Float[np.ndarray, "frames 2"]) -> tuple[int, float]:
-    """The sign, and its margin in standard errors. Five frames count as one observation."""
+def polarities(
+    scores: Float[np.ndarray, "frames 2"], groups: np.ndarray, count: int
+) -> tuple[Float[np.ndarray, " groups"], Float[np.ndarray, " groups"]]:
+    """Each group's sign, and its margin in standard errors. Five frames count as one vote."""
     votes = np.tanh((scores[:, 0] - scores[:, 1]) / 10)
-    margin = votes.sum() / np.sqrt(5 * (votes**2).sum() + 1e-9)
-    return (1 if margin >= 0 else -1), float(abs(margin))
+    total, squares = (np.bincount(groups, own, count) for own in (votes, votes**2))
+    return np.where(total >= 0, 1, -1), abs(total) / np.sqrt(5 * squares + 1e-9)
 
 
-def _aligned(voiced: Voiced, channels: Channel) -> tuple[np.ndarray, np.ndarray, list]:
-    """Starts for either polarity, the two powers, and each recording's polarity."""
+def aligned(voiced: Voiced, channels: Channel) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A start and a score for either polarity, and the two powers."""
 
     def align(i: np.ndarray) -> tuple[Array, ...]:
         evidence, powers = evidence_of(voiced, channels, i)
         return *search.align(spectrum.whiten(voiced.anchor.mean[i]), evidence), powers
 
-    points, scores, powers = in_blocks(align, len(voiced.f0), BLOCK)
-    owners = range(len(channels.band))
-    return points, powers, [_polarity(scores[voiced.owner == owner]) for owner in owners]
+    return in_blocks(align, len(voiced.f0), BLOCK)
 
 
-def _descend(
+def descend(
     voiced: Voiced, channels: Channel, points: np.ndarray, signs: np.ndarray, i: np.ndarray
 ) -> laplace.Expansion:
     start = np.where(signs[i, None] > 0, points[i, 0], points[i, 1])
@@ -137,20 +112,25 @@ def _descend(
     return laplace.descend(start, evidence, 3, True)
 
 
-def fit_shapes(voiced: Voiced, channels: Channel) -> Fitted:
+def fit_shapes(voiced: Voiced, channels: Channel, glottal_error: np.ndarray) -> Fitted:
     """`channels` has a row for each recording."""
-    points, powers, polarities = _aligned(voiced, channels)
-    signs, count = np.float32([sign for sign, _ in polarities])[voiced.owner], len(points)
+    points, scores, powers = aligned(voiced, channels)
+    polarity, margins = polarities(scores, voiced.owner, len(channels.band))
+    signs, count = polarity[voiced.owner], len(points)
 
     def finish(indices: np.ndarray) -> tuple[smoothing.Smoothed, np.ndarray]:
         # An index repeats past either end, and must not count again, so any fit can stand for it.
         repeated = np.diff(indices, prepend=-1) == 0
         blocks = indices.reshape(-1, BLOCK)
         needed = blocks[~repeated.reshape(-1, BLOCK).all(1)]
-        fits = [_descend(voiced, channels, points, signs, i) for i in needed]
+        fits = [descend(voiced, channels, points, signs, i) for i in needed]
         fits += fits[-1:] * (len(blocks) - len(fits))
         breaks = voiced.starts[indices] | repeated
         whole = joined(fits)
         return smoothing.smooth(whole, breaks), whole.misfit
 
-    return Fitted(*in_blocks(finish, count, 6 * BLOCK, margin=16), powers, polarities)
+    smoothed, misfit = in_blocks(finish, count, 6 * BLOCK, margin=16)
+    smoothed.sd[:, GLOTTIS] = np.hypot(smoothed.sd[:, GLOTTIS], glottal_error[:, None])
+    return Fitted(
+        smoothed, misfit, powers, list(zip(polarity.tolist(), margins.tolist(), strict=True))
+    )

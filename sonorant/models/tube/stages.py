@@ -22,6 +22,7 @@ from sonorant.models.tube import (
     spectrum,
 )
 from sonorant.models.tube.background import Channel
+from sonorant.models.tube.channels import learn_channels
 from sonorant.models.tube.harmonics import Glide, Harmonics
 from sonorant.models.tube.pitch import Tracker, speaker_ranges
 from sonorant.models.tube.resonances import Resonances, find_resonances
@@ -245,8 +246,8 @@ def _infer(sources: list[Source], measured: list[_Measured]) -> list[Analysis]:
             amplitudes = joined([one.harmonics for one in measured])
             frames = shapes.Voiced(f0[voiced], amplitudes, owner[voiced], breaks, anchor)
             channels = jax.tree.map(lambda *a: np.float32(a), *(one.channel for one in measured))
-            frames, channel_means = shapes.with_channels(frames, channels, speaker[frames.owner])
-            fitted = shapes.fit_shapes(frames, channels)
+            frames, channel_means, error = learn_channels(frames, channels, speaker[frames.owner])
+            fitted = shapes.fit_shapes(frames, channels, error)
         usual = np.array(ranges)[speaker[owner], 1]
         voicing = joined([one.pitch.voiced_probability[one.sounding] for one in measured])
         sounding = formants.Sounding(numbered, f0, voicing, starts, labelled, cues, usual)
@@ -268,9 +269,7 @@ def _infer(sources: list[Source], measured: list[_Measured]) -> list[Analysis]:
         shape = Shape.unvoiced(one.harmonics.noise.shape[1], *whole)
         if fitted:
             *smoothed, powers = take((*fitted.smoothed, fitted.powers), parts[index])
-            shape = Shape._make(
-                [*smoothed, *one.harmonics, powers, *whole, *fitted.polarities[index]]
-            )
+            shape = Shape(*smoothed, *one.harmonics, powers, *whole, *fitted.polarities[index])
         track = take(tracks, rows[index]).spread(one.sounding, len(one.frame_powers))
         who = learnt[speaker[index]]
         analyses.append(Analysis(source.recording, one.pitch, shape, one.hum, track, who))

@@ -24,9 +24,13 @@ from sonorant.models.tube.timeline import Timeline, in_blocks, take
 type Weights = dict[str, Array]
 
 CONTEXT = 6
+# Each window's kinds of evidence at the best pitch, with that pitch's score and height.
+_PITCH_CUES = 2 * comb.KINDS + 2
 _JUMP_PROBABILITY = 1e-4
 _NEAR_STEPS = 6
 _LEVEL_SPAN = 301
+# A pause is under this share of the loudest power, and under so many times the quietest.
+_QUIET_SHARE, _QUIET_MARGIN = 1e-3, 6
 # The trackers that labelled the network's speech hear a voice a little before its first glottal
 # closure. So its odds are delayed by this share of a frame, and lowered by this many nats.
 _DELAY, _CAUTION = 0.25, 0.15
@@ -69,17 +73,19 @@ def _compress(values: Array) -> Array:
 
 
 @jax.jit
-def _measure(frames: Array, windows: tuple, grid: Array, weights: Weights) -> tuple[Array, ...]:
+def _measure(frames: Array, windows: tuple, grid: Array, scales: Array) -> tuple[Array, ...]:
     kinds = comb.evidence(frames, windows)
-    scores = pitch_scores(kinds, grid, weights)
+    scores = pitch_scores(kinds, grid, {"kinds": scales})
     best = scores.argmax(1)[:, None]
     at_best = [jnp.take_along_axis(kind, best, 1) for kind in (*kinds, scores)]
     cues = jnp.concatenate([_compress(jnp.concatenate(at_best, 1)), _height(grid)[best]], 1)
-    return scores, cues, comb.band_levels(frames)
+    return scores, cues
 
 
-def _relative_levels(levels: Float[np.ndarray, "frames bands"]) -> np.ndarray:
-    """Levels against the loudest sound and the quietest in the seconds around."""
+def _relative_levels(levels: Float[np.ndarray, "frames bands"]) -> tuple[np.ndarray, np.ndarray]:
+    """Levels against the loudest sound and the quietest in the seconds around; and the frames that
+    are not deep in a pause, where looking for a pitch would only take time.
+    """
     from scipy.ndimage import maximum_filter1d, minimum_filter1d, uniform_filter1d
 
     steady = uniform_filter1d(levels, 7, 0)
@@ -89,8 +95,10 @@ def _relative_levels(levels: Float[np.ndarray, "frames bands"]) -> np.ndarray:
     live = minimum_filter1d(levels.sum(1), 11) > 3 * comb.FLOOR
     quietest = minimum_filter1d(np.where(live[:, None], steady, np.inf), _LEVEL_SPAN, 0)
     floor, levels = np.nan_to_num(quietest.clip(0), posinf=0) + least, levels + least
-    above = np.log(levels / floor)
-    return np.concatenate([np.log(levels / peak) / 4 + 1, above / (2 + abs(above))], 1)
+    above, low = np.log(levels / floor), levels[:, :6].sum(1)
+    quiet = np.minimum(_QUIET_SHARE * peak[:, 0], _QUIET_MARGIN * floor[:, :6].sum(1))
+    relative = np.concatenate([np.log(levels / peak) / 4 + 1, above / (2 + abs(above))], 1)
+    return relative, maximum_filter1d(low > quiet, 7)
 
 
 def measure(
@@ -99,15 +107,24 @@ def measure(
     """Each pitch's score, the cues to voicing, and whether there is any sound at all."""
     windows = comb.combs(lowest, highest)
     grid, size = comb.pitch_grid(lowest, highest).astype(np.float32), len(windows[0].window)
-    scores, cues, levels = in_blocks(
-        lambda frames: _measure(timeline.signal.windows(frames, size), windows, grid, weights),
-        timeline.num_frames,
-        _BLOCK,
+    signal, count = timeline.signal, timeline.num_frames
+    blocks = np.split(np.arange(count), range(4096, count, 4096))
+    levels = np.vstack([comb.band_levels(signal.windows(i, comb.LEVEL_WINDOW)) for i in blocks])
+    scores = np.zeros((count, len(grid)), np.float32)
+    cues, audible = (
+        np.zeros((count, _PITCH_CUES + 2 * levels.shape[1]), np.float32),
+        np.zeros(count, bool),
     )
-    relative = np.zeros((len(levels), 2 * levels.shape[1]), np.float32)
     for span in timeline.spans:
-        relative[span] = _relative_levels(levels[span])
-    return scores, np.c_[cues, relative], timeline.valid & (levels.sum(1) > 3 * comb.FLOOR)
+        cues[span, _PITCH_CUES:], audible[span] = _relative_levels(levels[span])
+    audible &= levels.sum(1) > 3 * comb.FLOOR
+    if len(heard := np.flatnonzero(audible)):
+        scores[heard], cues[heard, :_PITCH_CUES] = in_blocks(
+            lambda i: _measure(signal.windows(heard[i], size), windows, grid, weights["kinds"]),
+            len(heard),
+            _BLOCK,
+        )
+    return scores, cues, audible
 
 
 def _shift(values: Array, steps: int, axis: int = 0) -> Array:
@@ -198,11 +215,17 @@ def track(
     timeline: Timeline, evidence: tuple, grid: np.ndarray, costs: np.ndarray | None = None
 ) -> PitchPath:
     """`evidence` is from `measure`. `costs` are what a frame of each recording pays for a pitch."""
+    from scipy.ndimage import maximum_filter1d
+
+    # A long pause is cut to what the network's context spans.
+    kept = np.flatnonzero(maximum_filter1d(evidence[2], CONTEXT + 3) | (timeline.owner < 0))
     frames = *evidence, np.diff(timeline.owner, prepend=-2) != 0
     table = np.zeros((len(timeline.spans), len(grid)), np.float32) if costs is None else costs
 
     def smooth(i: np.ndarray) -> tuple[Array, ...]:
-        own = table[timeline.owner[i]]
-        return rescued_on_demand(_smooth, take(frames, i), own, grid, learnt_weights())
+        own = table[timeline.owner[kept[i]]]
+        return rescued_on_demand(_smooth, take(frames, kept[i]), own, grid, learnt_weights())
 
-    return PitchPath(*in_blocks(smooth, timeline.num_frames, 3 * _BLOCK + _MARGIN, _MARGIN))
+    path = np.zeros((len(PitchPath._fields), timeline.num_frames), np.float32)
+    path[:, kept] = in_blocks(smooth, len(kept), 2 * _BLOCK + 2 * _MARGIN, _MARGIN)
+    return PitchPath(*path)

@@ -18,7 +18,7 @@ class AlignerNotes:
 
     def __init__(self, folder: Path | None) -> None:
         self.boundaries: dict[str, np.ndarray] = {}
-        self.doubtful: set[str] = set()
+        self.doubtful: dict[str, list[np.ndarray]] = {}
         if folder and (folder / "boundaries.csv").is_file():
             table = read_table(folder / "boundaries.csv").without_blank_rows()
             times = table.numbers([table.find(name) for name in _BOUNDS])
@@ -27,11 +27,17 @@ class AlignerNotes:
         if folder and (folder / "scores.csv").is_file():
             table = read_table(folder / "scores.csv").without_blank_rows()
             marks = table.cells[table.find("doubtful")].str.casefold()
-            files = table.cells[table.find("file")][marks.isin(["true", "1", "yes"])]
-            self.doubtful = set(map(as_text, files))
+            # A long recording has a row for each utterance, with its times.
+            spans = np.full((len(marks), 2), np.nan)
+            if table.has("start") and table.has("end"):
+                spans = table.numbers([table.find("start"), table.find("end")])
+            for name, mark, span in zip(table.cells[table.find("file")], marks, spans, strict=True):
+                if mark in ("true", "1", "yes"):
+                    self.doubtful.setdefault(as_text(name), []).append(span)
 
-    def is_doubtful(self, grid: str) -> bool:
-        return as_text(grid) in self.doubtful
+    def is_doubtful(self, grid: str, label: Label) -> bool:
+        spans = self.doubtful.get(as_text(grid), [])
+        return any(not (label.end <= start or label.start >= end) for start, end in spans)
 
     def duration_interval(self, grid: str, label: Label) -> tuple[float, float]:
         """The two boundaries' errors are taken as independent. An edited phone has no interval."""

@@ -120,7 +120,7 @@ def _row(
         "numbering": (analysis["numbering_doubt"][first : last + 1] >= _RIVAL_SHARE).any(),
         "short": end - start < _SHORTEST - 1e-9,
         "high-pitch": row["f0"] > row["f1"],
-        "alignment": notes.is_doubtful(turns.grid),
+        "alignment": notes.is_doubtful(turns.grid, token.label),
     }
     return row | {"doubts": [name for name, holds in doubts.items() if holds]}
 
