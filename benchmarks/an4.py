@@ -1,31 +1,27 @@
 """Word error and speaker identification on AN4.
 
-python benchmarks/an4.py table     Ou & Luo's table: monophones, on the test set
-python benchmarks/an4.py folds     its rows per utterance, cross-validated over training speakers
-python benchmarks/an4.py best      the default recogniser on the test set, and its i-vectors
+python benchmarks/an4.py best          the default recogniser on the test set, and its i-vectors
+python benchmarks/an4.py methods       the ways to adapt, on the test set
+python benchmarks/an4.py folds         adapting to one utterance, in cross-validation
+python benchmarks/an4.py development   the quarter of the training speakers that chose the settings
 """
 
+import itertools
 import sys
 import warnings
 from collections import defaultdict
 
+import jiwer
 import numpy as np
 from common import corpus, header, row
 
 from sonorant.data.corpora import load_an4
-from sonorant.speech.recognition import Training, train, word_errors
+from sonorant.speech.recognition import train, word_errors
 from sonorant.speech.recognition.scoring import errors_removed
-from sonorant.speech.recognition.training import train_sizes
+from sonorant.speech.recognition.settings import METHODS
 
-SIZES = (1, 2, 4)
-FOLDS = 2
-METHODS = {"MLLR": "mllr", "MAP": "map", "MLLR+EV": "eigenvoice", "EM+EV": "supervector"}
-# The baselines get no residual, so neither does the model that they are compared with.
-SYSTEMS = {"baseline": {"adapt": "none"}} | {
-    f"per {adapt}: {name}": {"adapt": adapt, "method": method, "residual_strength": np.inf}
-    for adapt in ("speaker", "utterance")
-    for name, method in METHODS.items()
-}
+BASELINE = {"none": {"adapt": "none"}}
+ADAPTATIONS = BASELINE | {adapt: {"adapt": adapt} for adapt in ("utterance", "speaker")}
 
 
 def by_speaker(manifest, counts):
@@ -36,46 +32,44 @@ def with_interval(baseline, errors):
     return "{:.0%} ({:.0%} to {:.0%})".format(*errors_removed(baseline, errors))
 
 
-def compare(an4, splits, systems):
+def compare(an4, tests, systems):
     """Print each system's word error, and the share of the baseline's errors that it removes."""
     errors, words = defaultdict(list), 0
-    for training, test in splits:
+    for recognizer, test in tests:
         words += sum(len(utterance.words) for utterance in test)
-        recognizers = train_sizes(training, an4.lexicon, Training(context_count=0), SIZES)
-        for size, recognizer in zip(SIZES, recognizers, strict=True):
-            for name, settings in systems.items():
-                texts = recognizer.recognize(test, lm=an4.language_model, **settings)
-                errors[name, size] += list(by_speaker(test, word_errors(test, texts).errors))
-    errors = {key: np.array(counts) for key, counts in errors.items()}
-    header(
-        f"{words} words", *(c for size in SIZES for c in (f"{size} per state", "errors removed"))
-    )
-    for name in systems:
-        cells = [
-            f"{errors[name, size].sum() / words:.2%} | "
-            + with_interval(errors["baseline", size], errors[name, size]) * (name != "baseline")
-            for size in SIZES
-        ]
-        row(name, *cells)
-    header("EM+EV per utterance removes, of the errors of", *SIZES)
-    for name in list(METHODS)[:-1]:
-        pairs = ([errors[f"per utterance: {n}", size] for n in (name, "EM+EV")] for size in SIZES)
-        row(name, *(with_interval(*pair) for pair in pairs))
+        for name, settings in systems.items():
+            texts = recognizer.recognize(test, **{"lm": an4.language_model} | settings)
+            errors[name] += list(by_speaker(test, word_errors(test, texts).errors))
+    header("adaptation", f"word error of {words}", "errors removed")
+    for name, counts in errors.items():
+        removed = with_interval(np.array(errors["none"]), np.array(counts))
+        row(name, f"{sum(counts) / words:.2%}", removed * (name != "none"))
 
 
-def table(an4):
-    compare(an4, [(an4.train, an4.test)], SYSTEMS)
+def held_out(an4, fold, folds, **settings):
+    """A recogniser, and the training speakers whom it has not heard."""
+    held = sorted({utterance.speaker for utterance in an4.train})[fold::folds]
+    recognizer = train(an4.train.where(lambda u: u.speaker not in held), an4.lexicon, **settings)
+    return recognizer, an4.train.where(lambda u: u.speaker in held)
+
+
+def methods(an4):
+    systems = {
+        f"per {adapt}: {method}": {"adapt": adapt, "method": method}
+        for adapt in ("speaker", "utterance")
+        for method in METHODS
+    }
+    compare(an4, [(train(an4.train, an4.lexicon), an4.test)], BASELINE | systems)
 
 
 def folds(an4):
-    speakers = sorted({utterance.speaker for utterance in an4.train})
-    fold = {speaker: index % FOLDS for index, speaker in enumerate(speakers)}
+    """Each utterance is normalised alone, so that nothing else of its speaker is used."""
+    tests = (held_out(an4, fold, 2, normalize="utterance") for fold in range(2))
+    compare(an4, tests, BASELINE | {"utterance": {"adapt": "utterance"}})
 
-    def split(held):
-        return [an4.train.where(lambda u, t=t: (fold[u.speaker] == held) == t) for t in (0, 1)]
 
-    systems = {name: settings for name, settings in SYSTEMS.items() if "speaker" not in name}
-    compare(an4, map(split, range(FOLDS)), systems)
+def development(an4):
+    compare(an4, [held_out(an4, 0, 4)], ADAPTATIONS)
 
 
 def identify(recognizer, manifest):
@@ -92,25 +86,38 @@ def identify(recognizer, manifest):
     return np.mean(cosines.argmax(1) == speakers)
 
 
+def confidence(recognizer, an4):
+    rated = []
+    for utterance, words in zip(
+        an4.test, recognizer.words(an4.test, lm=an4.language_model), strict=True
+    ):
+        heard = " ".join(word.text for word in words).lower()
+        for part in jiwer.process_words(" ".join(utterance.words).lower(), heard).alignments[0]:
+            own = words[part.hyp_start_idx : part.hyp_end_idx]
+            rated += [(word.confidence, part.type == "equal") for word in own]
+    header("confidence", "words", "mean confidence", "right")
+    for low, high in itertools.pairwise([0, 0.7, 0.9, 0.99, 1]):
+        own = [pair for pair in rated if low < pair[0] <= high]
+        row(f"{low} to {high}", len(own), *(f"{share:.1%}" for share in np.mean(own, 0)))
+
+
 def best(an4):
     recognizer = train(an4.train, an4.lexicon)
     print(recognizer)
-    header("adaptation", "an4.lm", "training bigram")
-    for adapt in ("none", "utterance", "speaker"):
-        texts = (
-            recognizer.recognize(an4.test, lm=lm, adapt=adapt) for lm in (an4.language_model, None)
-        )
-        row(adapt, *(f"{word_errors(an4.test, found).rate:.2%}" for found in texts))
+    systems = ADAPTATIONS | {"speaker, with the training bigram": {"lm": None}}
+    compare(an4, [(recognizer, an4.test)], systems)
+    confidence(recognizer, an4)
     header("speakers", "utterances", "identified from one utterance")
-    for manifest in (an4.test, an4.train):
-        share = identify(recognizer, manifest)
-        row(len(manifest.groups("speaker")), len(manifest), f"{share:.1%}")
+    share = identify(recognizer, an4.test)
+    row(len(an4.test.groups("speaker")), len(an4.test), f"{share:.1%}")
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "In the language model")
-    jobs = {"table": table, "folds": folds, "best": best}
+    jobs = {"best": best, "methods": methods, "folds": folds, "development": development}
     if len(sys.argv) != 2 or sys.argv[1] not in jobs:
         sys.exit(__doc__)
     an4 = load_an4(corpus("an4"))
-    jobs[sys.argv[1]](an4._replace(train=an4.train.analyzed(), test=an4.test.analyzed()))
+    jobs[sys.argv[1]](
+        an4._replace(train=an4.train.analyzed(detailed=True), test=an4.test.analyzed())
+    )

@@ -12,7 +12,7 @@ import soundfile
 from sonorant import SonorantWarning
 from sonorant.data import corpora as loaders
 from sonorant.data.features import AudioFeatures
-from sonorant.data.formats.lexicons import read_lexicon
+from sonorant.data.formats.lexicons import read_lexicon, spelled_out
 from sonorant.data.formats.manifests import read_manifest
 
 
@@ -91,12 +91,21 @@ def test_kaldi_segments_cut_their_recording(folder):
         ({"wav.scp": "a a.wav\n", "text": "b go\n"}, "no audio for b"),
         ({"wav.scp": "a a.wav\n", "segments": "x a 2 1\n"}, "x needs a recording"),
         ({"etc/x.fileids": "a\n", "etc/x.transcription": "go (b)\n"}, "is for b, not a"),
-        ({}, "neither a Kaldi folder"),
     ],
 )
 def test_broken_folders_are_refused(folder, files, message):
     with pytest.raises(ValueError, match=message):
         read_manifest(write(folder, files))
+
+
+def test_a_folder_without_recordings_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"no recordings.*neither a Kaldi folder"):
+        read_manifest(write(tmp_path, {"a.txt": "go"}))
+
+
+def test_words_are_spelt_out_in_letters_with_their_accents():
+    spelt = spelled_out(["Don't", "e\u0301\u025b\u0301", "%"])
+    assert list(spelt.values()) == [(("d", "o", "n", "t"),), (("\xe9", "\u025b\u0301"),)]
 
 
 def test_lexicons(tmp_path):
@@ -105,7 +114,10 @@ def test_lexicons(tmp_path):
     )
     write(tmp_path, {"good": "\ufeff" + text, "bad": "GO G OW\nSTOP\n"})
     expected = {"read": (("R", "IY", "D"), ("R", "EH", "D")), "ma": (("m", "a1"),)}
-    assert read_lexicon(tmp_path / "good") == expected
+    lexicon = read_lexicon(tmp_path / "good")
+    assert lexicon == expected
+    assert [said.marked[1] for said in lexicon["read"]] == ["IY1", "EH1"]
+    assert lexicon["ma"][0].probability == 0.5
     with pytest.raises(ValueError, match=r"line 2 .*STOP"):
         read_lexicon(tmp_path / "bad")
 

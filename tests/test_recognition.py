@@ -1,9 +1,7 @@
 """The recogniser, on a language of tones whose boundaries are known, and its parts."""
 
 import csv
-import itertools
 import json
-import math
 import shutil
 from dataclasses import replace
 
@@ -12,25 +10,28 @@ import pytest
 import soundfile
 from numpy.testing import assert_allclose
 from praatio import textgrid
+from scipy.linalg import block_diag
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
 from tones import RATE, WORDS, run, speak, write_manifest
 
 from sonorant import SonorantWarning
-from sonorant.kernels.graph import graph_viterbi
 from sonorant.speech.recognition import (
     Manifest,
+    Training,
     Utterance,
     adaptation,
-    language,
     load_recognizer,
     read_manifest,
     train,
     training,
     word_errors,
 )
-from sonorant.speech.recognition.acoustics import Acoustics, Counts
-from sonorant.speech.recognition.networks import language_network
+from sonorant.speech.recognition.acoustics import Acoustics, Counts, Scorer
+from sonorant.speech.recognition.aligner import program
+from sonorant.speech.recognition.estimation import Aligned, Estimator
+from sonorant.speech.recognition.projection import Projection
 from sonorant.speech.recognition.scoring import errors_removed
-from sonorant.speech.recognition.units import Units
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -56,11 +57,11 @@ def tones(tmp_path_factory):
     return folder, onsets
 
 
-def test_no_stage_lowers_its_bound_and_the_supervector_raises_it(tones):
+def test_no_sweep_of_the_flat_start_lowers_its_bound(tones):
     traces = load_recognizer(tones[0] / "run").traces
-    assert list(traces) == ["flat start", "contexts", "2 Gaussians", "supervector"]
-    assert min(np.diff(trace).min() for trace in traces.values()) > -1e-4
-    assert traces["supervector"][-1] > traces["2 Gaussians"][-1]
+    assert list(traces)[3:] == ["phones 4", "contexts", "2 Gaussians", "speakers"]
+    assert min(np.diff(traces[f"phones {turn}"]).min() for turn in range(1, 5)) > -1e-4
+    assert traces["phones 4"][-1] > traces["phones 1"][0]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_no_stage_lowers_its_bound_and_the_supervector_raises_it(tones):
     [
         "",
         "--adapt none --lm loop",
-        "--adapt speaker",
+        "--adapt utterance",
         *(f"--method {method}" for method in ("map", "mllr", "eigenvoice")),
     ],
 )
@@ -78,6 +79,19 @@ def test_new_speakers_are_recognised_in_the_manifests_order(tones, tmp_path, opt
     said = list(csv.reader((folder / "test.csv").read_text().splitlines()))
     assert list(csv.reader(out.read_text().splitlines())) == [row[::2] for row in said]
     assert "word error 0.00% of 24 words" in printed
+
+
+def test_words_have_times_and_confidences(tones, tmp_path):
+    (folder, onsets), options = (
+        tones,
+        ("--out", tmp_path / "text.csv", "--words", tmp_path / "w.csv"),
+    )
+    assert "word error 0.00%" in run("recognize", folder / "run", folder / "test.csv", *options)
+    words = list(csv.DictReader((tmp_path / "w.csv").read_text().splitlines()))
+    assert len(words) == 24 and all(0.5 < float(word["confidence"]) <= 1 for word in words)
+    for word in words:
+        starts = np.array([time for time, _ in onsets[word["path"].removesuffix(".wav")]])
+        assert abs(starts - float(word["start"])).min() < 0.06
 
 
 def test_a_single_word_is_one_word_and_a_blip_is_none(tones):
@@ -96,7 +110,7 @@ def test_alignments_find_the_planted_phones(tones, tmp_path):
         assert tuple(entry.label for entry in grid.getTier("words").entries) == utterance.words
         phones, (times, labels) = grid.getTier("phones").entries, zip(*onsets[name], strict=True)
         assert tuple(entry.label for entry in phones) == labels
-        assert_allclose([entry.start for entry in phones], times, atol=0.06)
+        assert_allclose([entry.start for entry in phones], times, atol=0.03)
         assert_allclose(grid.maxTimestamp, soundfile.info(utterance.file).duration)
     alignment = load_recognizer(folder / "run").align(read_manifest(folder / "test.csv"))[0]
     with pytest.raises(FileExistsError, match="overwrite"):
@@ -135,14 +149,6 @@ def test_bad_input_is_named(tones, tmp_path):
         run("train", folder / "train.csv", "--out", folder / "run")
     with pytest.raises(FileExistsError, match="not a recogniser"):
         run("train", folder / "train.csv", "--out", folder, "--overwrite")
-    with pytest.raises(ValueError, match="hiss"):
-        run(
-            "align",
-            folder / "run",
-            write_manifest(tmp_path / "bad.csv", [(sound, "a", "hiss")]),
-            "--out",
-            out,
-        )
     mixed = write_manifest(
         tmp_path / "bad.csv", [(sound, "a", "rise"), (str(folder / "blip.wav"), "a", "up")]
     )
@@ -161,92 +167,89 @@ def test_a_damaged_or_newer_recogniser_is_refused(tones, tmp_path):
         load_recognizer(copy)
 
 
-ARPA = """A preamble that mentions \\data\\ in passing.
-\\data\\
-ngram 1=4
-
-\\1-grams:
--99 <s> -0.2
--0.7 </s>
--0.4 A -0.3
--0.5 b -0.1
-
-\\2-grams:
--0.1 <s> A
--2.0 A A -0.1
--0.2 A b
--0.3 b </s>
-
-\\3-grams:
--0.1 A A b
-\\end\\
-"""
-
-
-def test_the_network_gives_every_sentence_its_probability(tmp_path):
-    (tmp_path / "lm").write_text(ARPA)
-    with pytest.warns(SonorantWarning, match="only its unigrams and bigrams"):
-        arpa = language.read_arpa(tmp_path / "lm")
-    assert_allclose(
-        [arpa.log_prob("a", "a"), arpa.log_prob("b", "a")], np.log(10) * np.array([-2, -0.5])
-    )
-    estimated = language.estimate_bigram([["a", "b"], ["a"], ["b", "b", "b"]])
-    for before in ("<s>", "a", "b"):
-        assert_allclose(sum(math.exp(estimated.log_prob(before, w)) for w in estimated.unigrams), 1)
-    units = Units.of({word: ((word,),) for word in "ab"}, "ab", 1, None)
-    for model in (arpa, estimated, language.word_loop("ab"), language.single_word("ab")):
-        network = language_network(units, model, ["a", "b"], 2.0, 0.5)
-        # With no staying, each frame is a word; the pause takes three frames.
-        graph = network.graph._replace(log_stay=network.graph.log_stay - np.inf)
-        for size in (1, 2, 3):
-            for words in itertools.product("ab", repeat=size):
-                labels = np.array([words[0], "", "", "", *words[1:]])
-                emission = np.where(labels[:, None] == network.words, 0, -np.inf)
-                padded = np.pad(emission, ((0, 3 - size), (0, 0)))
-                pairs = itertools.pairwise(("<s>", *words, "</s>"))
-                expected = 2 * sum(model.log_prob(*pair) for pair in pairs) - size / 2 - np.log(2)
-                assert_allclose(
-                    graph_viterbi(graph, padded, len(labels)).log_score, expected, atol=1e-5
-                )
-
-
-def test_a_broken_arpa_file_is_refused(tmp_path):
-    for text, message in [
-        ("a b", "not an ARPA"),
-        (ARPA[:-7], "cut short"),
-        (ARPA.replace("-0.4", "x"), "line 8"),
-    ]:
-        (tmp_path / "lm").write_text(text)
-        with pytest.raises(ValueError, match=message):
-            language.read_arpa(tmp_path / "lm")
-
-
 @pytest.fixture
 def planted():
     rng, shape = np.random.default_rng(0), (5, 2, 3)
     means, loadings = rng.normal(size=shape), rng.normal(size=(*shape, 2))
-    model = Acoustics(None, np.zeros(shape[:2]), means, loadings, rng.uniform(0.5, 2, shape))
+    roots = rng.normal(size=(*shape, 3))
+    model = Acoustics(None, np.zeros(shape[:2]), means, loadings, roots @ roots.mT + np.eye(3))
     occupancy = rng.uniform(1, 5, shape[:2])
     occupancy[0] = 0
     return model, Counts(occupancy, occupancy[..., None] * rng.normal(size=shape))
 
 
-@pytest.mark.parametrize(("scale", "residual"), [(1, np.inf), (1, 4.0), (0, 4.0)])
+@pytest.mark.parametrize(("scale", "residual"), [(1, np.inf), (0, 4.0)])
 def test_adapted_means_are_those_of_dense_gaussian_conditioning(planted, scale, residual):
     model, counts = planted[0]._replace(loadings=scale * planted[0].loadings), planted[1]
-    loadings, variances = model.loadings.reshape(-1, 2), model.variances.ravel()
+    loadings, variances = (
+        model.loadings.reshape(-1, 2),
+        block_diag(*np.linalg.inv(model.precisions.reshape(-1, 3, 3))),
+    )
     prior, frames = (
-        loadings @ loadings.T + np.diag(variances / residual),
+        loadings @ loadings.T + variances / residual,
         counts.occupancy.repeat(3),
     )
     seen = frames > 0
-    noise = np.diag(variances[seen] / frames[seen])
+    noise = variances[np.ix_(seen, seen)] / frames[seen]
     surprise = counts.sums.ravel()[seen] / frames[seen] - model.means.ravel()[seen]
     shift = prior[:, seen] @ np.linalg.solve(prior[np.ix_(seen, seen)] + noise, surprise)
     expected = model.means + shift.reshape(model.means.shape)
-    assert_allclose(adaptation.supervector_means(model, counts, 1, residual), expected)
-    if not scale:
-        assert_allclose(adaptation.map_means(model, counts, residual), expected)
+    found = (
+        adaptation.supervector_means(model, counts)
+        if scale
+        else adaptation.map_means(model, counts, residual)
+    )
+    assert_allclose(found, expected)
+
+
+def test_scores_and_shares_are_those_of_the_mixtures(planted):
+    model, frames = planted[0], np.random.default_rng(1).normal(size=(5, 3))
+    pairs = zip(
+        model.means.reshape(-1, 3), np.linalg.inv(model.precisions).reshape(-1, 3, 3), strict=True
+    )
+    joint = np.transpose([multivariate_normal(*own).logpdf(frames) for own in pairs]).reshape(
+        5, 5, 2
+    )
+    assert_allclose(Scorer(model).scores(frames), logsumexp(joint, 2), 1e-5)
+    shares = np.exp(joint - logsumexp(joint, 2, keepdims=True))[range(5), range(5)]
+    assert_allclose(model.shares(frames, np.arange(5)), shares, atol=1e-6)
+
+
+def test_a_speakers_transform_undoes_a_planted_one(planted):
+    rng, model = np.random.default_rng(1), Acoustics(None, *(own[:, :1] for own in planted[0][1:]))
+    states, roots = (
+        rng.integers(5, size=20_000),
+        np.linalg.cholesky(np.linalg.inv(model.precisions[:, 0])),
+    )
+    frames = model.means[states, 0] + (roots[states] @ rng.normal(size=(20_000, 3, 1)))[..., 0]
+    heard = frames @ (np.eye(3) + 0.2 * rng.normal(size=(3, 3))) + rng.normal(size=3)
+    transform = adaptation.feature_transform(model, heard, states, 1)
+    assert abs(adaptation.transformed(heard, transform) - frames).mean() < 0.03
+
+
+def test_estimation_recovers_planted_gaussians_and_the_speakers_subspace(planted):
+    model, rng = planted[0], np.random.default_rng(1)
+    states, groups = rng.integers(5, size=80_000), rng.integers(100, size=80_000)
+    vectors = np.linalg.qr(np.c_[np.ones(100), rng.normal(size=(100, 2))])[0][:, 1:] * 10
+    covariances, loadings = np.linalg.inv(model.precisions[:, 0]), model.loadings[:, 0]
+    noise = np.linalg.cholesky(covariances)[states] @ rng.normal(size=(80_000, 3, 1))
+    frames = model.means[states, 0] + (loadings[states] @ vectors[groups, :, None] + noise)[..., 0]
+    data = Aligned(frames, states, rng.random(80_000) < 0.2, groups)
+    estimator = Estimator(data, np.arange(5), Training(loading_tying=1))
+    found = estimator.supervector(estimator.group_counts(), 2, rng)
+    assert_allclose(found.means[:, 0], model.means[:, 0], atol=0.03)
+    assert_allclose(np.linalg.inv(found.precisions[:, 0]), covariances, atol=0.03)
+    assert_allclose(np.exp(found.log_durations[:, 1]), 0.2, atol=0.02)
+    learnt, true = found.loadings.reshape(15, 2), loadings.reshape(15, 2)
+    assert_allclose(learnt @ learnt.T, true @ true.T, atol=0.1)
+
+
+def test_the_projection_finds_what_only_the_neighbouring_frames_tell():
+    rng = np.random.default_rng(0)
+    states, frames = rng.integers(2, size=5000), rng.normal(size=(5000, 3)).astype(np.float32)
+    frames[2:, 1] += 6 * states[:-2]
+    weights = Projection.learnt([frames], [states], 2).weights
+    assert_allclose(abs(weights[..., 0]), np.outer(np.arange(7) == 5, [0, 1]), atol=0.05)
 
 
 def test_mllr_and_its_eigenvoices_recover_planted_maps(planted):
@@ -268,20 +271,6 @@ def test_word_errors_and_their_interval(tmp_path):
     assert errors_removed(4 * baseline, 3 * baseline) == (0.25, 0.25, 0.25)
 
 
-def test_spellings_in_a_language_model_are_summed(tmp_path):
-    def lines(*rows):
-        return "".join(
-            f"{np.log10(p)} {words} {' '.join(map(str, np.log10(b)))}\n" for p, words, *b in rows
-        )
-
-    unigrams = lines((0.2, "</s>"), (0.6, "the", 0.5), (0.2, "The"))
-    text = f"\\data\\\n\\1-grams:\n{unigrams}\\2-grams:\n{lines((0.6, 'the </s>'))}\\end\\\n"
-    (tmp_path / "lm").write_text(text)
-    model = language.read_arpa(tmp_path / "lm")
-    found = model.unigrams["the"], model.log_prob("the", "</s>"), model.log_prob("the", "the")
-    np.testing.assert_allclose(np.exp(found), [0.8, 0.5, 0.5])
-
-
 @pytest.mark.extended
 def test_training_in_parts_or_resumed_gives_the_same_recogniser(tones, tmp_path, monkeypatch):
     def trained(**resources):
@@ -294,17 +283,15 @@ def test_training_in_parts_or_resumed_gives_the_same_recogniser(tones, tmp_path,
     manifest = read_manifest(tones[0] / "train.csv").where(lambda u: u.name != "blip.wav")
     whole = load_recognizer(tones[0] / "run")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training, "principal_belief", interrupted)
+        patch.setattr(training, "eigenvoices", interrupted)
         trained(checkpoint=tmp_path)
-    with monkeypatch.context() as patch, pytest.warns(SonorantWarning, match="Resuming"):
-        stages, climb = [], training.climb
-        patch.setattr(training, "climb", lambda *own: stages.append(own) or climb(*own))
+    stages, climb = [], program.climb
+    monkeypatch.setattr(program, "climb", lambda *own: stages.append(own) or climb(*own))
+    with pytest.warns(SonorantWarning, match="Resuming"):
         resumed = trained(checkpoint=tmp_path)
-    assert len(stages) == 1
-    with monkeypatch.context() as patch:
-        patch.setattr(training, "climb", lambda *own: stages.append(own) or climb(*own))
-        streamed = trained(memory=0.002)
+    assert not stages
+    streamed = trained(memory=0.002)
     assert len(stages[-1][0].batches) > 1
     np.testing.assert_array_equal(resumed.supervector.means, whole.supervector.means)
-    np.testing.assert_allclose(streamed.supervector.means, whole.supervector.means, atol=2e-3)
-    np.testing.assert_allclose(streamed.traces["supervector"], whole.traces["supervector"], 1e-4)
+    np.testing.assert_allclose(streamed.phones.means, whole.phones.means, atol=2e-3)
+    np.testing.assert_allclose(streamed.traces["phones 4"], whole.traces["phones 4"], 1e-4)

@@ -113,6 +113,14 @@ def test_a_saved_recogniser_of_each_model_opens_and_recognises(words, model):
     assert recognizer.recognize(words / "1.csv") == [*WORDS] * 2
 
 
+def test_a_recogniser_of_the_first_format_aligns_and_is_saved_anew(words, tmp_path):
+    load_recognizer(SAVED / "supervector-hmm").save(tmp_path / "run")
+    for take, found in enumerate(load_recognizer(tmp_path / "run").align(words / "1.csv")):
+        said = read_labels(words / f"1-{take}.phn", rate=8000)
+        assert_allclose(found.edges[1:], [own.end for own in said], atol=0.03)
+        assert not found.verdict.doubtful
+
+
 def test_what_a_model_cannot_do_is_named(words):
     with pytest.raises(ValueError, match="ldm has no setting 'rank'"):
         train(words / "0.csv", model="ldm", rank=2)

@@ -165,14 +165,16 @@ def align(
         Path | None,
         Option(help="Pronunciations, to add to RUN's. With neither, letters serve as phones."),
     ] = None,
-    adapt: Adapt = None,
+    adapt: Annotated[str | None, Option(hidden=True)] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write the times of each transcript's words and phones, and name the doubtful transcripts."""
     from sonorant.data.formats.lexicons import as_lexicon
-    from sonorant.runtime.notices import listing
+    from sonorant.runtime.notices import listing, notify
     from sonorant.speech import recognition
 
+    if adapt:
+        notify("Aligning normalises each speaker and adapts no further, so --adapt has no effect.")
     if len(inputs) > 2:
         raise ValueError(f"give one corpus, after any trained model, and not {listing(inputs)}")
     aligner = recognition.load_recognizer(inputs[0]) if len(inputs) == 2 else None
@@ -182,7 +184,7 @@ def align(
         typer.echo(f"Training on {utterances}", err=True)
         utterances = utterances.analyzed(detailed=True)
         aligner, entries = recognition.train_aligner(utterances, entries), None
-    alignments = aligner.align(utterances, lexicon=entries, **given(adapt=adapt))
+    alignments = aligner.align(utterances, lexicon=entries)
     typer.echo(f"Wrote {folder.write(alignments)} TextGrids to {out}")
     pairs = list(zip(utterances, alignments, strict=True))
     if doubtful := [u.name for u, own in pairs if own and own.verdict and own.verdict.doubtful]:

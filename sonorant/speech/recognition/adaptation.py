@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from sonorant.speech.recognition.acoustics import Acoustics, Counts, Frames, Means, States, by_state
 
-_TRANSFORM_STEPS = 12
+_TRANSFORM_STEPS = 8
 
 
 def map_means(model: Acoustics, counts: Counts, strength: float) -> Means:
@@ -32,39 +32,38 @@ def mllr_means(model: Acoustics, counts: Counts, strength: float) -> Means:
 
 
 def vector_posterior(
-    model: Acoustics, counts: Counts, strength: float = 1.0, residual: float = np.inf
+    model: Acoustics, counts: Counts, strength: float = 1.0
 ) -> tuple[Float[np.ndarray, " rank"], Float[np.ndarray, "rank rank"]]:
-    """The mean and covariance of w, whose prior has precision `strength`.
-
-    A finite `residual` integrates out a further offset to each mean, with the prior of `map_means`.
-    """
+    """The mean and covariance of w, whose prior has precision `strength`."""
     seen, rank = counts.occupancy > 0, model.loadings.shape[-1]
     occupancy, loadings = counts.occupancy[seen][:, None], model.loadings[seen]
-    shape, dtype = (len(loadings) * loadings.shape[1], rank), loadings.dtype
-    discount = 1 / (1 + occupancy / residual)
+    shape = len(loadings) * loadings.shape[1], rank
     weighted = (model.precisions[seen] @ loadings).reshape(shape)
-    information = weighted.T @ (loadings * (occupancy * discount)[..., None].astype(dtype)).reshape(
+    information = weighted.T @ (loadings * occupancy[..., None].astype(loadings.dtype)).reshape(
         shape
     )
-    pull = ((counts.sums[seen] - occupancy * model.means[seen]) * discount).ravel() @ weighted
+    pull = (counts.sums[seen] - occupancy * model.means[seen]).ravel() @ weighted
     covariance = np.linalg.inv(information + strength * np.eye(rank))
     return covariance @ pull, covariance
 
 
-def supervector_means(
-    model: Acoustics, counts: Counts, strength: float = 1.0, residual: float = np.inf
-) -> Means:
+def supervector_means(model: Acoustics, counts: Counts, strength: float = 1.0) -> Means:
     """The posterior mean of the supervector."""
-    vector, _ = vector_posterior(model, counts, strength, residual)
+    vector, _ = vector_posterior(model, counts, strength)
     shifts = model.loadings.reshape(model.means.size, -1) @ vector.astype(model.loadings.dtype)
-    means = model.means + shifts.reshape(model.means.shape)
-    return map_means(model._replace(means=means), counts, residual) if residual < np.inf else means
+    return model.means + shifts.reshape(model.means.shape)
 
 
 def with_channel(model: Acoustics, offsets: Float[np.ndarray, "features count"]) -> Acoustics:
     """The model whose vector also moves all means alike, along each of the `offsets`."""
     shared = np.broadcast_to(offsets, (*model.means.shape, offsets.shape[1]))
     return model._replace(loadings=np.concatenate([model.loadings, shared], -1, dtype=np.float32))
+
+
+def widened(model: Acoustics) -> Acoustics:
+    """The model if each frame had a vector of its own, which is then integrated out."""
+    covariances = np.linalg.inv(model.precisions) + model.loadings @ model.loadings.mT
+    return model._replace(precisions=np.linalg.inv(covariances))
 
 
 def eigenvoices(

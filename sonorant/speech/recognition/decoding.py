@@ -1,7 +1,6 @@
 """Adapting while decoding, by iterated conditional modes: words, then means, then words again."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import numpy as np
@@ -14,7 +13,7 @@ from sonorant.speech.recognition.acoustics import (
     Scorer,
     States,
 )
-from sonorant.speech.recognition.adaptation import feature_transform, transformed
+from sonorant.speech.recognition.adaptation import feature_transform, map_means, transformed
 from sonorant.speech.recognition.beam import BeamSearch
 from sonorant.speech.recognition.lattice import Sentence
 from sonorant.speech.recognition.networks import transcript_network
@@ -41,16 +40,18 @@ def batches(sizes: Sequence[int], states: int) -> Iterator[slice]:
         yield slice(first, len(sizes))
 
 
-@dataclass(eq=False)
 class Group:
-    """Utterances that adapt together. `frames` are the `original` ones, perhaps transformed."""
+    """Utterances that adapt together. `frames` are the `original` ones, perhaps transformed.
 
-    original: list[Frames]
-    frames: list[Frames]
-    scorer: Scorer
-    means: Means | None = None
-    sentences: list[Sentence | None] = field(default_factory=list)
-    paths: list[States] = field(default_factory=list)
+    `means` gives those for each utterance, by its position.
+    """
+
+    def __init__(self, frames: list[Frames], scorer: Scorer) -> None:
+        self.original = self.frames = frames
+        self.scorer = scorer
+        self.means: Callable[[int], Means] = lambda _: scorer.model.means
+        self.sentences: list[Sentence | None] = [None] * len(frames)
+        self.paths: list[States] = [np.zeros(0, int)] * len(frames)
 
     @property
     def words(self) -> list[tuple[str, ...] | None]:
@@ -60,9 +61,6 @@ class Group:
         pairs = zip(frames, self.paths, strict=True)
         return np.concatenate([own[: len(path)] for own, path in pairs]), np.concatenate(self.paths)
 
-    def counts(self, model: Acoustics) -> Counts:
-        return model.counts(*self.along_paths(self.frames))
-
 
 class Decoder:
     def __init__(self, units: Units, search: BeamSearch, rated: bool) -> None:
@@ -70,35 +68,52 @@ class Decoder:
         self.network = lru_cache(1024)(partial(transcript_network, units))
 
     def decode(self, groups: Sequence[Group], with_paths: bool) -> None:
-        """Give the groups their sentences, and perhaps the states along them."""
-        items = [(group, frames) for group in groups for frames in group.frames]
-        for group in groups:
-            group.sentences, group.paths = [], []
+        """Give the groups their sentences, and perhaps the states along those that changed."""
+        items = [(group, index) for group in groups for index in range(len(group.frames))]
         durations = groups[0].scorer.model.log_durations
-        for batch in batches([len(frames) for _, frames in items], len(durations)):
-            scores = [own.scorer.scores(frames, own.means) for own, frames in items[batch]]
+        for batch in batches([len(group.frames[i]) for group, i in items], len(durations)):
+            scores = [own.scorer.scores(own.frames[i], own.means(i)) for own, i in items[batch]]
             sentences = self.search.sentences(scores, durations, self.rated)
-            for (group, _), sentence, own in zip(items[batch], sentences, scores, strict=True):
-                group.sentences.append(sentence)
-                if with_paths:
-                    network = self.network(sentence.words if sentence else ())
-                    group.paths.append(best_route(network, durations, own).states)
+            for (group, index), sentence, own in zip(items[batch], sentences, scores, strict=True):
+                before, group.sentences[index] = group.sentences[index], sentence
+                if with_paths and sentence and not (before and before.words == sentence.words):
+                    network = self.network(sentence.words)
+                    group.paths[index] = best_route(network, durations, own).states
 
     def adapt(self, groups: Sequence[Group], step: Callable[[Group], None], rounds: int) -> None:
         """From the groups' first paths, alternate `step` and decoding until the words repeat."""
-        for _ in range(rounds):
+        for left in reversed(range(rounds)):
             before = [group.words for group in groups]
             for group in groups:
                 step(group)
-            self.decode(groups, with_paths=True)
+            self.decode(groups, with_paths=left > 0)
             groups = [own for own, words in zip(groups, before, strict=True) if own.words != words]
             if not groups:
                 break
 
 
-def move_means(scorer: Scorer, adapt: Callable[[Acoustics, Counts], Means], group: Group) -> None:
-    group.scorer = scorer
-    group.means = adapt(scorer.model, group.counts(scorer.model)).astype(np.float32)
+def move_means(
+    scorer: Scorer,
+    adapt: Callable[[Acoustics, Counts], Means],
+    group: Group,
+    residual: float = np.inf,
+) -> None:
+    """After `adapt`, each mean moves alone against a prior worth `residual` frames.
+
+    It does so by the group's other utterances, since an utterance would confirm its own errors.
+    """
+    model, frames, paths = scorer.model, group.frames, list(group.paths)
+    counts = model.counts(*group.along_paths(frames))
+    shared = model._replace(means=adapt(model, counts).astype(np.float32))
+
+    def means(index: int) -> Means:
+        if residual == np.inf or len(paths) == 1:
+            return shared.means
+        own = model.counts(frames[index][: len(paths[index])], paths[index])
+        others = Counts(counts.occupancy - own.occupancy, counts.sums - own.sums)
+        return map_means(shared, others, residual).astype(np.float32)
+
+    group.scorer, group.means = scorer, means
 
 
 def move_frames(scorer: Scorer, group: Group) -> None:

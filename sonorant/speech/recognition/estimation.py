@@ -24,7 +24,8 @@ from sonorant.speech.recognition.settings import Training
 
 # In standard deviations: how far each half of a split Gaussian moves.
 _SPLIT_STEP = 0.2
-_COVARIANCE_TYING = 100.0
+_COVARIANCE_TYING = 300.0
+_RIDGE = 10.0
 _LEAST_VARIANCE = 1e-3
 
 
@@ -49,6 +50,19 @@ class _Scatter(NamedTuple):
         pull = self.cross + center * strengths
         weights = pull @ np.linalg.inv(self.design + np.diag(strengths))
         return weights, self.square + (center * strengths) @ center.mT - weights @ pull.mT
+
+
+def _shared_loadings(phones: _Scatter, strength: float) -> np.ndarray:
+    """A prior's center in which loadings are an affine function of the mean, as in MLLR.
+
+    Each phone has few speakers to learn from, but all phones share that function.
+    """
+    size = phones.design.shape[-1]
+    weights, _ = phones.regressed(np.zeros_like(phones.cross), np.full(size, strength))
+    inputs = np.pad(weights[..., 0], ((0, 0), (1, 0)), constant_values=1)
+    trust = np.sqrt(phones.design[:, 0, 0]) * inputs.T
+    smoother = inputs @ np.linalg.solve(trust @ inputs + _RIDGE * np.eye(len(trust)), trust)
+    return np.tensordot(smoother, weights, 1) * (np.arange(size) > 0)
 
 
 def log_durations(visits: np.ndarray, frames: np.ndarray) -> Float[np.ndarray, "states 2"]:
@@ -96,6 +110,9 @@ class Estimator:
             inputs = np.pad(vectors, ((0, 0), (1, 0)), constant_values=1)
             moments = inputs[:, :, None] * inputs[:, None]
             moments[:, 1:, 1:] += covariances
+            # Giving the vectors their prior's mean and variance at once saves many iterations.
+            whitener = np.linalg.inv(np.linalg.cholesky(moments.mean(0)))
+            inputs, moments = inputs @ whitener.T, whitener @ moments @ whitener.T
             design, cross = (
                 np.tensordot(occupancy, moments, (0, 0)),
                 np.tensordot(sums, inputs, (0, 0)),
@@ -123,7 +140,7 @@ class Estimator:
             ]
 
         phones = _Scatter(*(self._pooled(own.sum(1)) for own in scatter))
-        centers, residuals = phones.regressed(np.zeros_like(phones.cross), strengths)
+        centers, residuals = phones.regressed(_shared_loadings(phones, strengths[0]), strengths)
         common = residuals.sum(0) / counts.sum() + _LEAST_VARIANCE * np.eye(size)
         spreads = shrunk(residuals, phones.design[:, 0, 0], common)
         strengths[0] = self.settings.tying

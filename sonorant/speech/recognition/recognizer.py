@@ -17,7 +17,7 @@ from sonorant.models.group_vectors import IVectors
 from sonorant.runtime.progress import progress_bar
 from sonorant.runtime.threads import in_threads
 from sonorant.speech.recognition import adaptation
-from sonorant.speech.recognition.acoustics import Acoustics, Counts, Scorer
+from sonorant.speech.recognition.acoustics import Acoustics, Scorer
 from sonorant.speech.recognition.aligner.boundaries import BoundaryModel
 from sonorant.speech.recognition.aligner.model import Aligner
 from sonorant.speech.recognition.aligner.phones import PhoneModels
@@ -48,7 +48,7 @@ from sonorant.speech.recognition.units import Units
 # Enough to stand for the eigenvoices' lack of a prior, and still solvable with no frames.
 _NO_PRIOR = 1e-6
 # A channel is a steady offset in the first cepstra, with this spread in standard units.
-_CHANNEL_COLUMNS, _CHANNEL_SPREAD = 13, 0.3
+_CHANNEL_COLUMNS, _CHANNEL_SPREAD = 13, 0.5
 
 
 class Word(NamedTuple):
@@ -94,13 +94,13 @@ class Recognizer(AbstractSearchRecognizer):
         progress: bool | None = None,
         **settings: Any,
     ) -> list[Alignment | None]:
-        """As `Aligner.align`."""
+        """As `Aligner.align`. The `settings` of decoding do not change an alignment."""
         units, normalize = self.units.without_context(), self.settings.normalize
         aligner = Aligner(
             self.features, normalize, self.encoding, units, self.phones, self.boundaries
         )
-        adapt = self._decoding(settings).adapt
-        return aligner.align(manifest, lexicon=lexicon, adapt=adapt, progress=progress)
+        self._decoding(settings)
+        return aligner.align(manifest, lexicon=lexicon, progress=progress)
 
     def words(
         self,
@@ -134,7 +134,7 @@ class Recognizer(AbstractSearchRecognizer):
         """The vector of each "utterance" or "speaker", given the words that are recognised."""
         manifest = read_manifest(manifest, "test")
         firsts = [manifest.utterances[members[0]] for members in manifest.groups(by)]
-        decoding = Decoding(adapt=by, residual_strength=np.inf)
+        decoding = Decoding(adapt=by)
         search = BeamSearch(self.units, *self.vocabulary(None, False), decoding)
 
         def summary(group: Group) -> tuple[np.ndarray, np.ndarray]:
@@ -167,23 +167,19 @@ class Recognizer(AbstractSearchRecognizer):
         search = BeamSearch(self.units, model, words, decoding)
         return [own and own.words for own in self._decode(manifest, search, progress)[0]]
 
-    def _adapter(self, decoding: Decoding) -> Callable[[Group], None]:
-        """One step of a group's adaptation."""
-        adapt: Callable[[Acoustics, Counts], np.ndarray]
-        if decoding.method == "map":
-            adapt = partial(adaptation.map_means, strength=decoding.map_strength)
-            return partial(move_means, Scorer(self.independent), adapt)
-        if decoding.method == "mllr":
-            adapt = partial(adaptation.mllr_means, strength=decoding.mllr_strength)
-            return partial(move_means, Scorer(self.independent), adapt)
-        if decoding.method == "eigenvoice":
-            adapt = partial(adaptation.supervector_means, strength=_NO_PRIOR)
-            return partial(move_means, Scorer(self.eigenvoices), adapt)
-        adapt = partial(
-            adaptation.supervector_means,
-            strength=decoding.vector_strength,
-            residual=decoding.residual,
-        )
+    def _adapter(self, decoding: Decoding) -> tuple[Acoustics, Callable[[Group], None]]:
+        """The model for the first pass, and one step of a group's adaptation."""
+        baselines = {
+            "map": (self.independent, adaptation.map_means, decoding.map_strength),
+            "mllr": (self.independent, adaptation.mllr_means, decoding.mllr_strength),
+            "eigenvoice": (self.eigenvoices, adaptation.supervector_means, _NO_PRIOR),
+        }
+        if decoding.method in baselines:
+            model, means, strength = baselines[decoding.method]
+            return self.independent, partial(
+                move_means, Scorer(model), partial(means, strength=strength)
+            )
+        adapt = partial(adaptation.supervector_means, strength=decoding.vector_strength)
         channel = _CHANNEL_SPREAD * self.projection.offsets(_CHANNEL_COLUMNS)
         brief = Scorer(adaptation.with_channel(self.supervector, channel))
         canonical = Scorer(self.canonical)
@@ -191,11 +187,12 @@ class Recognizer(AbstractSearchRecognizer):
         def step(group: Group) -> None:
             if decoding.adapt == "speaker" and sum(map(len, group.paths)) >= LEAST_TRANSFORM_FRAMES:
                 move_frames(canonical, group)
-                move_means(canonical, adapt, group)
+                move_means(canonical, adapt, group, decoding.residual)
             else:
-                move_means(brief, adapt, group)
+                move_means(brief, adapt, group, decoding.residual)
 
-        return step
+        # A narrow first pass would mishear a far-off group, and adapting would then confirm it.
+        return adaptation.widened(brief.model), step
 
     def _decode(
         self,
@@ -210,12 +207,14 @@ class Recognizer(AbstractSearchRecognizer):
         check_searchable(manifest, [states] * len(manifest))
         frames = normalized(manifest, self.settings.normalize, self.encoding)
         members = manifest.groups("speaker" if decoding.adapt == "speaker" else "utterance")
-        decoder, first = Decoder(self.units, search, rated), Scorer(self.independent)
-        step = self._adapter(decoding) if decoding.adapt != "none" else None
+        start, step = (
+            self._adapter(decoding) if decoding.adapt != "none" else (self.independent, None)
+        )
+        decoder, first = Decoder(self.units, search, rated), Scorer(start)
 
         def decode(batch: slice) -> list[tuple[list[Sentence | None], Any]]:
             heard = [[self.projection.apply(frames[i]) for i in own] for own in members[batch]]
-            groups = [Group(own, own, first) for own in heard]
+            groups = [Group(own, first) for own in heard]
             decoder.decode(groups, with_paths=bool(step))
             if step:
                 decoder.adapt(groups, step, decoding.rounds)

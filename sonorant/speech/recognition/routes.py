@@ -1,5 +1,6 @@
 """The best path of an utterance through the network of its transcript, however long."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,8 @@ from sonorant.kernels.band import band_viterbi
 from sonorant.kernels.graph import with_durations
 from sonorant.speech.recognition.networks import Network
 
-# Nodes. The first holds about seventy words, so a shorter transcript is searched exactly.
-BAND_WIDTHS = (1024, 2048, 4096)
+# Nodes. The first holds about thirty words, so a shorter transcript is searched exactly.
+BAND_WIDTHS = (512, 1024, 2048, 4096)
 
 
 class Route(NamedTuple):
@@ -46,16 +47,29 @@ def best_route(
     log_durations: Float[np.ndarray, "states 2"],
     scores: Float[np.ndarray, "frames columns"],
     columns: Int[np.ndarray, " nodes"] | None = None,
-    width: int = BAND_WIDTHS[0],
 ) -> Route:
     """`columns` says which of the `scores` each node takes; by default, that of its state."""
+    for _, route in _widening(network, log_durations, scores, columns):
+        if len(route.nodes):
+            break
+    return route
+
+
+def _widening(
+    network: Network, log_durations: np.ndarray, scores: np.ndarray, columns: np.ndarray | None
+) -> Iterator[tuple[bool, Route]]:
+    """The best route in ever wider bands, after whether the band held the whole network."""
     chosen = network.states if columns is None else columns
     graph = with_durations(network.graph, log_durations[network.states])
 
     def emission(frames: slice, nodes: slice) -> np.ndarray:
         return scores[frames].take(chosen[nodes], 1)
 
-    return Route.through(network, *band_viterbi(graph, emission, len(scores), width))
+    for width in BAND_WIDTHS:
+        whole = len(network.states) <= width
+        yield whole, Route.through(network, *band_viterbi(graph, emission, len(scores), width))
+        if whole:
+            return
 
 
 def checked_route(
@@ -68,11 +82,10 @@ def checked_route(
     It is known once the band holds the whole network, or doubling it gives the same route.
     """
     narrower = None
-    for width in BAND_WIDTHS:
-        route = best_route(network, log_durations, scores, width=width)
-        if len(network.states) <= width or (narrower and _agree(route, narrower)):
+    for whole, route in _widening(network, log_durations, scores, None):
+        if whole or (narrower and _agree(route, narrower)):
             return route, True
-        narrower = route
+        narrower = route if len(route.nodes) else None
     return route, False
 
 

@@ -19,10 +19,14 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {listing(choices)}, not {value!r}")
 
 
-def default_normalization(manifest: Manifest) -> str:
-    """The mean of an isolated word is much of what identifies it, so it must not be subtracted."""
+def default_normalization(manifest: Manifest, by_speaker: bool = False) -> str:
+    """The mean of an isolated word is much of what identifies it, so it must not be subtracted.
+
+    Other speech is normalised `by_speaker` only if the speakers are named.
+    """
     isolated = np.mean([len(utterance.words or ()) for utterance in manifest]) < 2
-    return "speaker" if isolated else "utterance"
+    named = by_speaker and all(utterance.speaker for utterance in manifest)
+    return "speaker" if isolated or named else "utterance"
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,12 @@ class Training:
     components: int = 1
     rank: int = 20
     states: int | None = None
-    context_count: int | None = 10
+    context_count: int | None = 5
     normalize: str | None = None
     group_by: str = "speaker"
     iterations: int = 6
     tying: float = 10.0
-    loading_tying: float = 200.0
+    loading_tying: float = 3000.0
     seed: int = 0
     units: str | None = None
 
@@ -56,7 +60,7 @@ class Training:
 
     def suited_to(self, manifest: Manifest) -> "Training":
         """The settings with those that depend on the data settled."""
-        return replace(self, normalize=self.normalize or default_normalization(manifest))
+        return replace(self, normalize=self.normalize or default_normalization(manifest, True))
 
 
 @dataclass(frozen=True)
@@ -65,14 +69,14 @@ class Decoding:
 
     adapt: str = "speaker"
     method: str = "supervector"
-    rounds: int = 5
-    lm_weight: float = 11.0
+    rounds: int = 3
+    lm_weight: float = 13.0
     word_penalty: float = 0.0
     vector_strength: float = 1.0
     residual_strength: float | None = None
     map_strength: float = 10.0
     mllr_strength: float = MLLR_STRENGTH
-    beam: float = 200.0
+    beam: float = 220.0
     most_tokens: int = 3000
 
     def __post_init__(self) -> None:
@@ -89,5 +93,4 @@ class Decoding:
 
     @property
     def residual(self) -> float:
-        """One utterance is too little to move single means, so only a speaker has a residual."""
-        return self.residual_strength or (20.0 if self.adapt == "speaker" else np.inf)
+        return self.residual_strength or 20.0

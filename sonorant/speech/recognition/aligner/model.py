@@ -27,9 +27,9 @@ from sonorant.speech.recognition.routes import Route, best_route, checked_route
 from sonorant.speech.recognition.transcripts import first_uses, unknown_words, with_transcripts
 from sonorant.speech.recognition.units import GARBAGE, Units
 
-# In nats a frame, below the average of the phones: what garbage scores in an unknown word, and in a
-# pause, where it takes up noises and speech that the transcript left out.
-_GARBAGE_COST, _COST_IN_A_PAUSE = 0.0, 5.0
+# In nats a frame, against the average of the phones: what garbage scores in an unknown word, and in
+# a pause, where it takes up noises and speech that the transcript left out.
+_IN_A_WORD, _IN_A_PAUSE = 2.0, -5.0
 _BLOCK_FRAMES = 4096
 
 
@@ -57,7 +57,6 @@ class Aligner:
         manifest: str | Path | Manifest,
         *,
         lexicon: str | Path | Lexicon | None = None,
-        adapt: str = "speaker",
         progress: bool | None = None,
     ) -> list[Alignment | None]:
         """The times of each transcript's words and phones; None where the audio is too short.
@@ -111,8 +110,8 @@ class Aligner:
             total = log_total(block[:, silence:trained] / FRAME_WEIGHT, 1) - np.log(
                 trained - silence
             )
-            block[:, trained:] = FRAME_WEIGHT * (total[:, None] - _GARBAGE_COST)
-            stray = FRAME_WEIGHT * (total[:, None] - _COST_IN_A_PAUSE)
+            block[:, trained:] = FRAME_WEIGHT * (total[:, None] + _IN_A_WORD)
+            stray = FRAME_WEIGHT * (total[:, None] + _IN_A_PAUSE)
             block[:, :silence] = np.maximum(block[:, :silence], stray)
         return scores
 

@@ -1,6 +1,7 @@
 """From transcripts to an aligner: a flat start, and then the model of boundaries."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from tqdm.auto import tqdm
 
 from sonorant.data.features import AudioFeatures
@@ -36,6 +38,7 @@ from sonorant.speech.recognition.units import Units
 # The prior's variance is renewed after this many sweeps.
 _SWEEPS = 3
 _LONG_ROUNDS = 4
+_ENOUGH_FRAMES, _ENOUGH_USES = 100_000, 30
 
 
 def train_phones(
@@ -119,10 +122,25 @@ class AlignerTraining:
             if self.units.least_frames(p.words) <= len(p.frames) <= 3 * LONGEST_FRAMES
         ]
 
+    def _sample(self, pieces: list[Piece]) -> list[Piece]:
+        """Single Gaussians need only so many frames, and then only more of the rare phones."""
+        uses, frames, chosen = Counter[str](), 0, []
+        for index in np.random.default_rng(0).permutation(len(pieces)):
+            words = pieces[index].words
+            phones = {
+                phone for word in words for said in self.units.ways_to_say(word) for phone in said
+            }
+            if frames < _ENOUGH_FRAMES or any(uses[phone] < _ENOUGH_USES for phone in phones):
+                uses.update(phones)
+                frames += len(pieces[index].frames)
+                chosen.append(index)
+        return [pieces[index] for index in sorted(chosen)]
+
     def _climbed(self, pieces: list[Piece], moments: Moments, title: str) -> Moments:
         if not pieces:
             names = ", ".join(utterance.name for utterance in self.manifest.utterances[:3])
             raise ValueError(f"{names}: the transcripts are far too short for their recordings")
+        pieces = self._sample(pieces)
         networks = [transcript_network(self.units, own.words) for own in pieces]
         frames, states = [own.frames for own in pieces], len(self.units.parents)
         climber = Climber(frames, networks, states, self.resources)

@@ -13,7 +13,7 @@ from sonorant.speech.recognition.networks import Network
 from sonorant.speech.recognition.routes import Route, best_route
 from sonorant.speech.recognition.units import Units
 
-_LEAST_SCORE = 0.45
+_LEAST_SCORE = 0.4
 # A long transcript is doubtful too if this many words in a row score under the second figure.
 _STRETCH_WORDS, _LEAST_STRETCH_SCORE = 10, 0.15
 
