@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, linalg, signal, stats
+from scipy import integrate, linalg, signal, special, stats
 
 import sonorant
 from sonorant.data.recording import as_recording
@@ -199,6 +199,7 @@ def test_the_numbering_equals_enumeration_and_its_interval_reaches_a_rival():
         numbering.Rivals(formants, formants, 0 * formants, log_mass), starts, 0
     )
     np.testing.assert_array_equal(found.formants, formants[range(4), expected.argmax(1)])
+    expected = 0.85 * expected + 0.15 * special.softmax(log_mass, 1)
     found = found._replace(low=found.low - 1e-5, high=found.high + 1e-5)
     held = expected[..., None] * (
         (found.low[:, None] <= formants) & (formants <= found.high[:, None])

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 
 from sonorant.kernels.hmm.inference import hmm_posterior
 from sonorant.models.tube.resonances import SPACINGS, Resonances
-from sonorant.models.tube.timeline import in_blocks
+from sonorant.models.tube.timeline import in_blocks, take
 
 COUNT = 4
 RIVALS = 5
@@ -44,7 +44,9 @@ _PHONE_SD = np.float32([0.2, 0.13, 0.1])
 # A pole of this bandwidth in Hz is as likely to be the formant as to be none.
 _DOUBTFUL_WIDTH = np.float32([330, 420, 520, 650])
 _WIDTH_WEIGHT = 1.6
-_COST_OF_PASSING, _COST_OF_MERGING, _COST_OF_NO_F3, _COST_OF_NO_F4 = 2.0, 4.0, 6.0, 1.5
+_COST_OF_PASSING, _COST_OF_MERGING, _COST_OF_NO_F3, _COST_OF_NO_F4 = 1.2, 4.0, 6.0, 1.5
+# With fewer harmonics than this for each pair of poles, the poles settle on harmonics.
+_HARMONICS_PER_PAIR, _COST_OF_CROWDING = 4.2, 3.5
 # The best spacing of poles for a tract of 17.5 cm, and the spread of its logarithm.
 _BEST_SPACING, _SPACING_SD = 950, 0.075
 # Readings this close in F1 to F3 are one numbering.
@@ -52,6 +54,8 @@ _SAME = np.float32([0.2, 0.1, 0.08])
 # The scale of a formant's move in 10 ms, and how much of an independent frame each one is.
 _STEP = np.float32([0.08, 0.05, 0.04])
 _FRESH_SHARE = 0.6
+# The chance that all of a stretch's frames err alike, so that each knows no more than it sees.
+_SHARED_ERROR = 0.15
 _RIVAL_SHARE = 0.05
 _IMPOSSIBLE = -60.0
 # The scatter of a formant that no pole shows, and whose value is a guess.
@@ -83,7 +87,7 @@ class Numbered(NamedTuple):
     doubt: Float[np.ndarray, " frames"]
 
 
-def readings_of(found: Resonances) -> Readings:
+def readings_of(found: Resonances, f0: Float[np.ndarray, " frames"]) -> Readings:
     frequency, bandwidth = (np.ascontiguousarray(part.T) for part in found[:2])
     exists = np.isfinite(frequency)
     logs, widths = np.log(np.minimum(frequency, 2e4)), np.log(bandwidth)
@@ -94,6 +98,8 @@ def readings_of(found: Resonances) -> Readings:
     for reading, pole in _PASSED_OVER.items():
         sharp = np.log1p((_DOUBTFUL_WIDTH[pole] / bandwidth[pole]) ** 2)
         fit[reading] -= _COST_OF_PASSING + _WIDTH_WEIGHT * sharp
+    crowding = _HARMONICS_PER_PAIR - SPACINGS[:, None] / np.nan_to_num(f0, nan=1)
+    fit -= (_COST_OF_CROWDING * crowding.clip(0, 1.5)).astype(np.float32)
     fit[_SPLIT.any(0)] -= _COST_OF_MERGING
     fit -= np.float32(_COST_OF_NO_F3) * ~present[2]
     formants[2] = np.where(present[2], formants[2], np.maximum(formants[1] + 0.2, 8))
@@ -135,11 +141,13 @@ class Rivals(NamedTuple):
     log_mass: Float[np.ndarray, "frames rivals"]
 
 
-def rivals_of(found: Resonances, scales: Float[np.ndarray, "frames points"]) -> Rivals:
+def rivals_of(
+    found: Resonances, f0: np.ndarray, scales: Float[np.ndarray, "frames points"]
+) -> Rivals:
     """`scales` are equally likely values of each frame's tract scale."""
 
     def block(i: np.ndarray) -> Rivals:
-        readings = readings_of(Resonances(*(part[i] for part in found)))
+        readings = readings_of(take(found, i), f0[i])
         points = scales[i].T if np.ptp(scales[i], 1).max() > 0.02 else [scales[i].mean(1)]
         scores = log_sum(np.stack([log_scores(readings, scale) for scale in points]))
         return _pooled(readings, scores, scales[i].mean(1))
@@ -206,6 +214,7 @@ def number(
 
     marginals = in_blocks(block, len(starts), 256, margin=24)
     frames, best = np.arange(len(starts)), marginals.argmax(1)
+    marginals += _SHARED_ERROR * (np.exp(log_mass.T - log_sum(log_mass.T)).T - marginals)
     chosen = [part[frames, best] for part in rivals[:3]]
     gaps = rivals.formants - chosen[0][:, None]
     # A rival is reached if it and those beyond it hold enough of the posterior.

@@ -15,8 +15,8 @@ REFERENCE_LENGTH = 17.5
 # The log of the factor by which a tract's formants exceed those of the reference length.
 _SCALES = np.arange(-0.16, 0.45, 0.04)
 _FINE = np.arange(-0.16, 0.445, 0.005)
-# A voiced frame counts as this much of an observation, and a recording as at most this many.
-_FRESH_SHARE, _MOST_OBSERVATIONS = 0.25, 60
+# Frames of one vowel share their errors, so n frames count as this many times √n observations.
+_FRESH_SHARE = 0.6
 _MOST_FRAMES = 150
 # A recording's scale is near its speaker's, unless it has been filed under the wrong one.
 _SESSION_SD, _MISFILED = 0.03, 1e-4
@@ -41,7 +41,7 @@ def pitch_range(f0: np.ndarray) -> tuple[float, ...]:
 
 
 def scale_evidence(
-    found: Resonances, frames: Sequence[np.ndarray]
+    found: Resonances, f0: np.ndarray, frames: Sequence[np.ndarray]
 ) -> Float[np.ndarray, "recordings scales"]:
     """Each recording's log-likelihood of the scale, from its clearest `frames`, with their
     numbering summed out.
@@ -52,14 +52,14 @@ def scale_evidence(
         return evidence
 
     def block(i: np.ndarray) -> np.ndarray:
-        readings = numbering.readings_of(take(found, chosen[np.unique(i)]))
+        readings = numbering.readings_of(*take((found, f0), chosen[np.unique(i)]))
         each = np.stack([numbering.log_sum(numbering.log_scores(readings, s)) for s in _SCALES])
         # No one frame may rule a scale out.
         return np.logaddexp(each, each.max(0) - 6).T
 
     parts = np.split(in_blocks(block, len(chosen), 128), np.cumsum([*map(len, thinned)])[:-1])
     for row, part, own in zip(evidence, parts, frames, strict=True):
-        weight = min(len(own) * _FRESH_SHARE, _MOST_OBSERVATIONS) / max(len(part), 1)
+        weight = _FRESH_SHARE * np.sqrt(len(own)) / max(len(part), 1)
         row[:] = np.interp(_FINE, _SCALES, weight * part.sum(0))
     return evidence
 
@@ -72,7 +72,7 @@ def tract_scales(
     expected, spread = 0.02 + 0.22 * np.log(np.clip(median_pitch, 100, 280) / 120), 0.06
     if np.isnan(median_pitch):
         expected, spread = 0.08, 0.1
-    log_prior = -3 * np.log1p(((_FINE - expected) / spread) ** 2 / 5)
+    log_prior = -6.5 * np.log1p(((_FINE - expected) / spread) ** 2 / 12)
     sessions = np.exp(-(((_FINE[:, None] - _FINE) / _SESSION_SD) ** 2) / 2) + _MISFILED
     likelihoods = _normalized(evidence)
     messages = np.log(likelihoods @ sessions)

@@ -196,10 +196,10 @@ def _tokens(source: Source, one: _Measured, speaker: int, offset: int) -> Iterat
 
 
 def _number(
-    found: Resonances, scales: np.ndarray, starts: np.ndarray, tokens: list[Token]
+    found: Resonances, f0: np.ndarray, scales: np.ndarray, starts: np.ndarray, tokens: list[Token]
 ) -> tuple[numbering.Numbered, dict[tuple[int, str], np.ndarray]]:
     """The numbering without labels gives each speaker's vowels, which then inform it."""
-    rivals = numbering.rivals_of(found, scales)
+    rivals = numbering.rivals_of(found, f0, scales)
     numbered = numbering.number(rivals, starts, 0.0)
     means = speakers.vowel_means(tokens, numbered.formants)
     if not means:
@@ -222,7 +222,7 @@ def _infer(sources: list[Source], measured: list[_Measured]) -> list[Analysis]:
     ranges = [speakers.pitch_range(f0[own & (speaker[owner] == i)]) for i in range(len(names))]
     clearest = [part.start + _clearest(one) for one, part in zip(measured, rows, strict=True)]
     evidence, scales, lengths = (
-        speakers.scale_evidence(found, clearest),
+        speakers.scale_evidence(found, f0, clearest),
         np.zeros((len(rows), 3)),
         [],
     )
@@ -239,7 +239,7 @@ def _infer(sources: list[Source], measured: list[_Measured]) -> list[Analysis]:
             for index, (source, one) in enumerate(zip(sources, measured, strict=True))
             for token in _tokens(source, one, speaker[index], rows[index].start)
         ]
-        numbered, means = _number(found, np.float32(scales[owner]), starts, tokens)
+        numbered, means = _number(found, f0, np.float32(scales[owner]), starts, tokens)
         if voiced.any():
             anchor = shapes.anchor_of(take(numbered, voiced), f0[voiced], scales[owner[voiced], 1])
             breaks = (starts | ~np.roll(voiced, 1))[voiced]
