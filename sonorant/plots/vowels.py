@@ -1,5 +1,6 @@
 """The vowel space, from the table that `measure` makes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,21 +17,27 @@ if TYPE_CHECKING:
 
 _MOST_PANELS, _PANELS_ACROSS = 9, 3
 _LEAST_FOR_ELLIPSE = 4
+_COLOURS = [*colormaps["tab10"](np.arange(10)), *colormaps["tab20b"](np.arange(0, 20, 2))]
 
 
-def vowel_space(axes: Axes, table: "pd.DataFrame", normalized: bool = False) -> None:
+def _phones(table: "pd.DataFrame") -> "pd.Series":
+    return table["phone"].str.replace(r"^([A-Za-z]{2})[12]$", r"\1", regex=True)
+
+
+def vowel_space(
+    axes: Axes, table: "pd.DataFrame", normalized: bool = False, inventory: Sequence[str] = ()
+) -> None:
     """F1 against F2, in Hz or in Lobanov's units. Each phone has an ellipse of one standard
     deviation around its mean, and doubtful tokens are crosses, which are left out of it.
 
-    ARPAbet's stressed vowels are drawn together, and its unstressed ones apart.
+    ARPAbet's stressed vowels are drawn together, and its unstressed ones apart. Pictures that are
+    given one `inventory` of phones colour them alike.
     """
     columns = [f"{name}_lobanov" if normalized else name for name in ("f2", "f1")]
     table = table.dropna(subset=columns)
-    phones = table["phone"].str.replace(r"^([A-Za-z]{2})[12]$", r"\1", regex=True)
-    for phone, tokens in table.groupby(phones):
-        # A phone keeps its colour from one panel to the next.
-        colour = colormaps["turbo"](0.03 + sum(map(ord, str(phone) * 7)) * 0.618 % 0.94)
-        colour = tuple(0.8 * part for part in colour[:3])
+    order = list(dict.fromkeys([*inventory, *sorted(set(_phones(table)))]))
+    for phone, tokens in table.groupby(_phones(table)):
+        colour = _COLOURS[order.index(phone) % len(_COLOURS)]
         sure = tokens[~tokens["doubtful"]][columns].to_numpy()
         axes.scatter(*sure.T, s=9, color=colour, alpha=0.4, linewidth=0)
         doubtful = tokens[tokens["doubtful"]][columns].to_numpy()
@@ -61,6 +68,6 @@ def write_vowel_space(path: Path, table: "pd.DataFrame") -> None:
     figure = Figure(figsize=(5.5 * across, 4.5 * down), layout="constrained")
     for place, (title, tokens, normalized) in enumerate(panels, 1):
         axes = figure.add_subplot(down, across, place)
-        vowel_space(axes, tokens, normalized)
+        vowel_space(axes, tokens, normalized, sorted(set(_phones(table))))
         axes.set_title(title, parse_math=False)
     save_png(figure, path)
