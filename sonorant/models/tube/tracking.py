@@ -196,7 +196,13 @@ def _smooth(frames: tuple, costs: Array, grid: Array, weights: Weights) -> tuple
     log_odds = voicing_log_odds(with_continuity(scores, cues, audible), weights)
     log_odds += _DELAY * (_shift(log_odds, -1) - log_odds) - _CAUTION
     emission = state_scores(scores, log_odds, audible, weights) - jnp.pad(costs, ((0, 0), (0, 1)))
-    marginals = pitch_marginals(emission[None], starts[None], weights)[0]
+    # On a CPU, two overlapping rows take under half the time of one long one.
+    half = len(emission) // 2
+    rows, firsts = (
+        jnp.stack([part[: half + _MARGIN], part[half - _MARGIN :]]) for part in (emission, starts)
+    )
+    early, late = pitch_marginals(rows, firsts, weights)
+    marginals = jnp.concatenate([early[:half], late[_MARGIN:]])
     voiced, log_grid, steps = marginals.sum(1), jnp.log(grid), jnp.arange(len(grid))
     near = abs(steps[None] - marginals.argmax(1)[:, None]) <= _NEAR_STEPS
     mode = jnp.where(near, marginals + 1e-30, 0)
