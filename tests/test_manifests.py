@@ -12,7 +12,7 @@ import soundfile
 from sonorant import SonorantWarning
 from sonorant.data import corpora as loaders
 from sonorant.data.features import AudioFeatures
-from sonorant.data.formats.lexicons import read_lexicon, spelled_out
+from sonorant.data.formats.lexicons import look_up, read_lexicon, spelled_out
 from sonorant.data.formats.manifests import read_manifest
 
 
@@ -117,6 +117,8 @@ def test_lexicons(tmp_path):
     lexicon = read_lexicon(tmp_path / "good")
     assert lexicon == expected
     assert [said.marked[1] for said in lexicon["read"]] == ["IY1", "EH1"]
+    assert look_up(lexicon, "Ma-read")[0].marked == ("m", "a1", "R", "IY1", "D")
+    assert not look_up(lexicon, "ma-") and not look_up(lexicon, "ma-go")
     assert lexicon["ma"][0].probability == 0.5
     with pytest.raises(ValueError, match=r"line 2 .*STOP"):
         read_lexicon(tmp_path / "bad")

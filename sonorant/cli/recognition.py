@@ -169,7 +169,6 @@ def align(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the times of each transcript's words and phones, and name the doubtful transcripts."""
-    from sonorant.data.formats.lexicons import as_lexicon
     from sonorant.runtime.notices import listing, notify
     from sonorant.speech import recognition
 
@@ -178,13 +177,13 @@ def align(
     if len(inputs) > 2:
         raise ValueError(f"give one corpus, after any trained model, and not {listing(inputs)}")
     aligner = recognition.load_recognizer(inputs[0]) if len(inputs) == 2 else None
-    utterances, entries = recognition.read_manifest(inputs[-1], "test"), as_lexicon(lexicon)
+    utterances = recognition.read_manifest(inputs[-1], "test")
     folder = recognition.AlignmentFolder(out, utterances, overwrite)
     if aligner is None:
         typer.echo(f"Training on {utterances}", err=True)
         utterances = utterances.analyzed(detailed=True)
-        aligner, entries = recognition.train_aligner(utterances, entries), None
-    alignments = aligner.align(utterances, lexicon=entries)
+        aligner, lexicon = recognition.train_aligner(utterances, lexicon), None
+    alignments = aligner.align(utterances, lexicon=lexicon)
     typer.echo(f"Wrote {folder.write(alignments)} TextGrids to {out}")
     pairs = list(zip(utterances, alignments, strict=True))
     if doubtful := [u.name for u, own in pairs if own and own.verdict and own.verdict.doubtful]:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -51,10 +52,18 @@ def look_up(lexicon: Lexicon, word: str) -> tuple[tuple[str, ...], ...]:
     """A word's pronunciations, if it has any.
 
     The exact spelling comes first, since phones such as s and S may stand as words. The last
-    finds Straße in a lexicon of capitals, which writes STRASSE.
+    finds Straße in a lexicon of capitals, which writes STRASSE. A hyphenated word that is not
+    listed is its parts, each in its first pronunciation.
     """
     key = word_key(word)
-    return lexicon.get(word) or lexicon.get(key) or lexicon.get(key.casefold(), ())
+    listed = lexicon.get(word) or lexicon.get(key) or lexicon.get(key.casefold(), ())
+    if listed or "-" not in word:
+        return listed
+    parts = [look_up(lexicon, part) for part in word.split("-")]
+    if not all(parts):
+        return ()
+    firsts = [Pronunciation.of(variants[0]) for variants in parts]
+    return (Pronunciation(chain(*firsts), chain(*(said.marked for said in firsts))),)
 
 
 def written_words(text: str) -> tuple[str, ...]:

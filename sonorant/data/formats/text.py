@@ -14,6 +14,9 @@ def as_unicode(content: bytes, path: Path) -> str:
     """UTF-8, UTF-16 with its mark, or Windows-1252, with plain line ends."""
     from bs4.dammit import UnicodeDammit
 
+    if not content:
+        # The library would log a complaint.
+        return ""
     text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     if "\0" in text:
         raise ValueError(f"{path}: is not plain text; save it again as UTF-8")

@@ -24,6 +24,7 @@ _BITS = 24
 _MASK = (1 << _BITS) - 1
 # A word that ends is kept within this share of the beam.
 _WORD_BEAM = 0.7
+_MOST_STEPS_KEPT = 1_000_000
 _WIDENINGS = (1, 3, np.inf)
 
 
@@ -143,6 +144,8 @@ class BeamSearch:
         Words have confidences if `rated`. Where the beam loses every path it is widened.
         """
         found: list[Sentence | None] = [None] * len(scores)
+        if len(self.steps) > _MOST_STEPS_KEPT:
+            self.steps = {}
         for factor in _WIDENINGS:
             if lost := [index for index, sentence in enumerate(found) if sentence is None]:
                 lattice = self._lattice([scores[i] for i in lost], log_durations, factor, rated)

@@ -29,6 +29,7 @@ from sonorant.speech.recognition.aligner.pieces import (
     cut_by_guess,
 )
 from sonorant.speech.recognition.aligner.program import Climber, flat_start
+from sonorant.speech.recognition.base import check_settings
 from sonorant.speech.recognition.networks import transcript_network
 from sonorant.speech.recognition.normalization import find_encoding, normalized
 from sonorant.speech.recognition.settings import Training
@@ -50,6 +51,7 @@ def train_phones(
     **settings: Any,
 ) -> Aligner:
     resources, entries = Resources.taken_from(settings), as_lexicon(lexicon)
+    check_settings("the aligner", Training, settings)
     options = Training(
         **{"units": "letters", "normalize": "speaker", "context_count": 0} | settings
     )
