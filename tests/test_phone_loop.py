@@ -29,7 +29,7 @@ from sonorant.kernels.loop import Frames, Loop, loop_log_likelihood, loop_path, 
 from sonorant.kernels.ragged import frame_mask
 from sonorant.models import PhoneLoop
 from sonorant.models.unit_guesses import boundary_cues
-from sonorant.speech.units import agreement
+from sonorant.speech.units import agreement, reference_labels
 from sonorant.speech.units.synthetic import write_language
 
 pytestmark = [
@@ -98,6 +98,7 @@ def test_paths_are_the_best_one_or_follow_the_posterior(x64):
     assert chisquare(counts[possible], rows * softmax(weights[possible])).pvalue > 1e-3
 
 
+@pytest.mark.extended
 def test_the_program_is_a_dense_chain_of_weighted_gaussians(x64):
     frames = 3 + 2 * np.random.default_rng(2).normal(size=(6, 2))
     model = PhoneLoop(3, 2, weight=0.5, cue_weight=0.0, blur=0.0, normalize=False)
@@ -133,7 +134,7 @@ def gliding_units(seed=0):
     return sonorant.load(sequences, groups=list("ababab")), truth
 
 
-@pytest.mark.parametrize("method", methods("gibbs", "svi", among=("svi", "gibbs", "nuts", "guide")))
+@pytest.mark.parametrize("method", methods("gibbs", among=("svi", "gibbs", "nuts", "guide")))
 def test_other_methods_find_the_units(method):
     data, truth = gliding_units()
     short = {"chains": 1, "warmup": 20, "draws": 20} if method in ("gibbs", "nuts") else {}
@@ -144,8 +145,9 @@ def test_other_methods_find_the_units(method):
 @pytest.mark.extended
 def test_it_streams_in_stretches_of_a_speaker(monkeypatch):
     monkeypatch.setattr(PhoneLoop, "most_group_frames", 150)
+    monkeypatch.setattr(PhoneLoop, "search_frames", 600)
     data, truth = gliding_units()
-    fit = sonorant.fit(PhoneLoop(6, 2), data, restarts=1, memory=1e-3, max_iterations=30)
+    fit = sonorant.fit(PhoneLoop(6, 2), data, restarts=1)
     assert fit.states_used == 3 and accuracy(fit.states(), truth) > 0.95
 
 
@@ -170,12 +172,14 @@ def test_agreement_counts_each_boundary_once():
     assert agreement(data, [np.repeat([5, 2, 5], [10, 10, 20])], labels).phone_nmi == 1
 
 
-def test_wide_features_are_projected_and_keep_their_rate():
+def test_wide_features_are_projected_and_keep_their_rate(tmp_path):
     rng = np.random.default_rng(3)
     axes = rng.normal(size=(3, 200))
-    arrays = [rng.normal(size=(90, 3)) @ axes + rng.normal(0, 0.01, (90, 200)) for _ in range(2)]
-    data = sonorant.load(arrays, frame_rate=50).normalized()
-    assert data.num_features == 32 and PhoneLoop().adapt(data)[0].positions == 2
+    for length in 80, 90:
+        frames = rng.normal(size=(length, 3)) @ axes + rng.normal(0, 0.01, (length, 200))
+        np.save(tmp_path / f"{length}.npy", frames)
+    data = sonorant.load(tmp_path, frame_rate=50).normalized()
+    assert data.num_features == 64 and PhoneLoop().adapt(data)[0].positions == 2
     leading = data.front_end.projection[:, :3]
     assert_allclose(axes @ leading @ leading.T, axes, atol=0.01)
 
@@ -215,7 +219,9 @@ def test_the_commands_find_and_show_the_sounds_of_a_language(language):
     run("report", given[0], "--out", folder / "units.html")
     clips = re.findall(r"audio/flac;base64,([^\"]+)", (folder / "units.html").read_text())
     assert len(clips) == figures["units"]
-    assert soundfile.read(io.BytesIO(b64decode(clips[1])))[0].std() > 0.01
+    sounds = [soundfile.read(io.BytesIO(b64decode(clip)))[0] for clip in clips]
+    peaks = np.array([abs(np.fft.rfft(own, 64000)).argmax() / 4 for own in sounds])
+    assert (peaks > 5000).any() and (peaks < 900).sum() >= 5, "an s, and the five vowels"
 
 
 @pytest.mark.extended
@@ -226,3 +232,9 @@ def test_a_saved_loop_reads_plain_features_as_it_did_the_recordings(language):
         assert_array_equal(fit.load(source)[5], fit.data[5])
     with pytest.raises(ValueError, match="has 7 features, but the fit has 39"):
         fit.states([np.zeros((50, 7))])
+
+
+def test_reference_labels_may_put_the_phone_first(tmp_path):
+    (tmp_path / "sequence 0.txt").write_text("SIL 0.0 0.25\nÁ 0.25 0.4\n", encoding="utf-8")
+    found = reference_labels(tmp_path, sonorant.load([np.zeros((40, 1))] * 2))
+    assert found == [[Label(0, 0.25, "sil"), Label(0.25, 0.4, "Á")], None]

@@ -33,6 +33,8 @@ def from_arrays(data: Any, settings: LoadSettings) -> Dataset:
     if settings.keys and not settings.inherited:
         raise ValueError("sequence_column needs a table or a DataFrame")
     data = pick(Dataset(sequences, names), settings, "sequence 0")
+    if data.num_features > 2 * data.num_frames:
+        check_not_transposed(data, settings)
     return checked(replace(data, settings=settings), settings)
 
 
@@ -40,16 +42,20 @@ def _check_not_frames(vectors: Sequence[np.ndarray], typed: bool) -> None:
     """Equal vectors may be sequences of one feature, or the frames of one sequence."""
     if len(vectors) < 2 or len({len(vector) for vector in vectors}) > 1 or len(vectors[0]) < 2:
         return
-    table = np.hstack(vectors[:1000]).T[:, :1000]
-    down, along = (
-        np.nansum(np.diff(table, axis=a) ** 2) / (table.size - table.shape[1 - a]) for a in (0, 1)
-    )
+    smooth = _is_smoother_down(np.hstack(vectors[:1000]).T)
     count, length = len(vectors), len(vectors[0])
-    if count > length and (typed or length <= _LONGEST_LIKELY_FRAME or down < along / 2):
+    if count > length and (typed or length <= _LONGEST_LIKELY_FRAME or smooth):
         raise ValueError(
             f"a list of {count} vectors of {length} may be {count} frames or {count} sequences; "
             "pass np.array(data) for frames, or np.array(data)[..., None] for sequences"
         )
+
+
+def _is_smoother_down(table: np.ndarray) -> bool:
+    """Whether neighbouring rows are far more alike than neighbouring columns, as frames are."""
+    table = table[:1000, :1000]
+    down, along = (np.nansum(np.diff(table, axis=axis) ** 2) for axis in (0, 1))
+    return bool(down * (table.size - len(table)) < along * (table.size - table.shape[1]) / 2)
 
 
 def pick(data: Dataset, settings: LoadSettings, path: Path | str) -> Dataset:
@@ -73,8 +79,6 @@ def pick(data: Dataset, settings: LoadSettings, path: Path | str) -> Dataset:
 
 def checked(data: Dataset, settings: LoadSettings) -> Dataset:
     """Arrays with their marks for missing applied, unless they are plainly not what was meant."""
-    if not (settings.columns or settings.inherited):
-        check_not_transposed(data)
     data = replace(data, sequences=tuple(with_missing(own, settings.missing) for own in data))
     check_values(
         data.sequences,
@@ -85,8 +89,12 @@ def checked(data: Dataset, settings: LoadSettings) -> Dataset:
     return data
 
 
-def check_not_transposed(data: Dataset) -> None:
-    if data.num_features > max(_MOST_FEATURES_UNASKED, 2 * data.num_frames):
+def check_not_transposed(data: Dataset, settings: LoadSettings) -> None:
+    """Short, wide sequences are what they seem if their lengths differ or their frames flow."""
+    if settings.columns or settings.inherited or np.ptp(data.lengths):
+        return
+    wide = data.num_features > max(_MOST_FEATURES_UNASKED, 2 * len(data[0]))
+    if wide and not _is_smoother_down(data[0]):
         raise ValueError(
             f"{data.names[0]}: has {len(data[0])} frames of {data.num_features} features, so it "
             "looks transposed; put a frame in each row, or if it is right, name the columns"

@@ -19,7 +19,7 @@ _SHORTEST_PAUSE_SECONDS = 0.2
 _OVERSUBTRACTION, _LEAST_LEFT = 1.0, 0.1
 # A speaker with little speech is pulled towards the corpus, as by this many of its frames.
 _PRIOR_FRAMES = 100
-_MOST_FEATURES, _COMPONENTS = 64, 32
+_MOST_FEATURES = 64
 _SAMPLE_FRAMES = 50_000
 
 
@@ -134,4 +134,4 @@ def _principal_axes(speakers: Sequence[Frames]) -> Float[np.ndarray, "features c
     if not any(map(len, complete)):
         raise ValueError("every frame lacks a value, so no principal components can be found")
     offsets = np.concatenate([own - own.mean(0) for own in complete if len(own)])
-    return np.linalg.eigh(offsets.T @ offsets)[1][:, ::-1][:, :_COMPONENTS].astype(np.float32)
+    return np.linalg.eigh(offsets.T @ offsets)[1][:, ::-1][:, :_MOST_FEATURES].astype(np.float32)

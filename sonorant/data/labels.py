@@ -23,6 +23,7 @@ _HTK_RATE, _TIMIT_RATE = 1e7, 16000
 _PRAAT_TOKEN = re.compile(r'"((?:[^"]|"")*)"|![^\n]*|(?<![^\s=])([-+]?\.?\d[-+.\deE]*)(?!\S)')
 _TIME = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _SPAN = re.compile(rf"(?P<start>{_TIME})\s+(?P<end>{_TIME})(?:\s+|$)(?P<rest>.*)")
+_LABEL_FIRST = re.compile(rf"(?P<rest>\S+)\s+(?P<start>{_TIME})\s+(?P<end>{_TIME})")
 _QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1(?!\S)""")
 
 
@@ -173,16 +174,20 @@ def _festival(lines: dict[int, str]) -> list[Label]:
 
 def _spans(lines: dict[int, str], rate: float | None) -> list[Label]:
     """Lines of a start, an end and a label: in samples at `rate`, in HTK's 100 ns, or, if they
-    have decimals and are far too small for that, in seconds.
+    have decimals and are far too small for that, in seconds. The label may come first instead.
     """
-    matches = []
+    matches, layout = [], _SPAN
+    if all(map(_LABEL_FIRST.fullmatch, lines.values())) and not all(
+        map(_SPAN.match, lines.values())
+    ):
+        layout = _LABEL_FIRST
     for number, line in lines.items():
         if line == "///":
             raise ValueError(f"line {number} begins another alternative; keep only one")
         # Audacity puts a label's frequencies on a line of their own.
         if line.startswith("\\\t"):
             continue
-        if not (match := _SPAN.fullmatch(line)):
+        if not (match := layout.fullmatch(line)):
             raise ValueError(f"line {number} is not a start, an end and a label: {line[:60]!r}")
         matches.append(match)
     if not matches:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sonorant.data.arrays import as_sequences, checked, from_arrays, pick
+from sonorant.data.arrays import as_sequences, check_not_transposed, checked, from_arrays, pick
 from sonorant.data.cache import cached
 from sonorant.data.dataset import (
     Dataset,
@@ -27,6 +27,7 @@ from sonorant.data.formats.audio import (
     to_mono,
 )
 from sonorant.data.formats.feature_files import (
+    ARRAY_SUFFIXES,
     TABLE_SUFFIXES,
     TOOLKIT_SUFFIXES,
     holds_features,
@@ -250,7 +251,10 @@ def _load_files(files: dict[str, Path], settings: LoadSettings) -> Dataset:
         audio = next(path for path in files.values() if not holds_features(path))
         raise ValueError(f"{tables[0]} holds features, but {audio} is audio; give only one kind")
     parts = (part for name, path in files.items() for part in read_features(path, name, settings))
-    return concatenate(spilled(_at_one_rate(in_one_order(parts))), replace(settings, audio=None))
+    data = concatenate(spilled(_at_one_rate(in_one_order(parts))), replace(settings, audio=None))
+    if suffix_of(tables[0]) in ARRAY_SUFFIXES and not data.columns:
+        check_not_transposed(replace(data, names=(str(tables[0]), *data.names[1:])), settings)
+    return data
 
 
 def _at_one_rate(parts: Iterable[Dataset]) -> Iterator[Dataset]:

@@ -26,6 +26,7 @@ from sonorant.distributions.group_effects import (
     Moments,
     posterior_belief,
     second_moments,
+    standard_belief,
 )
 from sonorant.distributions.process import (
     AbstractCoupledProcess,
@@ -258,6 +259,9 @@ class GroupedProcess(AbstractGrouped, AbstractCoupledProcess):
 
 class NormalizedGroups(GroupedProcess):
     """For groups that were standardised one by one, so that each lies near the prior's mean."""
+
+    def starting_memory(self, batch: Batch) -> Memory:
+        return standard_belief(len(batch.lengths), self.effect.rank)
 
     def _settle(self, batch: Batch) -> tuple[Moments, Memory]:
         rows, size = len(batch.lengths), 1 + self.effect.rank

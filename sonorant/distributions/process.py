@@ -92,6 +92,10 @@ class AbstractProcess(AbstractLikelihood):
     def complete(self, key: PRNGKeyArray, batch: Batch) -> Float[Array, "rows frames features"]:
         """The batch's values, with the missing ones drawn given the others."""
 
+    def starting_memory(self, batch: Batch) -> Memory:
+        """What sweeps begin from, at parameters that other data gave."""
+        return self.decode(batch).memory
+
     def scores_by_cell(self, batch: Batch, assignment: Assignment) -> dict[str, Array]:
         """For each site of `NormalWeights`, the part of `score` that each of its rows bears on."""
         return {}

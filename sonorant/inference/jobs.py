@@ -73,6 +73,11 @@ class Job:
     def bytes(self) -> int:
         return self.bytes_per_frame * int(np.prod(self.shape or self.packing.shape))
 
+    @property
+    def most_frames_whole(self) -> float:
+        """A search on a sample has its own compiling, which only clearly larger data repays."""
+        return 1.25 * (self.program.model.search_frames or np.inf)
+
     @cached_property
     def digest(self) -> str:
         """Of all that the result depends on, rounding aside."""
@@ -106,7 +111,8 @@ def run(job: Job, resources: Resources, bar: tqdm, capacity: Capacity | None = N
 def _run(job: Job, name: str, resources: Resources, bar: tqdm, capacity: Capacity | None) -> Fit:
     """`name` is the digest of the job as it was given."""
     sharding, most_frames = resources.sharding, max(1, int(resources.bytes // job.bytes_per_frame))
-    streamed = job.driver.streams and job.program.streams and job.bytes > resources.bytes
+    large = job.bytes > resources.bytes or job.data.num_frames > job.most_frames_whole
+    streamed = job.driver.streams and job.program.streams and large
     needed = _check_size(job, streamed, sharding.size) if job.bytes > resources.bytes else 0
     if sharding.spans_processes:
         digests = sharding.from_each(np.frombuffer(job.digest.encode(), np.uint8))

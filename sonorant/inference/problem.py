@@ -195,7 +195,7 @@ class Problem(eqx.Module):
     @compiled
     def memory_for(self, statistics: Statistics) -> Memory:
         """What a sweep needs in order to begin from statistics that other data gave."""
-        return self.process(self.posterior_mean(statistics)).decode(self.batch).memory
+        return self.process(self.posterior_mean(statistics)).starting_memory(self.batch)
 
     def unconstrained(self) -> None:
         """The program for NumPyro's samplers, which move each block in its own coordinates."""

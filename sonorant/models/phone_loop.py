@@ -38,9 +38,10 @@ from sonorant.models.parts.transitions import AbstractTransitions, HDPTransition
 from sonorant.models.unit_guesses import boundary_cues, guess_units, lasting_features
 
 _MOST_UNITS, _FIRST_LIMIT = 1024, 64
-_SHORTEST_UNIT_SECONDS, _USUAL_PERIOD = 0.03, 0.01
+_USUAL_PERIOD = 0.01
 # Speech says about as much as this many independent features would, every `_USUAL_PERIOD`.
-_INDEPENDENT_FEATURES = 8
+_INDEPENDENT_FEATURES, _LEAST_WEIGHT = 11, 0.25
+_CUE_WEIGHT = 11.0
 _STARTING_SHARE = 0.75
 # The share of a feature's variance that is expected within a position, and how many frames say so.
 _VARIANCE, _VARIANCE_STRENGTH = 0.45, 25.0
@@ -58,6 +59,8 @@ class PhoneLoop(AbstractModel):
         transitions: The prior on which unit follows which.
         weight: How much a frame's evidence counts. By default it falls with the number of
             features. More gives more and shorter units.
+        cue_weight: How strongly peaks of change attract boundaries. By default they do wherever
+            there are so many features that the `weight` would be under 1.
         blur: A variance added to every standardised feature, so that no unit can grow so narrow
             as to split the pauses among several.
         normalize: Whether to model the features of `FrontEnd`, or the data as it is.
@@ -66,7 +69,7 @@ class PhoneLoop(AbstractModel):
     name: ClassVar[str] = "phone-loop"
     most_group_frames: ClassVar[int | None] = 4000
     search_frames: ClassVar[int | None] = 60_000
-    tolerance: ClassVar[float | None] = 2e-3
+    tolerance: ClassVar[float | None] = 5e-3
 
     max_states: int | None = None
     positions: int | None = None
@@ -75,7 +78,7 @@ class PhoneLoop(AbstractModel):
         default=HDPTransitions(stickiness=0.0), converter=as_transitions
     )
     weight: float | None = eqx.field(default=None, static=True)
-    cue_weight: float = eqx.field(default=8.0, static=True)
+    cue_weight: float | None = eqx.field(default=None, static=True)
     blur: float = 0.1
     normalize: bool = True
 
@@ -83,6 +86,7 @@ class PhoneLoop(AbstractModel):
         check_count("max_states", 2 if self.max_states is None else self.max_states, 2, _MOST_UNITS)
         check_count("positions", 2 if self.positions is None else self.positions, 2, 20)
         check_positive("weight", 1 if self.weight is None else self.weight)
+        check_positive("cue_weight", self.cue_weight or 0, or_zero=True)
         check_positive("blur", self.blur, or_zero=True)
         if self.groups is None:
             raise ValueError("a phone loop has a vector for each speaker; give groups its rank")
@@ -96,7 +100,7 @@ class PhoneLoop(AbstractModel):
         chances = Dirichlet(jnp.ones((*shape.values(), 2)))
         steps = safe_log(numpyro.sample("steps", Probabilities(chances, (*shape, "step"))))
         chain = LoopChain(
-            Loop(between.log_initial, between.log_transition, *steps.T), self.cue_weight
+            Loop(between.log_initial, between.log_transition, *steps.T), self.cue_weight or 0.0
         )
         gaussians = RegressionBlock.of(
             ("means", "variances"),
@@ -121,13 +125,15 @@ class PhoneLoop(AbstractModel):
         return data.normalized() if self.normalize else data
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
-        period = data.period or _USUAL_PERIOD
-        positions = 3 if 2 * period < _SHORTEST_UNIT_SECONDS else 2
-        weight = min(1.0, _INDEPENDENT_FEATURES / data.num_features * period / _USUAL_PERIOD)
+        slowness = (data.period or _USUAL_PERIOD) / _USUAL_PERIOD
+        share = max(_INDEPENDENT_FEATURES / data.num_features, _LEAST_WEIGHT)
+        weight = min(1.0, share * slowness)
+        cue_weight = round(_CUE_WEIGHT / slowness, 1) if weight < 1 else 0.0
         settled = {
             "max_states": self.max_states or int(np.clip(data.num_frames // 200, 12, _FIRST_LIMIT)),
-            "positions": self.positions or positions,
+            "positions": self.positions or (3 if slowness < 1.5 else 2),
             "weight": self.weight or round(weight, 3),
+            "cue_weight": cue_weight if self.cue_weight is None else self.cue_weight,
         }
         return replace(self, **settled), standardize(data)
 
@@ -149,7 +155,8 @@ class PhoneLoop(AbstractModel):
         units = guess_units(rng, batch, int(_STARTING_SHARE * self.max_states), self.positions)
         if batch.labels is not None:
             units = agreeing_with(units, np.asarray(batch.labels), self.max_states)
-        return Assignment(units, memory=self.groups.guess(rng, batch, units))  # type: ignore[arg-type]
+        memory = self.groups.guess(rng, batch, units)
+        return Assignment(units, np.zeros_like(units), memory=memory)  # type: ignore[arg-type]
 
     def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
         assert self.positions

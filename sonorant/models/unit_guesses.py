@@ -49,9 +49,12 @@ def guess_units(
     frames = np.nan_to_num(np.asarray(batch.values)[valid], nan=0).astype(float)
     peaks = find_peaks(np.asarray(batch.inputs)[valid, 0], _LEAST_CUE, distance=positions)[0]
     begins = np.union1d(peaks, np.flatnonzero(np.asarray(batch.starts)[valid]))
+    if positions < 3:
+        # Frames this slow have phones of one or two, which peaks of change would run together.
+        begins = np.arange(len(frames))
     sizes = np.diff(np.r_[begins, len(frames)])
     means = np.add.reduceat(frames, begins) / sizes[:, None] * lasting_features(frames, positions)
-    count = min(most_units, max(len(means) // _SEGMENTS_PER_UNIT, 2))
+    count = min(most_units, max(len(peaks) // _SEGMENTS_PER_UNIT, 2))
     found = _shared_clusters(rng, means, np.nonzero(valid)[0][begins], count)
     rank = np.argsort(np.argsort(-np.bincount(found, sizes), kind="stable"))
     units = np.zeros(valid.shape, np.int32)

@@ -18,8 +18,8 @@ from sonorant.runtime.notices import listing, notify
 from sonorant.runtime.store import DAMAGE, read_arrays
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
-_ARRAY_SUFFIXES = (".npy", ".npz")
-TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".parquet", *_ARRAY_SUFFIXES, *_WORKBOOK_SUFFIXES})
+ARRAY_SUFFIXES = (".npy", ".npz")
+TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".parquet", *ARRAY_SUFFIXES, *_WORKBOOK_SUFFIXES})
 # A script file is left out, since it lists what its archives hold.
 TOOLKIT_SUFFIXES = HTK_SUFFIXES | {".ark", ".est", ".mcep"}
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
@@ -50,7 +50,7 @@ def read_features(path: Path, name: str, settings: LoadSettings) -> Iterator[Dat
         raise ValueError(f"{path}: a {suffix} file has no sequence column")
     found = (
         _numpy_sequences(arrays or {"": _read_npy(path)})
-        if suffix in _ARRAY_SUFFIXES
+        if suffix in ARRAY_SUFFIXES
         else _arrays(path, suffix)
     )
     for key, values, columns, times in found:
@@ -59,7 +59,7 @@ def read_features(path: Path, name: str, settings: LoadSettings) -> Iterator[Dat
         data = pick(
             Dataset((as_frames(values, where),), (where,), columns, (times,)), settings, path
         )
-        if suffix in _ARRAY_SUFFIXES or settings.missing:
+        if suffix in ARRAY_SUFFIXES or settings.missing:
             data = checked(data, settings)
         yield replace(data, names=(f"{name}/{key}" if key else name,))
 

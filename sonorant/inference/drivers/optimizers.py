@@ -37,8 +37,6 @@ from sonorant.runtime.resumable import once
 
 SMALL_DATA_VALUES = 200_000
 _TIE = 1e-9
-# A sample is worth its own compiling only if the data is this much larger.
-_SLACK = 1.25
 # In nats per frame. Priors that are optimised by a fixed number of steps may lose less.
 _LEAST_FALL = 1e-7
 type Attempt = tuple[Climb, dict[str, Any]]
@@ -73,8 +71,7 @@ class AbstractAscent(AbstractDriver):
         return problem.program.model.tolerance or usual
 
     def solve(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
-        large = problem.num_frames > (problem.program.model.search_frames or np.inf) * _SLACK
-        solve = self._from_sample if large or isinstance(problem, Stream) else self.best_of
+        solve = self._from_sample if isinstance(problem, Stream) else self.best_of
         return once(lambda: solve(problem, rng, bar))  # type: ignore[arg-type]
 
     def best_of(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
