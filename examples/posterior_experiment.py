@@ -16,5 +16,6 @@ for concentration in (0.5, 3.0):
     model = StickBreakingHMM(max_states=16, emission="diagonal", concentration=concentration)
     fit = sonorant.fit(model, data, "gibbs", chains=2, draws=500)
     print(f"concentration {concentration}: R-hat {fit.diagnostics['r_hat']:.2f}")
+    print(f"  states in use: {fit.state_count}")
     for states, probability in fit.states_used_posterior.items():
         print(f"  {states:2} states  {probability:.2f}")
