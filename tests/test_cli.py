@@ -82,6 +82,7 @@ def test_fit_segment_and_score_on_audio(tmp_path):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_a_switching_lds_from_a_long_table_whose_names_stay_text(tmp_path):
     frames, regimes = rotations(0)
     table, folder = tmp_path / "=sum.csv", tmp_path / "run"

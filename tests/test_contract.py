@@ -66,7 +66,7 @@ NONLINEAR = {
     "recurrent-ar": HMM(2, "ar", "recurrent"),
 }
 HEADLINE = "full", "stick-breaking", "sticky-hdp", "lds", "slds", "supervector"
-# These pair parts that other models have, so CI only holds them to their oracle.
+# These pair or restrict parts that other models have, so CI only holds them to their oracle.
 PAIRINGS = (
     "slds-per-regime",
     "slds-durations",
@@ -74,6 +74,9 @@ PAIRINGS = (
     "lds-speakers",
     "durations",
     "factor-analyzer",
+    "ppca",
+    "factor-mixture",
+    "lattice",
 )
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compile"),

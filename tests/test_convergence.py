@@ -69,6 +69,7 @@ def test_a_start_at_a_worse_optimum_is_passed_over():
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_nuts_records_its_depth_limit():
     with pytest.warns(SonorantWarning) as notices:
         fit = sonorant.fit(

@@ -17,6 +17,8 @@ from sonorant.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These take minutes, and other tests train small ones.
+TRAIN_RECOGNIZERS = "recognition", "segment-model", "alignment"
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
@@ -60,8 +62,7 @@ def run_examples(page, mark):
 @pytest.mark.parametrize(
     "page",
     [
-        # One trains a recogniser for minutes, and test_recognition.py trains small ones.
-        pytest.param(page, marks=[pytest.mark.exhaustive] * (page.stem == "recognition"))
+        pytest.param(page, marks=[pytest.mark.exhaustive] * (page.stem in TRAIN_RECOGNIZERS))
         for page in PAGES
         if examples(page, "py")
     ],
@@ -96,7 +97,12 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     ("script", "source", "expected"),
     [
-        ("posterior_experiment", "fsdd/recordings", r"concentration 3.0: R-hat 1\."),
+        pytest.param(
+            "posterior_experiment",
+            "fsdd/recordings",
+            r"concentration 3.0: R-hat 1\.",
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(
             "comparison_study",
             "mocap6/sensor_data_per_tstep.csv",

@@ -57,6 +57,7 @@ def test_held_out_scores_put_two_regimes_above_one(two_regimes):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_a_stick_breaking_switching_lds_finds_two_regimes():
     fit = sonorant.fit(SwitchingLDS(8, 2, transitions="stick-breaking"), TRAIN)
     assert fit.states_used == 2

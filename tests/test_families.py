@@ -203,6 +203,7 @@ def test_summary_gives_the_exact_interval_of_one_rate(tmp_path):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_textbook_fits_reach_the_published_likelihoods(corpora):
     def likelihood(model, data):
         return sonorant.fit(model, data, "em").score().sum()

@@ -119,6 +119,7 @@ def test_the_recurrent_slds_learns_the_seesaw(optimized, tmp_path):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_an_lds_of_counts_survives_a_burst_and_a_silent_channel():
     _, states, values = seesaw("poisson", 300)
     values = np.c_[values, np.zeros(300)]

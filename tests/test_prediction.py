@@ -122,6 +122,7 @@ def test_fits_may_be_named_by_numbers():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_leave_one_out_checks_work_on_the_export():
     fit = sonorant.fit(GaussianHMM(3), np.split(FRAMES, 3), restarts=1)
     tree = fit.to_arviz(200, by_value=True)

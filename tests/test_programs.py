@@ -309,6 +309,7 @@ def gaussian(data):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("method", methods("em"))
+@pytest.mark.exhaustive
 def test_vectors_in_large_units_with_gaps_are_recovered_with_one_numbering(method):
     """Two features, as there are two states, so an axis's size does not show what it numbers."""
     rng, means = np.random.default_rng(1), np.array([[500.0, 1500], [700, 1100]])
@@ -406,6 +407,7 @@ def exact_variances(volumes):
 
 
 @pytest.mark.parametrize("method", methods("em"))
+@pytest.mark.exhaustive
 def test_the_nile_has_its_known_variances(method, corpora):
     fit = sonorant.fit(local_level, corpora / "series/nile.csv", method)
     drift, noise = fit.parameters["drift"], fit.parameters["noise"]
@@ -447,6 +449,7 @@ def test_earthquakes_reach_the_likelihood_that_depmix_does(states, ordered, best
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_earthquakes_go_through_the_whole_workflow(corpora, tmp_path):
     counts, three = sonorant.load(corpora / "series/quakes.csv"), poisson(3)
     gibbs, nuts = (sonorant.fit(three, counts, method) for method in ("gibbs", "nuts"))

@@ -70,6 +70,7 @@ def test_what_cannot_be_stated_is_refused(settings, message):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_a_shared_covariance_is_the_pooled_one():
     noise = np.random.default_rng(1).normal(size=(150, 2)) * (1 + STATES[:, None])
     frames = 30 * STATES[:, None] + noise @ [[1, 0.5], [0, 1]]
@@ -123,6 +124,7 @@ def test_covariates_act_on_an_lds_in_their_own_row():
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_subjects_get_their_own_symbols():
     rng, chances = np.random.default_rng(0), [[0.6, 0.3, 0.1], [0.3, 0.4, 0.3], [0.2, 0.2, 0.6]]
     data = [rng.choice(3, 400, p=own).astype(float) for own in chances]

@@ -88,6 +88,7 @@ def test_arviz_works_on_the_export_unchanged(sampled, tmp_path):
 
 @pytest.mark.parametrize("model", [LDS(2), SupervectorHMM(2, 1)], ids=["lds", "supervector"])
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_groups_are_the_unit_of_the_likelihood(model):
     data = sonorant.load(np.split(rotations(0)[0], 4), groups=["a", "b", "a", "c"])
     fit = sonorant.fit(model, data, "em", restarts=1)
@@ -126,6 +127,7 @@ def test_importance_sampling_agrees_with_refitting(sampled):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_an_influential_sequence_forces_a_refit():
     data = [*SHORT[:-1], SHORT[-1] + 60]
     result = sonorant.compare([sonorant.fit(GaussianHMM(1, "diagonal"), data, "gibbs")])
