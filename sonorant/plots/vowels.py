@@ -39,17 +39,20 @@ def vowel_space(
     for phone, tokens in table.groupby(_phones(table)):
         colour = _COLOURS[order.index(phone) % len(_COLOURS)]
         sure = tokens[~tokens["doubtful"]][columns].to_numpy()
-        axes.scatter(*sure.T, s=9, color=colour, alpha=0.4, linewidth=0)
+        axes.scatter(sure[:, 0], sure[:, 1], s=9, color=colour, alpha=0.4, linewidth=0)
         doubtful = tokens[tokens["doubtful"]][columns].to_numpy()
-        axes.scatter(*doubtful.T, s=12, color=colour, alpha=0.4, marker="x", linewidth=0.7)
+        across, down = doubtful.T
+        axes.scatter(across, down, s=12, color=colour, alpha=0.4, marker="x", linewidth=0.7)
         centre = (sure if len(sure) else doubtful).mean(0)
         if len(sure) >= _LEAST_FOR_ELLIPSE:
             variances, directions = np.linalg.eigh(np.cov(sure.T))
             angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
             sizes = 2 * np.sqrt(variances.clip(0))
-            axes.add_patch(Ellipse(centre, *sizes, angle=angle, fill=False, color=colour))
+            axes.add_patch(
+                Ellipse(centre, sizes[0], sizes[1], angle=angle, fill=False, color=colour)
+            )
         style = {"ha": "center", "va": "center", "weight": "bold", "parse_math": False}
-        axes.text(*centre, str(phone), color=colour, zorder=3, **style)  # type: ignore[arg-type]
+        axes.text(centre[0], centre[1], str(phone), color=colour, zorder=3, **style)  # type: ignore[arg-type]
     unit = "Lobanov" if normalized else "Hz"
     axes.set(xlabel=f"F2 ({unit})", ylabel=f"F1 ({unit})")
     axes.xaxis.set_inverted(True)
