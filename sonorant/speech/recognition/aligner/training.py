@@ -18,6 +18,7 @@ from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
 from sonorant.inference.resources import Resources
 from sonorant.inference.stream import SAMPLES_IN_MEMORY
+from sonorant.runtime.notices import notify
 from sonorant.runtime.progress import begin_stage, progress_bar
 from sonorant.runtime.resumable import once
 from sonorant.speech.recognition.aligner.model import Aligner
@@ -39,6 +40,7 @@ from sonorant.speech.recognition.units import Units
 # The prior's variance is renewed after this many sweeps.
 _SWEEPS = 3
 _LONG_ROUNDS = 4
+_MOST_FRAMES_TO_GUESS = 20_000
 _ENOUGH_FRAMES, _ENOUGH_USES = 100_000, 30
 
 
@@ -154,6 +156,11 @@ class AlignerTraining:
     def _cut(self, long: list[Piece], moments: Moments) -> Moments:
         """Add the `long` recordings to the pieces, as cut by a model that begins from a guess."""
         utterances = [self.manifest.utterances[own.owner] for own in long]
+        if not self.pieces and min(len(own.frames) for own in long) > _MOST_FRAMES_TO_GUESS:
+            notify(
+                "Every recording has minutes of speech, and training on such alone often fails. If "
+                "they come out doubtful, train on a few minutes of short ones, and align with that."
+            )
         guessed = [
             p
             for pair in zip(long, utterances, strict=True)
