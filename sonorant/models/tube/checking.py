@@ -177,7 +177,7 @@ def _evidence(analysis: Analysis, rows: np.ndarray) -> Evidence:
     """Of these voiced frames, in a block of the size that the staged fit has compiled."""
     shape, block = analysis.full_shape(), np.resize(rows, shapes.BLOCK)
     found: Any = Harmonics(shape.amplitudes, shape.noise)  # type: ignore[arg-type]
-    owner, anchor = np.zeros(len(shape.mean), int), Anchor(shape.mean, 0 * shape.mean)  # type: ignore[arg-type]
+    owner, anchor = np.zeros(len(shape.mean), int), Anchor(shape.mean, 0 * shape.mean)
     voiced = shapes.Voiced(analysis.f0[analysis.voiced], found, owner, owner > 0, anchor)
     channels = jax.tree.map(lambda part: np.float32([part]), shape.channel)
     with jax.enable_x64(False):

@@ -84,7 +84,7 @@ def combine(frames: Sounding, fitted: Fitted | None) -> Formants:
     high = np.where(rival[1], np.maximum(numbered.high, formants), formants) + INTERVAL_90 * sd
     hertz = (np.exp(part + absent, dtype=np.float32) for part in (formants, low, high, widths))
     others = width_sd, np.where(given, numbered.doubt, np.nan), given * creak
-    return Formants(*hertz, *map(np.float32, others))
+    return Formants._make([*hertz, *(part.astype(np.float32) for part in others)])
 
 
 def _fitted_error(
@@ -97,4 +97,4 @@ def _fitted_error(
     parts = 0.55 * sd, 0.6 * pole_sd, 0.85 * (mean - poles), _SOURCE_ERROR * np.exp(-mean)
     # A high voice's few harmonics always fit well, which shows nothing.
     misfit = np.maximum(fitted.misfit, (f0 / 360) ** 2).clip(0.1, 1.5)
-    return np.sqrt(sum(part**2 for part in parts)) * misfit[:, None] ** 0.65
+    return np.linalg.norm(parts, axis=0) * misfit[:, None] ** 0.65

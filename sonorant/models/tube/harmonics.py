@@ -155,7 +155,7 @@ def refine(
         better, *found = _step(frames, own, cycles, spread, rate, PITCH_HARMONICS)
         return jax.tree.map(partial(jnp.where, half), glide, better), tuple(found)  # type: ignore[return-value]
 
-    glide, (errors, found) = jax.lax.scan(turn, start, np.array([False, False, True]))
+    glide, (errors, found) = jax.lax.scan(turn, start, jnp.array([False, False, True]))
     return glide, errors[1], take(found, 1), take(found, 2)
 
 
@@ -166,7 +166,7 @@ def pitch_sd(
     # A tone that is steadier than any voice shows it in its standard error.
     jitter = np.clip(np.minimum(JITTER_SECONDS * f0, 12 * standard_error), *_JITTER_LIMITS)
     parts = INFLATION * standard_error, jitter, GLIDE_SECONDS * chirp, EDGE_ERROR * ~inner
-    return np.sqrt(sum(part**2 for part in parts))
+    return np.linalg.norm(parts, axis=0)
 
 
 @partial(jax.jit, static_argnames=("rate", "harmonics"))

@@ -1,6 +1,6 @@
 """The posterior mode and curvature of one frame's source and tract, given its harmonics."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,13 @@ KEPT, CONSECUTIVE = 40, 20
 
 
 class Anchor(NamedTuple):
-    """What the numbering and the speaker say of the natural parameters, as normal observations."""
+    """What the numbering and the speaker say of the natural parameters, as normal observations.
 
-    mean: Parameters
-    precision: Parameters
+    They are arrays of either kind, as they pass between the host and compiled blocks.
+    """
+
+    mean: Any
+    precision: Any
 
 
 class Evidence(NamedTuple):
@@ -78,7 +81,7 @@ def as_evidence(
         lambda part: jnp.take_along_axis(part, orders.astype(int) - 1, 1),
         (value, LogSpectrum(inside / magnitude, phased / phase)),
     )
-    return Evidence(f0, orders, *kept, anchor)
+    return Evidence(f0, orders, kept[0], kept[1], anchor)
 
 
 def _kept_orders(f0: Array, count: int) -> Float[Array, "frames kept"]:

@@ -223,4 +223,4 @@ def number(
     high = np.where(beyond >= _RIVAL_SHARE, gaps, 0).max(1)
     low = np.where(before >= _RIVAL_SHARE, gaps, 0).min(1)
     doubt = (marginals * (abs(gaps[..., :3]) > 1.5 * _SAME).any(-1)).sum(1)
-    return Numbered(*chosen, chosen[0] + low, chosen[0] + high, doubt)
+    return Numbered._make([*chosen, chosen[0] + low, chosen[0] + high, doubt])

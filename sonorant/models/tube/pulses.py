@@ -26,7 +26,7 @@ def residuals(signal: Signal, frames: np.ndarray, floor: float) -> Float[np.ndar
         taps = resonances.predictors(correlations, _ORDER).astype(np.float32)
         samples = signal.windows(frames[i], HOP + 2 * _ORDER)
         delayed = (samples[:, _ORDER - lag :][:, :HOP] for lag in range(_ORDER + 1))
-        return sum(tap[:, None] * part for tap, part in zip(taps, delayed, strict=True))
+        return np.sum([tap[:, None] * part for tap, part in zip(taps, delayed, strict=True)], 0)
 
     return in_blocks(block, len(frames), 256)
 

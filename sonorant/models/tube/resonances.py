@@ -16,7 +16,7 @@ from sonorant.models.tube.spectrum import RATE
 from sonorant.models.tube.timeline import Signal, in_blocks
 
 # Hz of band for each pair of poles. A tract of 17.5 cm has a formant every 1,000 Hz.
-SPACINGS = np.float32([780, 870, 970, 1080, 1200, 1340, 1500])
+SPACINGS: np.ndarray = np.array([780, 870, 970, 1080, 1200, 1340, 1500], np.float32)
 PAIRS = 5
 _ORDER = 2 * PAIRS
 _WINDOW = np.hanning(433)[:-1].astype(np.float32)
@@ -36,7 +36,7 @@ class Resonances(NamedTuple):
 
 
 def _ceilings(top: np.ndarray | float) -> np.ndarray:
-    return np.minimum(PAIRS * SPACINGS, np.float32(top)[..., None])
+    return np.minimum(PAIRS * SPACINGS, np.asarray(top, np.float32)[..., None])
 
 
 @functools.lru_cache(32)
@@ -121,6 +121,6 @@ def find_resonances(signal: Signal, frames: np.ndarray, tops: np.ndarray) -> Res
         frequency[real | (bandwidth > _WIDEST)] = np.inf
         order = frequency.argsort(-1)
         rising = (np.take_along_axis(part, order, -1) for part in (frequency, bandwidth.clip(10)))
-        return Resonances(*rising, ceilings)
+        return Resonances._make([*rising, ceilings])
 
     return in_blocks(block, len(frames), 128)

@@ -1,6 +1,6 @@
 """The source and tract of voiced frames, fitted to their harmonics from a given numbering."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +99,8 @@ def aligned(voiced: Voiced, channels: Channel) -> tuple[np.ndarray, np.ndarray, 
 
     def align(i: np.ndarray) -> tuple[Array, ...]:
         evidence, powers = evidence_of(voiced, channels, i)
-        return *search.align(spectrum.whiten(voiced.anchor.mean[i]), evidence), powers
+        start: Any = spectrum.whiten(voiced.anchor.mean[i])
+        return *search.align(start, evidence), powers
 
     return in_blocks(align, len(voiced.f0), BLOCK)
 
@@ -118,7 +119,7 @@ def fit_shapes(voiced: Voiced, channels: Channel, glottal_error: np.ndarray) -> 
     polarity, margins = polarities(scores, voiced.owner, len(channels.band))
     signs, count = polarity[voiced.owner], len(points)
 
-    def finish(indices: np.ndarray) -> tuple[smoothing.Smoothed, np.ndarray]:
+    def finish(indices: np.ndarray) -> tuple[smoothing.Smoothed, Array]:
         # An index repeats past either end, and must not count again, so any fit can stand for it.
         repeated = np.diff(indices, prepend=-1) == 0
         blocks = indices.reshape(-1, BLOCK)

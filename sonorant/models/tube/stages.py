@@ -171,7 +171,7 @@ def _measure(
         own, rows = (slice(*np.searchsorted(a, [span.start, span.stop])) for a in (voiced, frames))
         whole = timeline.hum[index], float(timeline.gains[index]), channels[index], powers[index]
         parts = take(found, own), frames[rows] - span.start, *take(heard, rows)
-        measured.append(_Measured(take(pitch, span), *whole, *parts))
+        measured.append(_Measured._make([take(pitch, span), *whole, *parts]))
     return measured
 
 
@@ -269,7 +269,8 @@ def _infer(sources: list[Source], measured: list[_Measured]) -> list[Analysis]:
         shape = Shape.unvoiced(one.harmonics.noise.shape[1], *whole)
         if fitted:
             *smoothed, powers = take((*fitted.smoothed, fitted.powers), parts[index])
-            shape = Shape(*smoothed, *one.harmonics, powers, *whole, *fitted.polarities[index])
+            fields: Any = *smoothed, *one.harmonics, powers, *whole, *fitted.polarities[index]
+            shape = Shape(*fields)
         track = take(tracks, rows[index]).spread(one.sounding, len(one.frame_powers))
         who = learnt[speaker[index]]
         analyses.append(Analysis(source.recording, one.pitch, shape, one.hum, track, who))
