@@ -230,14 +230,15 @@ def _infer(sources: list[Source], measured: list[_Measured]) -> list[Analysis]:
         scale, scales[recordings] = speakers.tract_scales(evidence[recordings], median)
         lengths.append(speakers.REFERENCE_LENGTH * float(np.exp(-scale)))
 
-    voiced, fitted, means, channel_means = np.isfinite(f0), None, {}, {}
+    voiced, fitted = np.isfinite(f0), None
+    means, channel_means = dict[tuple[int, str], np.ndarray](), dict[int, np.ndarray]()
     tracks = Formants.absent(0)
     if len(f0):
         starts = np.concatenate([np.diff(one.sounding, prepend=-2) > 1 for one in measured])
         tokens = [
             token
             for index, (source, one) in enumerate(zip(sources, measured, strict=True))
-            for token in _tokens(source, one, speaker[index], rows[index].start)
+            for token in _tokens(source, one, int(speaker[index]), rows[index].start)
         ]
         numbered, means = _number(found, f0, np.float32(scales[owner]), starts, tokens)
         if voiced.any():
