@@ -67,10 +67,14 @@ def resynthesized_blocks(analysis: Analysis, edits: Edits, seed: int = 0) -> Ite
 def _breath_share(analysis: Analysis, rows: np.ndarray, f0: np.ndarray) -> np.ndarray:
     """The aperiodic share of voiced frames' power at each frequency."""
     shape = analysis.full_shape()
-    nearest = np.rint(NOISE_FREQUENCIES / f0[:, None]).astype(int)
-    breath = shape.noise[rows] * periods(f0)[:, None] / 3
-    shares = breath / (abs(shape.amplitudes[rows]) ** 2 + breath).clip(1e-20)
-    share = np.take_along_axis(shares, nearest.clip(1, shares.shape[1]) - 1, 1)
+    ratios: np.ndarray = NOISE_FREQUENCIES / f0[:, None]
+    nearest: np.ndarray = np.rint(ratios).astype(int)
+    harmonic: np.ndarray = nearest.clip(1, shape.noise.shape[1]) - 1
+    count: np.ndarray = periods(f0)
+    breath: np.ndarray = shape.noise[rows] * count[:, None] / 3
+    total: np.ndarray = np.abs(shape.amplitudes[rows]) ** 2 + breath
+    shares: np.ndarray = breath / total.clip(1e-20)
+    share = shares[np.arange(len(f0))[:, None], harmonic]
     # The measured harmonics already carry much of the breath's power.
     return np.where(shape.channel.band[1] < NOISE_FREQUENCIES, 1, share**2)
 
@@ -158,8 +162,10 @@ def _render(analysis: Analysis, edits: Edits, seed: int) -> Float[np.ndarray, " 
 
     def frames_at(i: np.ndarray) -> np.ndarray:
         windowed = signal.windows(sources[i] + 1, 2 * HOP) * WINDOW
-        periodogram = abs(np.fft.rfft(windowed)) ** 2 / energy
-        power, voice = periodogram @ _SMOOTHER, np.zeros(1)
+        magnitudes: np.ndarray = np.abs(np.fft.rfft(windowed))
+        periodogram = magnitudes**2 / energy
+        power = periodogram @ _SMOOTHER
+        voice: np.ndarray = np.zeros(1)
         if voiced[i].any():
             f0 = old_f0[rows[i]]
             share = _breath_share(analysis, rows[i], f0)
