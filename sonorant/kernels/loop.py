@@ -76,7 +76,7 @@ def _forward(loop: Loop, scores: Scores, frames: Frames, best: bool = False) -> 
     bigram, add = jnp.exp(loop.bigram), jnp.maximum if best else _log_add
     opening = jnp.full_like(loop.stay, _NEVER).at[0].set(loop.initial)
 
-    def step(message: Array, frame: tuple[Array, Array]) -> tuple[Array, tuple]:
+    def step(message: Array, frame: tuple[Array, Array, Array]) -> tuple[Array, tuple]:
         own, linked, cue = frame
         exits, peak = _exits(loop, message)
         mass = (exits[:, :, None] * bigram[None]).max(1) if best else matmul(exits, bigram)
@@ -88,8 +88,8 @@ def _forward(loop: Loop, scores: Scores, frames: Frames, best: bool = False) -> 
         return joint - shift[None, :, None], (shift, message, entries)
 
     inputs = scores.transpose(1, 2, 0, 3), frames.mask.linked.T, frames.cues.T
-    last, history = lax.scan(step, jnp.zeros_like(inputs[0][0]), inputs)
-    return _Forward(*history, last)
+    last, (shifts, before, entries) = lax.scan(step, jnp.zeros_like(inputs[0][0]), inputs)
+    return _Forward(shifts, before, entries, last)
 
 
 def loop_log_predictive(loop: Loop, scores: Scores, frames: Frames) -> Float[Array, "rows frames"]:

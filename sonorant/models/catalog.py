@@ -11,6 +11,7 @@ from sonorant.models.lds import LDS, FactorAnalyzer
 from sonorant.models.phone_loop import PhoneLoop
 from sonorant.models.slds import SwitchingLDS
 from sonorant.models.supervector import SupervectorHMM
+from sonorant.models.tube import stretch  # noqa: F401 (likewise)
 from sonorant.runtime.notices import notify
 
 MODELS: dict[str, Any] = {

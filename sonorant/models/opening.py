@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import sonorant.models.catalog
-import sonorant.models.tube.stretch  # noqa: F401 (a model is rebuilt from its class)
+import sonorant.models.catalog  # noqa: F401 (a model is rebuilt from its class)
 from sonorant.inference.result import Fit, read_fit
 from sonorant.runtime.store import FIT
 

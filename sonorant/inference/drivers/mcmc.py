@@ -77,9 +77,7 @@ class AbstractSampler(AbstractDriver):
     ) -> tuple[Any, dict[str, Any]]: ...
 
     def run(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Outcome:
-        starts, report = once(
-            lambda: starts_of_chains(problem, self.chains, self.restarts, rng, bar)
-        )
+        starts, report = once(lambda: self.starts(problem, rng, bar))
         runners = self.runners(problem, starts)
         budget = np.clip(_BUDGET_VALUES // problem.num_values, _LEAST_BUDGET, self.most_draws)
         most = self.draws or self.max_draws or int(budget)
@@ -118,6 +116,11 @@ class AbstractSampler(AbstractDriver):
         return Outcome(
             features, None, float(trace.mean()), converged, trace, per_draw, diagnostics | report
         )
+
+    def starts(
+        self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm
+    ) -> tuple[list[Position], dict[str, Any]]:
+        return starts_of_chains(problem, self.chains, self.restarts, rng, bar)
 
     def runners(self, problem: Any, starts: list[Position]) -> list[Runner]:
         """The first start's path is the reference for the labels of all."""

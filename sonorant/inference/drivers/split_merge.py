@@ -17,8 +17,9 @@ from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.process import Assignment
 from sonorant.inference.model import Features
 from sonorant.inference.problem import Problem
+from sonorant.kernels.rescue import WITHOUT_RESCUE
 
-_RESTRICTED_SWEEPS = 4
+_SWEEPS = 5
 
 
 def can_split(problem: Problem, features: Features) -> bool:
@@ -35,55 +36,43 @@ def split_or_merge(
 ) -> Assignment:
     """One step that leaves the posterior of the paths unchanged, under conjugate `priors`."""
     batch, states = problem.batch, current.states
-    anchor_key, empty_key, sweep_key, accept_key = jax.random.split(key, 4)
-    chances = jnp.where(batch.valid.ravel(), jax.random.uniform(anchor_key, states.size), -1)
-    first, second = jax.lax.top_k(chances, 2)[1]
+    keys = jax.random.split(key, 1 + 2 * _SWEEPS)
+    chances = jax.random.uniform(keys[0], 2 + states.size)
+    first, second = jax.lax.top_k(jnp.where(batch.valid.ravel(), chances[2:], -1), 2)[1]
     kept, other = states.ravel()[first], states.ravel()[second]
     splits = kept == other
 
     # The new state is an empty one that the prior favours. To undo a merge it must be the old one.
     rows = priors["transition"]
     favour = rows.features(rows.update(rows.no_statistics()).mean()).min(0)
-    taken = jnp.zeros(len(favour), bool).at[states].max(batch.valid).at[other].set(splits)
-    log_choices = jax.nn.log_softmax(jnp.where(taken, -jnp.inf, favour))
-    other = jnp.where(splits, jax.random.categorical(empty_key, log_choices), other)
-    other = other.astype(states.dtype)
+    options = jnp.arange(len(favour))[None, None]
+    taken = ((options == states[..., None]) & batch.valid[..., None]).any((0, 1))
+    log_choices = jax.nn.log_softmax(jnp.where(taken.at[other].set(splits), -jnp.inf, favour))
+    empty = (jnp.exp(log_choices).cumsum() > chances[0]).argmax().astype(states.dtype)
+    other = jnp.where(splits, empty, other)
 
     members = batch.valid & ((states == kept) | (states == other))
     places = jnp.arange(states.size).reshape(states.shape)
     frames = jnp.asarray(batch.values).reshape(states.size, -1)
-    nearer = [((frames - frames[anchor][None]) ** 2).sum(-1) for anchor in (first, second)]
-    to_other = (places == second) | (nearer[1] < nearer[0]).reshape(states.shape)
+    distances = [((frames - frames[anchor][None]) ** 2).sum(-1) for anchor in (first, second)]
+    to_other = (places == second) | (distances[1] < distances[0]).reshape(states.shape)
 
-    def proposal(inputs: tuple[Array, PRNGKeyArray]) -> tuple[Assignment, Array, Array]:
-        apart, key = inputs
-        options = jnp.arange(len(favour))[None, None]
+    def proposal(way: tuple[Array, PRNGKeyArray]) -> tuple[Assignment, Array]:
+        is_reverse, keys = way
+        apart = splits != is_reverse
         allowed = (options == kept) & ~(apart & (places == second))[..., None]
         allowed |= (options == other) & (apart & (places != first))[..., None]
         allowed = jnp.where(members[..., None], allowed, options == states[..., None])
         start = Assignment(jnp.where(apart & to_other, other, kept), jnp.zeros_like(states))
-        return _proposal(problem, priors, current, start, members, allowed, key)
+        return _proposal(problem, priors, current, start, members, allowed, is_reverse, keys)
 
-    # The first is the move, and the second its reverse.
-    ways = jnp.stack([splits, ~splits]), jax.random.split(sweep_key)
-    drawn, log_drawn, log_current = jax.lax.map(proposal, ways)
-    proposed = jax.tree.map(lambda own: own[0], drawn)
-    both = jax.tree.map(lambda *own: jnp.stack(own), proposed, current)
-    new, old = jax.lax.map(lambda own: _log_evidence(problem, priors, own), both)
-    log_ratio = new - old + log_current[1] - log_drawn[0]
-    log_ratio -= jnp.where(splits, 1, -1) * log_choices[other]
-    possible = ~taken.all() & batch.valid.ravel()[second]
-    accepted = possible & (jnp.log(jax.random.uniform(accept_key)) < log_ratio)
-    return jax.tree.map(lambda *own: jnp.where(accepted, *own), proposed, current)
-
-
-def _statistics(problem: Problem, assignment: Assignment) -> Features:
-    return problem.assigned_statistics(problem.prior_mean(), assignment)
-
-
-def _log_evidence(problem: Problem, priors: dict[str, AbstractPrior], own: Assignment) -> Array:
-    statistics = _statistics(problem, own)
-    return jnp.stack([priors[name].log_evidence(statistics[name]).sum() for name in priors]).sum()
+    # Compiling is most of the cost, so the move and its reverse share one body.
+    ways = jnp.array([False, True]), keys[1:].reshape(2, _SWEEPS)
+    ends, log_weights = jax.lax.map(proposal, ways)
+    log_ratio = log_weights[0] - log_weights[1] - jnp.where(splits, 1, -1) * log_choices[other]
+    possible = ~(splits & taken[other]) & batch.valid.ravel()[second]
+    accepted = possible & (jnp.log(chances[1]) < log_ratio)
+    return jax.tree.map(lambda both: jnp.where(accepted, both[0], both[1]), ends)
 
 
 def _proposal(
@@ -93,33 +82,40 @@ def _proposal(
     start: Assignment,
     members: Bool[Array, "rows frames"],
     allowed: Bool[Array, "rows frames states"],
-    key: PRNGKeyArray,
-) -> tuple[Assignment, Array, Array]:
-    """New states for the `members`, and the log probabilities of those and of the current ones.
+    is_reverse: Bool[Array, ""],
+    keys: PRNGKeyArray,
+) -> tuple[Assignment, Array]:
+    """New states for the `members`, and the log of their posterior over their chance of being
+    proposed. The reverse move is made to end at the current states.
 
-    It must not look at the members' current states, or else it could not be reversed.
+    Until then it must not look at the members' current states, or else it could not be reversed.
     """
     batch = problem.batch
+    # With no gaps, the score is affine, so its gradient is the same at any features.
+    anywhere = {name: own.no_statistics() - 1 for name, own in priors.items()}
 
-    def placed(own: Assignment) -> Assignment:
-        states = jnp.where(members, own.states, current.states)
+    def placed(own: Assignment, free: Array) -> Assignment:
+        states = jnp.where(free, own.states, current.states)
         if current.components is None or own.components is None:
             return Assignment(states)
-        return Assignment(states, jnp.where(members, own.components, current.components))
+        return Assignment(states, jnp.where(free, own.components, current.components))
 
-    def sweep(before: Assignment, key: PRNGKeyArray) -> tuple[Assignment, Array]:
-        statistics, (path_key, rest_key) = _statistics(problem, before), jax.random.split(key)
-        features = {name: own.mean_field(statistics[name])[0] for name, own in priors.items()}
+    def sweep(before: Assignment, turn: tuple) -> tuple[Assignment, tuple]:
+        statistics = problem.assigned_statistics(anywhere, before)
+        evidence = [own.log_evidence(statistics[name]).sum() for name, own in priors.items()]
+        features = {n: own.update(statistics[n]).expected_features() for n, own in priors.items()}
         process: Any = problem.process(features)
         scores = jnp.where(members[..., None], process.emission.scores(batch), 0)
-        path, total = process.chain.draw(path_key, batch, jnp.where(allowed, scores, -jnp.inf))
-        drawn = placed(process.emission.augment(rest_key, batch, path.states))
+        (path_key, rest_key), forced = jax.random.split(turn[0]), turn[1]
+        # A draw that would need the rescue has no total, and so is refused in both directions.
+        with WITHOUT_RESCUE(True):
+            path, total = process.chain.draw(path_key, batch, jnp.where(allowed, scores, -jnp.inf))
+        drawn = placed(process.emission.augment(rest_key, batch, path.states), members & ~forced)
+        emitted = jnp.where(members, process.emission.assigned_scores(batch, drawn), 0)
+        log_chance = emitted.astype(float).sum() + process.chain.score(batch, drawn) - total
+        return drawn, (before, jnp.stack(evidence).sum(), log_chance)
 
-        def log_chance(own: Assignment) -> Array:
-            emitted = jnp.where(members, process.emission.assigned_scores(batch, own), 0)
-            return emitted.astype(float).sum() + process.chain.score(batch, own) - total
-
-        return drawn, jnp.stack([log_chance(drawn), log_chance(current)])
-
-    drawn, chances = jax.lax.scan(sweep, placed(start), jax.random.split(key, _RESTRICTED_SWEEPS))
-    return drawn, chances[-1, 0], chances[-1, 1]
+    # The last sweep only weighs what the one before it drew.
+    forced = is_reverse & (jnp.arange(_SWEEPS) == _SWEEPS - 2)
+    _, (seen, evidence, log_chances) = jax.lax.scan(sweep, placed(start, members), (keys, forced))
+    return jax.tree.map(lambda own: own[-1], seen), evidence[-1] - log_chances[-2]

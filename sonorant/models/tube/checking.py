@@ -15,12 +15,11 @@ from sonorant.inference.drivers import convergence
 from sonorant.inference.drivers.ascent import Position
 from sonorant.inference.drivers.driver import AbstractDriver
 from sonorant.inference.drivers.guide import Guide
-from sonorant.inference.drivers.mcmc import Runner
 from sonorant.inference.drivers.nuts import NUTS
 from sonorant.inference.fitting import complete, make_job
 from sonorant.inference.gradients import log_joint_of, newton_step
 from sonorant.inference.part import check_count
-from sonorant.inference.problem import Outcome, Problem
+from sonorant.inference.problem import Problem
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.kernels.numerics import INTERVAL_90
@@ -62,14 +61,10 @@ def _near_staged(problem: Problem) -> Position:
 
 
 class _StagedNUTS(NUTS):
-    """The staged fit takes the place of the chains' own starting fits, so those hold it fixed."""
-
-    def run(self, problem: Any, rng: np.random.Generator, bar: tqdm) -> Outcome:
-        return NUTS.run(replace(self, restarts=1), replace(problem, frozen=problem.start), rng, bar)
-
-    def runners(self, problem: Any, starts: list[Position]) -> list[Runner]:
-        free = replace(problem, frozen={})
-        return super().runners(free, [_near_staged(free)] * len(starts))
+    def starts(
+        self, problem: Any, rng: np.random.Generator, bar: tqdm
+    ) -> tuple[list[Position], dict[str, Any]]:
+        return [_near_staged(problem)] * self.chains, {}
 
 
 class _StagedGuide(Guide):

@@ -36,7 +36,7 @@ def _sound(rng: np.random.Generator, name: str, pitch: float, scale: float) -> n
         hiss = np.fft.irfft(np.fft.rfft(rng.normal(size=length)) * shape, length)
         return 0.03 * hiss / hiss.std()
     formants = np.r_[_VOWELS[name], _UPPER_FORMANTS] * scale * np.exp(rng.normal(0, 0.02, 8))
-    f0 = pitch * np.exp(np.linspace(*rng.normal(0, 0.06, 2), length))
+    f0 = pitch * np.exp(np.linspace(rng.normal(0, 0.06), rng.normal(0, 0.06), length))
     voiced = vowel(rng, f0, np.stack([formants, np.array(_BANDWIDTHS)]))
     return 0.1 * voiced / voiced.std()
 
