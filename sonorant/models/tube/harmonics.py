@@ -152,10 +152,13 @@ def refine(
     def turn(glide: Glide, half: Array) -> tuple[Glide, tuple[Frames, Harmonics]]:
         own = glide._replace(f0=jnp.where(half, glide.f0 / 2, glide.f0))
         cycles = jnp.where(half, periods(own.f0), count)
-        better, *found = _step(frames, own, cycles, spread, rate, PITCH_HARMONICS)
-        return jax.tree.map(partial(jnp.where, half), glide, better), tuple(found)  # type: ignore[return-value]
+        better, error, found = _step(frames, own, cycles, spread, rate, PITCH_HARMONICS)
+        return jax.tree.map(partial(jnp.where, half), glide, better), (error, found)
 
-    glide, (errors, found) = jax.lax.scan(turn, start, jnp.array([False, False, True]))
+    turns: tuple[Glide, tuple[Any, Any]] = jax.lax.scan(
+        turn, start, jnp.array([False, False, True])
+    )
+    glide, (errors, found) = turns
     return glide, errors[1], take(found, 1), take(found, 2)
 
 

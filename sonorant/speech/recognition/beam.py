@@ -32,7 +32,7 @@ class _Spans(NamedTuple):
     """Each node's run of entries in another array."""
 
     first: Int[np.ndarray, " nodes"]
-    count: Int[np.ndarray, " nodes"]
+    counts: Int[np.ndarray, " nodes"]
 
     @classmethod
     def of(cls, counts: Sequence[int], start: int = 0) -> "_Spans":
@@ -40,7 +40,7 @@ class _Spans(NamedTuple):
 
     def expand(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every entry of the `nodes`, after the position of its node among them."""
-        count = self.count[nodes]
+        count = self.counts[nodes]
         owners = np.repeat(np.arange(len(nodes)), count)
         return owners, (self.first[nodes] - count.cumsum() + count)[owners] + np.arange(len(owners))
 

@@ -57,8 +57,9 @@ class Lattice:
         sources, _, words, scores = np.hstack([np.zeros((4, self.utterances)), *best])
         lasts: dict[int, tuple[float, int]] = {}
         for node, log in self.endings.items():
-            if scores[node] + log > lasts.get(owners[node], (-np.inf, 0))[0]:
-                lasts[owners[node]] = scores[node] + log, node
+            owner = int(owners[node])
+            if scores[node] + log > lasts.get(owner, (-np.inf, 0))[0]:
+                lasts[owner] = scores[node] + log, node
         arcs = Arcs(*map(np.concatenate, zip(*self.arcs, strict=True)))
         shares = self._posteriors(scores, owners, scale) if scale else np.zeros(0)
         found: list[Sentence | None] = [None] * self.utterances

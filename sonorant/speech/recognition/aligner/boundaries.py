@@ -113,7 +113,7 @@ class BoundaryModel(NamedTuple):
         gains = self._scores(passed, first.phones[:-1]) - self._scores(passed, first.phones[1:])
         evidence[1:-1, 1:] = _FRAME_WEIGHT * gains.cumsum(1)
         padded = np.pad(frames @ self.whiteners[-1], ((_CHANGE_FRAMES,) * 2, (0, 0)), "edge")
-        sums = sum(padded[i : len(padded) - _CHANGE_FRAMES + 1 + i] for i in range(_CHANGE_FRAMES))
+        sums = np.lib.stride_tricks.sliding_window_view(padded, _CHANGE_FRAMES, axis=0).sum(-1)
         change = np.square(sums[_CHANGE_FRAMES:] - sums[:-_CHANGE_FRAMES]).sum(1)
         return evidence + _CHANGE_WEIGHT * np.log(change + 1e-3)[candidates]
 

@@ -78,7 +78,7 @@ def _spanning(tiers: dict[str, Tier], utterance: Utterance) -> dict[str, Tier]:
         return tiers
     rate, length, _ = audio_shape(utterance.file)
     end = max(length / rate, *(intervals[-1][1] for intervals in tiers.values()))
-    spanning = {}
+    spanning: dict[str, list[tuple[float, float, str]]] = {}
     for name, intervals in tiers.items():
         spanning[name], reached = [], 0.0
         for start, stop, label in intervals:

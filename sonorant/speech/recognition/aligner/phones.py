@@ -25,7 +25,7 @@ _LEAST_VARIANCE = 1e-3
 class Moments(NamedTuple):
     """Each state's observations, their sum and sum of squares, and its stays and departures."""
 
-    count: Float[np.ndarray, "states 1"]
+    counts: Float[np.ndarray, "states 1"]
     sums: Float[np.ndarray, "states features"]
     squares: Float[np.ndarray, "states features"]
     moves: Float[np.ndarray, "states 2"]
@@ -37,17 +37,17 @@ class Moments(NamedTuple):
         for values, route in zip(frames, routes, strict=True):
             leaves = np.diff(route.nodes, append=-1) != 0
             for state, own in by_state(route.states):
-                total.count[state] += FRAME_WEIGHT * len(own)
+                total.counts[state] += FRAME_WEIGHT * len(own)
                 total.sums[state] += FRAME_WEIGHT * values[own].sum(0)
                 total.squares[state] += FRAME_WEIGHT * np.square(values[own]).sum(0)
                 total.moves[state] += np.bincount(leaves[own], minlength=2)
         return total
 
     def _residuals(self) -> Float[np.ndarray, "states features"]:
-        return self.squares - self.sums**2 / (self.count + MEAN_TYING)
+        return self.squares - self.sums**2 / (self.counts + MEAN_TYING)
 
     def pooled_variance(self) -> Float[np.ndarray, " features"]:
-        return self._residuals().sum(0) / self.count.sum() + _LEAST_VARIANCE
+        return self._residuals().sum(0) / self.counts.sum() + _LEAST_VARIANCE
 
     def models(self) -> "PhoneModels":
         """The posterior means."""
@@ -55,8 +55,8 @@ class Moments(NamedTuple):
         spread = self._residuals() + VARIANCE_TYING * self.pooled_variance()
         arrays = (
             np.log(moves / moves.sum(1, keepdims=True)),
-            self.sums / (self.count + MEAN_TYING),
-            spread / (self.count + VARIANCE_TYING),
+            self.sums / (self.counts + MEAN_TYING),
+            spread / (self.counts + VARIANCE_TYING),
         )
         return PhoneModels(*(own.astype(np.float32) for own in arrays))
 
