@@ -1,8 +1,9 @@
 """The vowel space, from the table that `measure` makes."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -17,11 +18,22 @@ if TYPE_CHECKING:
 
 _MOST_PANELS, _PANELS_ACROSS = 9, 3
 _LEAST_FOR_ELLIPSE = 4
-_COLOURS = [*colormaps["tab10"](np.arange(10)), *colormaps["tab20b"](np.arange(0, 20, 2))]
+_COLOURS: list[Any] = [
+    *colormaps["tab10"](np.arange(10)),
+    *colormaps["tab20b"](np.arange(0, 20, 2)),
+]
 
 
 def _phones(table: "pd.DataFrame") -> "pd.Series":
     return table["phone"].str.replace(r"^([A-Za-z]{2})[12]$", r"\1", regex=True)
+
+
+def _ellipse(points: np.ndarray, colour: Any) -> Ellipse:
+    covariance: np.ndarray = np.cov(points.T)
+    variances, directions = np.linalg.eigh(covariance)
+    angle = math.degrees(math.atan2(directions[1, 0], directions[0, 0]))
+    width, height = (2 * math.sqrt(max(own, 0)) for own in variances.tolist())
+    return Ellipse(points.mean(0), width, height, angle=angle, fill=False, color=colour)
 
 
 def vowel_space(
@@ -45,12 +57,7 @@ def vowel_space(
         axes.scatter(across, down, s=12, color=colour, alpha=0.4, marker="x", linewidth=0.7)
         centre = (sure if len(sure) else doubtful).mean(0)
         if len(sure) >= _LEAST_FOR_ELLIPSE:
-            variances, directions = np.linalg.eigh(np.cov(sure.T))
-            angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
-            sizes = 2 * np.sqrt(variances.clip(0))
-            axes.add_patch(
-                Ellipse(centre, sizes[0], sizes[1], angle=angle, fill=False, color=colour)
-            )
+            axes.add_patch(_ellipse(sure, colour))
         style = {"ha": "center", "va": "center", "weight": "bold", "parse_math": False}
         axes.text(centre[0], centre[1], str(phone), color=colour, zorder=3, **style)  # type: ignore[arg-type]
     unit = "Lobanov" if normalized else "Hz"
