@@ -122,13 +122,16 @@ def test_the_program_is_a_dense_chain_of_weighted_gaussians(x64):
 
 
 def gliding_units(seed=0):
-    """Three units that each glide between two points, from two speakers who lie apart."""
+    """Three units that each glide between two points, from two speakers who lie apart.
+
+    Stays are geometric, as in the model. If none were one frame, a position would be a good unit.
+    """
     rng = np.random.default_rng(seed)
     ends = 4 * np.array([[[0, 0], [1, 0]], [[1, 1], [0, 2]], [[-1, 1], [-1, -1]]])
     sequences, truth = [], []
     for speaker in range(6):
-        units = np.cumsum(rng.integers(1, 3, 30)) % 3
-        cells = np.repeat([(u, p) for u in units for p in (0, 1)], rng.integers(2, 5, 60), 0)
+        units = np.cumsum(rng.integers(1, 3, 50)) % 3
+        cells = np.repeat([(u, p) for u in units for p in (0, 1)], rng.geometric(0.4, 100), 0)
         sequences.append(rng.normal(ends[*cells.T] + 5 * (speaker % 2), 0.5)[:150])
         truth.append(cells[:150, 0])
     return sonorant.load(sequences, groups=list("ababab")), truth
