@@ -129,7 +129,7 @@ class PhoneLoop(AbstractModel):
         share = max(_INDEPENDENT_FEATURES / data.num_features, _LEAST_WEIGHT)
         weight = min(1.0, share * slowness)
         cue_weight = round(_CUE_WEIGHT / slowness, 1) if weight < 1 else 0.0
-        settled = {
+        settled: dict[str, Any] = {
             "max_states": self.max_states or int(np.clip(data.num_frames // 200, 12, _FIRST_LIMIT)),
             "positions": self.positions or (3 if slowness < 1.5 else 2),
             "weight": self.weight or round(weight, 3),

@@ -37,7 +37,7 @@ def split_or_merge(
     """One step that leaves the posterior of the paths unchanged, under conjugate `priors`."""
     batch, states = problem.batch, current.states
     keys = jax.random.split(key, 1 + 2 * _SWEEPS)
-    chances = jax.random.uniform(keys[0], 2 + states.size)
+    chances = jax.random.uniform(keys[0], (2 + states.size,))
     first, second = jax.lax.top_k(jnp.where(batch.valid.ravel(), chances[2:], -1), 2)[1]
     kept, other = states.ravel()[first], states.ravel()[second]
     splits = kept == other
@@ -51,7 +51,7 @@ def split_or_merge(
     empty = (jnp.exp(log_choices).cumsum() > chances[0]).argmax().astype(states.dtype)
     other = jnp.where(splits, empty, other)
 
-    members = batch.valid & ((states == kept) | (states == other))
+    members = jnp.asarray(batch.valid) & ((states == kept) | (states == other))
     places = jnp.arange(states.size).reshape(states.shape)
     frames = jnp.asarray(batch.values).reshape(states.size, -1)
     distances = [((frames - frames[anchor][None]) ** 2).sum(-1) for anchor in (first, second)]

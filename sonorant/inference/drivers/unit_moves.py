@@ -35,7 +35,7 @@ def join_units(best: Incumbent) -> Iterator[Statistics]:
     shares = moves / (np.maximum(entries[:, None], entries[None]) + 1)
     np.fill_diagonal(shares, 0)
     target, involved = np.arange(len(moves)), list[int]()
-    for first, second in np.argwhere(shares > _INSEPARABLE):
+    for first, second in np.argwhere(shares > _INSEPARABLE).tolist():
         if first not in involved and second not in involved:
             target[second] = first
             involved += [first, second]

@@ -110,7 +110,7 @@ def _files(data: Dataset, folder: Path | None) -> dict[int, Path]:
     """The recording of each sequence that can still be found."""
     if not folder or not data.settings.audio:
         return {}
-    by_name = {}
+    by_name: dict[Path, Path] = {}
     for parent in {(folder / name).parent for name in data.names}:
         for file in parent.glob("*"):
             if file.suffix.lower() in AUDIO_SUFFIXES:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +55,8 @@ def train_phones(
 ) -> Aligner:
     resources, entries = Resources.taken_from(settings), as_lexicon(lexicon)
     check_settings("the aligner", Training, settings)
-    options = Training(
-        **{"units": "letters", "normalize": "speaker", "context_count": 0} | settings
-    )
+    defaults: dict[str, Any] = {"units": "letters", "normalize": "speaker", "context_count": 0}
+    options = Training(**defaults | settings)
     manifest, _ = for_training(read_manifest(manifest, "train"), entries)
     manifest, units = usable(manifest.analyzed(features, detailed=True), entries, options)
     with (
@@ -183,7 +183,7 @@ class AlignerTraining:
             return Moments(*(own[:states] for own in whole))
 
         for _ in range(_LONG_ROUNDS):
-            moments = once(lambda before=moments: realigned(before))
+            moments = once(partial(realigned, moments))
             self.bar.update()
         aligner = self._with(moments)
         for whole, utterance in zip(long, utterances, strict=True):
