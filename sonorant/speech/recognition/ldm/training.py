@@ -131,8 +131,8 @@ def _align_by_hmm(
     manifest: Manifest, lexicon: Lexicon | None, settings: SegmentTraining, progress: bool | None
 ) -> tuple[Manifest, list[list[Label]]]:
     """The utterances that are long enough for their transcripts, and their phones."""
-    plain = Training(normalize=settings.normalize, units="words")
-    manifest, _ = usable(manifest.analyzed(detailed=True), lexicon, plain)
+    plain: dict[str, Any] = {"normalize": settings.normalize, "units": "words"}
+    manifest, _ = usable(manifest.analyzed(detailed=True), lexicon, Training(**plain))
     aligner = train_phones(manifest, lexicon, progress=progress, **plain)
     alignments = aligner.align(manifest, progress=progress)
     return manifest, [list(map(Label._make, found.phones)) if found else [] for found in alignments]
