@@ -71,10 +71,10 @@ class AbstractAscent(AbstractDriver):
         return problem.program.model.tolerance or usual
 
     def solve(self, problem: Problem | Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
-        solve = self._from_sample if isinstance(problem, Stream) else self.best_of
+        solve = self._solve_stream if isinstance(problem, Stream) else self._best_of
         return once(lambda: solve(problem, rng, bar))  # type: ignore[arg-type]
 
-    def best_of(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
+    def _best_of(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
         small = problem.num_values <= SMALL_DATA_VALUES
         restarts = self.restarts or (4 if small and not problem.start else 1)
         begin_stage(bar, self.name + f", {restarts} starts" * (restarts > 1))
@@ -88,9 +88,7 @@ class AbstractAscent(AbstractDriver):
         report = report | states_by_start(problem, [result for result, _ in attempts])
         return best, report | _account(problem, best) | {"restarts": restarts}
 
-    def _from_sample(
-        self, stream: Problem | Stream, rng: np.random.Generator, bar: tqdm
-    ) -> Attempt:
+    def _solve_stream(self, stream: Stream, rng: np.random.Generator, bar: tqdm) -> Attempt:
         """Restarts and moves work on a sample, and the best result then climbs on everything."""
         tolerance, frames = self.tolerance_for(stream), stream.program.model.search_frames
         rough = replace(self, tolerance=max(tolerance, 1e-3))
@@ -143,7 +141,7 @@ def start_from_sample(
 ) -> tuple[Position, dict[str, Any]]:
     """A position for all the data, from the `driver`'s fit to about `frames` of it."""
     sample = stream.sample(rng, frames)
-    found, report = once(lambda: driver.best_of(sample, rng, bar))
+    found, report = driver.solve(sample, rng, bar)
     scale = stream.num_frames / sample.num_frames
     statistics = jax.tree.map(lambda s: s * scale, jax.device_get(found.position.statistics))
     memory = None if found.position.memory is None else stream.memory_for(statistics)
