@@ -51,14 +51,33 @@ class LoadSettings:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Arrays of frames by features, in which NaN is missing. It iterates and indexes as a list.
+    """Sequences of frames, with their names and whatever else is known about them.
 
-    `columns` names the features, if they have names. `times` holds each frame's time, if known.
-    `groups` names each sequence's speaker, subject or device; otherwise each is its own group.
-    `inputs` holds each frame's covariates, which are given and not modelled.
-    `graphs` holds the `SequenceGraph` of the paths that each sequence may take, as a transcript's.
-    `front_end` is what made the features from those that were read, if anything did.
-    `folder` is where its files were found.
+    `sonorant.load` makes one. It iterates as a list of arrays. An integer index gives one array,
+    and a slice or a list of positions gives a smaller `Dataset`.
+
+    Attributes:
+        sequences: An array of shape (frames, features) for each sequence. NaN is missing.
+        names: Each sequence's name, which for a file is its path without the suffix.
+        columns: The names of the features, if they have any.
+        times: For each sequence, the time of each frame, or None if it has no clock.
+        settings: How the files were read, so that a fit can read more in the same way.
+        groups: Each sequence's speaker, subject or device. Without them, each is its own group.
+        inputs: For each sequence, covariates of shape (frames, inputs), which are not modelled.
+        graphs: For each sequence, the graph of the state paths that it may take, such as a
+            transcript's. The aligner sets them.
+        front_end: What made the features from those that were read, if anything did.
+        folder: Where the files were found.
+
+    Example:
+        ```python
+        import numpy as np
+        import sonorant
+
+        data = sonorant.load(np.random.default_rng(0).normal(size=(10, 50, 2)))
+        training, held_out = data[:8], data[8:]
+        print(training, held_out[0].shape)
+        ```
     """
 
     sequences: tuple[Float[np.ndarray, "_frames features"], ...]
@@ -113,11 +132,15 @@ class Dataset:
 
     @property
     def num_inputs(self) -> int:
+        """The number of covariates."""
         return self.inputs[0].shape[1] if self.inputs else 0
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        """A text column gives an input `column=label` for each label but its first."""
+        """The names of the covariates.
+
+        A text column gives one called `column=label` for each label but its first.
+        """
         names: list[str] = []
         for name in self.settings.inputs:
             labels = self.settings.labels_of(name)
@@ -128,21 +151,24 @@ class Dataset:
 
     @property
     def num_features(self) -> int:
+        """The number of values in a frame."""
         return self.sequences[0].shape[1]
 
     @property
     def feature_names(self) -> tuple[str, ...]:
+        """The `columns`, or else "feature 0", "feature 1" and so on."""
         return self.columns or tuple(f"feature {index}" for index in range(self.num_features))
 
     @cached_property
     def lengths(self) -> np.ndarray:
+        """The number of frames in each sequence, with shape (sequences,)."""
         lengths = np.array([len(frames) for frames in self.sequences])
         lengths.flags.writeable = False
         return lengths
 
     @cached_property
     def digest(self) -> str:
-        """Of the frames, and of everything that is known about them."""
+        """A SHA-256 hash of the frames, with their names, times, inputs and settings."""
         about = self.names, self.columns, self.groups, self.settings, self.lengths.tolist()
         digest = hashlib.sha256(repr(about).encode())
         clocks = (times for times in self.times or () if times is not None)
@@ -152,6 +178,7 @@ class Dataset:
 
     @property
     def num_frames(self) -> int:
+        """The number of frames in all the sequences together."""
         return int(self.lengths.sum())
 
     @property
@@ -186,7 +213,14 @@ class Dataset:
         return np.array([positions[name] for name in self.groups])
 
     def beginnings(self, lengths: int | Sequence[int] | np.ndarray) -> "Dataset":
-        """The first frames of each sequence."""
+        """Cut each sequence short, for example to forecast the rest of it.
+
+        Args:
+            lengths: The number of frames to keep: one for all sequences, or one for each.
+
+        Returns:
+            The first frames of each sequence and their inputs, without times.
+        """
         ends = np.broadcast_to(lengths, len(self))
 
         def cut(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
@@ -196,7 +230,18 @@ class Dataset:
         return replace(self, sequences=cut(self.sequences), times=None, inputs=inputs)
 
     def normalized(self, front_end: FrontEnd | None = None) -> "Dataset":
-        """The features of a front end, by default one that is learnt from these sequences."""
+        """Remove as much of the speaker and the channel as can be, as the phone loop does.
+
+        Each group is standardised. Audio first becomes cepstra above its background noise, and over
+        64 other features become their principal components.
+
+        Args:
+            front_end: That of another data set, to treat this one alike. By default one is learnt
+                from these sequences.
+
+        Returns:
+            A data set of the new features, or this one if it is normalised already.
+        """
         if self.front_end:
             return self
         owners, audio = self.group_index, self.settings.audio
@@ -208,7 +253,11 @@ class Dataset:
         return replace(self, sequences=sequences, columns=front_end.names, front_end=front_end)
 
     def by_group(self) -> dict[str, "Dataset"]:
-        """Each group's sequences."""
+        """Split the sequences by speaker, subject or device.
+
+        Returns:
+            Each group's sequences, by the group's name.
+        """
         owners = self.group_index
         return {name: self[np.flatnonzero(owners == n)] for n, name in enumerate(self.group_names)}
 

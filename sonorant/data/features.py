@@ -18,15 +18,39 @@ _hamming = functools.lru_cache(16)(np.hamming)
 
 @dataclass(frozen=True)
 class AudioFeatures:
-    """How audio becomes frames.
+    """How audio becomes frames of features.
 
-    `kind` is "mfcc" or "plp" (log energy and 12 cepstra), or "log-mel". `deltas` is the number of
-    orders of differences to append: by default two for cepstra, which makes 39 features, and none
-    for log-mel. `rate` defaults to the lowest among the recordings, and at most 16 kHz. `center`
-    subtracts the mean of each recording's sound, which removes a fixed channel.
+    Energies are relative to each recording's level, and digital silence is replaced by noise like
+    its background, so neither gain nor padding moves the features. With `raw`, neither is done, and
+    the features are Kaldi's with a Hamming window and no dither.
 
-    Energies are relative to each recording's level, and digital silence is replaced by its
-    background. With `raw` they are absolute and every frame counts, exactly as in Kaldi.
+    Attributes:
+        kind: "mfcc" or "plp" for a log energy and cepstra, or "log-mel" for the bands themselves.
+        rate: The sampling rate in Hz to which audio is converted. By default it is the lowest among
+            the recordings, and at most 16 kHz.
+        window_seconds: The length of a frame.
+        hop_seconds: The time from one frame to the next.
+        num_bands: The number of mel bands.
+        num_cepstra: The number of cepstra, counting the log energy that replaces the first.
+        deltas: The number of orders of differences to append. By default it is 2 for cepstra, which
+            makes 39 features, and 0 for "log-mel".
+        center: Whether to subtract the mean of each recording's clear sound, which removes a fixed
+            channel.
+        raw: Whether energies are absolute and every frame counts.
+
+    Example:
+        ```python
+        import numpy as np
+        from sonorant.data import AudioFeatures
+
+        features = AudioFeatures("log-mel", num_bands=40)
+        signal = np.random.default_rng(0).normal(size=16000)
+        print(features(signal, 16000).shape)  # (98, 40)
+        ```
+
+        ```py
+        data = sonorant.load("recordings/", features=AudioFeatures("plp", deltas=1))
+        ```
     """
 
     kind: str = "mfcc"
@@ -58,6 +82,7 @@ class AudioFeatures:
 
     @functools.cached_property
     def columns(self) -> tuple[str, ...]:
+        """The names of the features, with the prefix `d_` for each order of difference."""
         if self.kind != "log-mel":
             static = ["energy", *(f"c{index}" for index in range(1, self.num_cepstra))]
         else:
@@ -68,14 +93,29 @@ class AudioFeatures:
         return round(self.window_seconds * rate), round(self.hop_seconds * rate)
 
     def times(self, num_frames: int, rate: int) -> Float[np.ndarray, " frames"]:
-        """The centre of each frame, in seconds."""
+        """Find when each frame is heard.
+
+        Args:
+            num_frames: The number of frames.
+            rate: The sampling rate in Hz.
+
+        Returns:
+            The centre of each frame in seconds, with shape (frames,).
+        """
         window, hop = self._sizes(rate)
         return (window / 2 + hop * np.arange(num_frames)) / rate
 
     def log_mel(
         self, frames: Float[np.ndarray, "frames features"]
     ) -> Float[np.ndarray, "frames bands"]:
-        """The spectrum that the features describe; from cepstra it is smoothed."""
+        """Recover the mel spectrum that features describe. From cepstra it comes out smoothed.
+
+        Args:
+            frames: Features of this kind, with shape (frames, features).
+
+        Returns:
+            The natural log of each band's power, with shape (frames, bands).
+        """
         if self.kind == "log-mel":
             return frames[:, : self.num_bands]
         cepstra = frames[:, 1 : self.num_cepstra]
@@ -113,7 +153,16 @@ class AudioFeatures:
     def __call__(
         self, signal: Float[np.ndarray, " samples"], rate: int
     ) -> Float[np.ndarray, "frames features"]:
-        """The raw features of a mono signal. One shorter than a window is padded to one frame."""
+        """Compute the features of one signal as Kaldi does, whatever `raw` says.
+
+        Args:
+            signal: Mono samples, with shape (samples,). If they are shorter than a window, they are
+                padded to one frame.
+            rate: Their sampling rate in Hz. They are not resampled.
+
+        Returns:
+            Features with shape (frames, features).
+        """
         return replace(self, raw=True).of_recording(signal, rate)[0]
 
     def of_recording(

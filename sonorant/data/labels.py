@@ -28,7 +28,13 @@ _QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1(?!\S)""")
 
 
 class Label(NamedTuple):
-    """An interval in seconds."""
+    """A labelled interval of a recording.
+
+    Attributes:
+        start: Its start in seconds.
+        end: Its end in seconds.
+        text: Its label, such as a phone.
+    """
 
     start: float
     end: float
@@ -43,10 +49,16 @@ def phone_name(text: str) -> str:
 def read_labels(
     path: str | Path, tier: str | None = None, *, rate: float = _TIMIT_RATE
 ) -> list[Label]:
-    """The intervals of a TextGrid, a Festival or HTK label file, or a TIMIT .phn or .wrd file.
+    """Read the intervals of a TextGrid, or of a Festival, HTK or TIMIT label file.
 
-    `tier` names a TextGrid's tier, or an utterance in an HTK master label file. By default it is
-    the only one, or that of the phones. `rate` is the sampling rate of a TIMIT file's audio.
+    Args:
+        path: The file. Its format is told from its content, except TIMIT's `.phn` and `.wrd`.
+        tier: A TextGrid's tier, or an utterance in an HTK master label file. By default it is the
+            only one, or that of the phones.
+        rate: The sampling rate in Hz of a TIMIT file's audio.
+
+    Returns:
+        The intervals in order, as (start, end, text) in seconds.
     """
     tiers = read_tiers(path, rate=rate)
     return tiers[choose_tier(Path(path), list(tiers), tier)]

@@ -55,24 +55,47 @@ def load(
     cache: str | os.PathLike | None = None,
     frame_rate: float | None = None,
 ) -> Dataset:
-    """Read sequences from files and folders, or wrap DataFrames or arrays of frames by features.
+    """Read sequences from audio, tables or arrays, ready to be fitted.
 
-    A table's columns are given their roles by their names and values, and these arguments overrule
-    that. Frames past the first gigabyte stay on disk.
+    Audio becomes features, by default 39 MFCCs every 10 ms. A table's columns are given their roles
+    (feature, key, clock or label) by their names and values, and the arguments below overrule that.
+    NaN is a missing value. Frames past the first gigabyte stay on disk.
 
     Args:
+        source: A file or a folder, which is searched recursively; a DataFrame; an array of shape
+            (frames, features); or a list of any one of these kinds. A vector is one feature, and an
+            array with three axes is several sequences of one length.
         features: For audio: "mfcc" (the default), "plp", "log-mel" or an `AudioFeatures`.
         columns: The features, by name, or by position from 0 where there is no header.
         sequence_column: The column or columns that tell sequences apart, or "none".
         clock: The column of times, or "none" to take the rows as they stand.
-        missing: A number or word that marks a missing value, or several; or "none" to say that
-            even the wildest values are real.
-        inputs: Covariates: the names of a table's columns, or arrays like the data. A column of
-            text gives an indicator for each label but the first.
+        missing: A number or word that marks a missing value, or several; or "none" to say that even
+            the wildest values are real.
+        inputs: Covariates: the names of a table's columns, or an array of shape (frames, inputs)
+            for each sequence. A column of text gives an indicator for each label but the first.
         factors: Features that may hold text, whose labels are numbered in sorted order.
         groups: Each sequence's speaker or subject; "folder" takes the folder that holds it.
-        cache: A folder that keeps the frames for reuse.
+        cache: A folder that keeps the frames, so that unchanged files are not read again.
         frame_rate: Frames per second, for features that have no clock of their own.
+
+    Returns:
+        The sequences, each of shape (frames, features), with their names, times and groups.
+
+    Example:
+        ```python
+        import numpy as np
+        import sonorant
+
+        rng = np.random.default_rng(0)
+        sequences = [rng.normal(size=(length, 3)) for length in (100, 80)]
+        data = sonorant.load(sequences, groups=["ann", "bob"])
+        print(data.lengths, data.group_names)
+        ```
+
+        ```py
+        speech = sonorant.load("recordings/", groups="folder")
+        trials = sonorant.load("trials.csv", columns=["x", "y"], sequence_column="subject")
+        ```
     """
     if isinstance(features, str):
         features = AudioFeatures(features)

@@ -20,18 +20,28 @@ DETAIL = AudioFeatures(window_seconds=0.0125, hop_seconds=0.005, deltas=0)
 
 @dataclass(frozen=True, eq=False)
 class Utterance:
-    """`name` is what the manifest calls it. `span` picks seconds from a longer recording.
+    """A recording, or part of one, with its speaker and transcript.
 
-    Without a `speaker` it is its own. `words` is None if there is no transcript. `labels` is a
-    file of timed phone labels. `channel` picks one, from 0. `written` has the words with their
-    brackets and apostrophes.
+    `read_manifest` makes them. To list recordings in Python, give `name`, `file` and any of
+    `speaker`, `words`, `span`, `labels` and `channel`. Reading and analysis fill in the rest.
 
-    `frames` leaves out the depths of pauses, so that their length changes no result. `positions`
-    numbers those frames among all, and `prominent` marks the clear sound in them. `detail` has
-    short frames of all of it, among which boundaries are placed.
-
-    In a folder of recordings, `recording` is the audio's path below it, and `tier` names the
-    TextGrid's tier that held the transcript, if the recording has several.
+    Attributes:
+        name: What the manifest and any messages call it.
+        file: The audio file, as a `Path`.
+        speaker: Who speaks. Without one, the utterance counts as a speaker of its own.
+        words: The transcript, or None if there is none.
+        span: Its start and end in seconds, if it is part of a longer recording.
+        frames: Its features, with shape (frames, features). The middles of long pauses are left
+            out, so that their length changes no result.
+        seconds: Its duration, once it has been analysed.
+        labels: A file of timed phone labels.
+        channel: The channel to use, counted from 0. By default the channels are mixed.
+        positions: The number of each of the `frames` among all the utterance's frames.
+        prominent: Which of the `frames` hold clear sound.
+        written: The words with their brackets and apostrophes, as in `[noise]` and `'em`.
+        detail: Cepstra every 5 ms of all of it, among which the aligner places boundaries.
+        recording: In a folder of recordings, the audio's path below that folder.
+        tier: The TextGrid's tier that held the transcript, if the recording has several.
     """
 
     name: str
@@ -57,6 +67,7 @@ class Utterance:
         return self.frames
 
     def hearing(self, signal: np.ndarray, features: AudioFeatures, rate: int) -> "Utterance":
+        """A copy with the frames of a mono `signal`, which is sampled at `rate` Hz."""
         frames, (heard, prominent) = features.of_recording(signal, rate)
         return replace(
             self,
@@ -75,6 +86,7 @@ class Utterance:
         return start + features.times(int(positions[-1]) + 1, features.rate)[positions]
 
     def saying(self, text: str | None) -> "Utterance":
+        """A copy whose transcript is `text`, split into words without their punctuation."""
         if text is None:
             return self
         return replace(self, words=split_words(text), written=written_words(text))
@@ -82,7 +94,27 @@ class Utterance:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Manifest:
-    """Utterances in order. They hold their frames if `features` is set."""
+    """A list of utterances, on which recognisers and aligners are trained and run.
+
+    It has a length, and iterates over its utterances.
+
+    Attributes:
+        utterances: The utterances, in order.
+        features: The features that they hold, or None if the audio has not been analysed yet.
+
+    Example:
+        ```python
+        from pathlib import Path
+
+        from sonorant.speech.recognition import Manifest, Utterance
+
+        manifest = Manifest((
+            Utterance("first", Path("first.wav"), speaker="ann", words=("yes",)),
+            Utterance("second", Path("second.wav"), speaker="bob", words=("no",)),
+        ))
+        print(manifest.where(lambda utterance: utterance.speaker == "ann"))
+        ```
+    """
 
     utterances: tuple[Utterance, ...]
     features: AudioFeatures | None = None
@@ -101,6 +133,14 @@ class Manifest:
         return f"Manifest({len(self)} utterances, {len(self.groups('speaker'))} speakers)"
 
     def where(self, keep: Callable[[Utterance], bool]) -> "Manifest":
+        """Choose some of the utterances, for example to hold out a speaker.
+
+        Args:
+            keep: A function that says whether to keep an utterance.
+
+        Returns:
+            A manifest of those that are kept, of which there must be at least one.
+        """
         return replace(self, utterances=tuple(filter(keep, self)))
 
     def spelled_as_in(self, lexicon: Lexicon | None) -> "Manifest":
@@ -117,7 +157,14 @@ class Manifest:
         return replace(self, utterances=tuple(map(spelled, self)))
 
     def groups(self, by: str) -> list[list[int]]:
-        """The positions of each "speaker"'s utterances, or of each "utterance" alone."""
+        """Find which utterances belong together.
+
+        Args:
+            by: "speaker", or "utterance" for each one alone.
+
+        Returns:
+            The positions of each group's utterances, in order of first appearance.
+        """
         if by not in ("speaker", "utterance"):
             raise ValueError(f"utterances are grouped by 'speaker' or 'utterance', not {by!r}")
         members: dict[str | int, list[int]] = {}
@@ -126,12 +173,21 @@ class Manifest:
         return list(members.values())
 
     def check_files(self) -> None:
+        """Raise an error that names any audio files that are needed and do not exist."""
         missing = list(dict.fromkeys(u.file for u in self if not u.file.is_file()))
         if missing and not self.features:
             raise FileNotFoundError(f"no such audio file: {listing(missing)}")
 
     def read_labels(self, tier: str | None = None) -> list[list[Label]]:
-        """Each utterance's phone labels. A master label file is searched for the audio's name."""
+        """Read each utterance's file of phone labels.
+
+        Args:
+            tier: The TextGrids' tier. By default it is the only one, or that of the phones. A
+                master label file is searched for the audio's name instead.
+
+        Returns:
+            For each utterance, its intervals as (start, end, text) in seconds.
+        """
         if unlabelled := [u.name for u in self if u.labels is None]:
             raise ValueError(f"there is no label file for {listing(unlabelled)}")
         read, found = cache(read_tiers), []
@@ -158,9 +214,15 @@ class Manifest:
     def analyzed(
         self, features: AudioFeatures | str | None = None, detailed: bool = False
     ) -> "Manifest":
-        """The manifest with every utterance's frames, which are computed only once.
+        """Compute every utterance's features, so that several runs can share them.
 
-        If `detailed`, the utterances have their `detail` too.
+        Args:
+            features: An `AudioFeatures` or the name of its kind. By default they are those that the
+                manifest already has, or else MFCCs.
+            detailed: Whether to compute each utterance's `detail` too, which alignment needs.
+
+        Returns:
+            A manifest whose utterances hold their frames. If this one does, it is returned.
         """
         features = AudioFeatures(features) if isinstance(features, str) else features
         features = features or self.features or AudioFeatures()

@@ -72,10 +72,31 @@ def glottal_spectra(
 
 
 class SourceFilterNMF(eqx.Module):
-    """Calling it runs the NumPyro program. Power is in units of its own mean.
+    """A song's power spectrum as a voice plus an accompaniment, each a non-negative factorisation.
 
-    `floor` is white noise, added to both the data and the model, so that the fit does not chase
-    what is too quiet to matter. `concentration` and `rate` are those of the prior.
+    The voice is a glottal source through smooth filters, and the accompaniment is a sum of free
+    spectra. Pass one as the `nmf` of `sonorant.speech.separate` to change the sizes. `sonorant.fit`
+    does not take it: it has a `fit` of its own, and calling it runs its NumPyro program.
+
+    Power has 640 bins, 12.5 Hz apart, and is in units of its own mean.
+
+    Attributes:
+        num_filters: The number of vocal tract shapes that the voice mixes.
+        num_bumps: The number of smooth bumps from which each shape is made.
+        num_spectra: The number of spectra that the accompaniment mixes.
+        iterations: The number of sweeps of multiplicative updates in `fit`.
+        floor: The power of white noise that is added to both the data and the model, so that the
+            fit does not chase what is too quiet to matter.
+        concentration: The concentration of the gamma prior on every entry; at least 1.
+        rate: The rate of that prior.
+
+    Example:
+        ```py
+        from sonorant.models import SourceFilterNMF
+        from sonorant.speech import separate
+
+        parts = separate("song.wav", nmf=SourceFilterNMF(num_spectra=40, iterations=30))
+        ```
     """
 
     num_filters: int = 12
@@ -93,6 +114,14 @@ class SourceFilterNMF(eqx.Module):
             raise ValueError("concentration must be at least 1, and rate and floor above 0")
 
     def __call__(self, sources: Sources, frames: int, power: Array | None = None) -> None:
+        """Run the NumPyro program. Its sites are the five factors, "mean", "mask" and "power".
+
+        Args:
+            sources: The voice's source spectra, with shape (sources, bins) if all frames share
+                them, or else (frames, sources, bins).
+            frames: The number of frames.
+            power: The observed power, with shape (frames, bins). Without it, the power is drawn.
+        """
         prior = dist.Gamma(self.concentration, self.rate)
         factors = Factors(*(
             jnp.asarray(numpyro.sample(name, prior.expand(shape).to_event(2)))
@@ -107,6 +136,7 @@ class SourceFilterNMF(eqx.Module):
             numpyro.sample("power", likelihood, obs=observed)
 
     def shapes(self, frames: int, sources: int) -> dict[str, tuple[int, int]]:
+        """The shape of each factor, by the name of its site."""
         return {
             "excitation": (frames, sources),
             "filter_weights": (frames, self.num_filters),
@@ -122,7 +152,16 @@ class SourceFilterNMF(eqx.Module):
         return np.cos(np.pi / 2 * distance.clip(-1, 1), dtype=np.float32) ** 2
 
     def variances(self, factors: Factors, sources: Sources) -> tuple[Array, Array]:
-        """The mean power of the voice, and of the accompaniment with the floor."""
+        """Compute the power that the model expects of each part.
+
+        Args:
+            factors: The factors, as from `fit`.
+            sources: The source spectra, with shape (sources, bins) or (frames, sources, bins).
+
+        Returns:
+            The mean power of the voice, and that of the accompaniment with the floor. Each has
+                shape (frames, bins).
+        """
         if sources.ndim == 2:
             source = matmul(factors.excitation, jnp.asarray(sources))
         else:
@@ -131,7 +170,16 @@ class SourceFilterNMF(eqx.Module):
         return source * tract, matmul(factors.activations, factors.spectra) + self.floor
 
     def initialize(self, frames: int, sources: int, seed: int = 0) -> Factors:
-        """Random factors whose products are near the data's mean."""
+        """Draw random factors whose products are near the data's mean.
+
+        Args:
+            frames: The number of frames.
+            sources: The number of source spectra.
+            seed: The seed of the draw.
+
+        Returns:
+            A start for `fit`.
+        """
         rng, shapes = np.random.default_rng(seed), self.shapes(frames, sources)
         # Weights are summed over a row, and the shapes that they weigh are not.
         terms = {name: shape[1] for name, shape in shapes.items()} | {"filters": 1, "spectra": 1}
@@ -150,7 +198,17 @@ class SourceFilterNMF(eqx.Module):
     def fit(
         self, start: Factors, sources: Sources, power: Array, observed: Bool[Array, " frames"]
     ) -> Factors:
-        """The factors after `iterations` sweeps."""
+        """Climb towards the posterior's mode by `iterations` sweeps of multiplicative updates.
+
+        Args:
+            start: The first factors, as from `initialize`.
+            sources: The source spectra, with shape (sources, bins) or (frames, sources, bins).
+            power: The observed power, with shape (frames, bins).
+            observed: Which frames count, with shape (frames,).
+
+        Returns:
+            The factors `excitation`, `filter_weights`, `filters`, `activations` and `spectra`.
+        """
         return jax.lax.fori_loop(
             0, self.iterations, lambda _, now: self.update(now, sources, power, observed), start
         )

@@ -23,9 +23,40 @@ def analyze(
     speakers: Sequence[Any] | None = None,
     vowels: Sequence[Sequence[Label]] | None = None,
 ) -> list[Analysis]:
-    """An `Analysis` for each recording: files, folders, (samples, rate), or arrays at `rate`.
+    """Track pitch, formants and the glottal source every 10 ms, with 90% intervals.
 
-    `speakers` and `vowels` are as for `AcousticTube.analyze`.
+    This is the staged fit of the acoustic tube. It needs no ceiling or number of formants, since it
+    learns the length of each speaker's vocal tract.
+
+    Args:
+        audio: A file or a folder, a pair (samples, rate), an array of samples, or a list of any one
+            of these kinds. An array has shape (samples,) or (samples, channels).
+        rate: The sampling rate in Hz of bare arrays.
+        pitch_only: Whether to stop after pitch and voicing, which is much quicker.
+        model: An `AcousticTube`, to set the range of pitch.
+        speakers: A name for each recording, so that a speaker is learnt from all of theirs. By
+            default each recording has a speaker of its own.
+        vowels: For each recording, its labelled vowels as (start, end, phone) in seconds. They help
+            to tell which resonance is which formant.
+
+    Returns:
+        An analysis of each recording, in order.
+
+    Example:
+        ```python
+        import numpy as np
+        from scipy.signal import sawtooth
+        from sonorant.speech import analyze
+
+        buzz = sawtooth(2 * np.pi * 140 * np.arange(16000) / 16000)
+        (analysis,) = analyze(buzz, 16000, pitch_only=True)
+        print(analysis.to_pandas().iloc[50])
+        ```
+
+        ```py
+        (analysis,) = analyze("word.wav")
+        print(analysis["f1"], analysis["f1_low"], analysis["f1_high"])
+        ```
     """
     recordings = as_recordings(audio, rate)
     return list((model or AcousticTube()).analyze(recordings, pitch_only, speakers, vowels))

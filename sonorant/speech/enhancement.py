@@ -40,7 +40,29 @@ class Settings(NamedTuple):
 def enhance(
     audio: Any, rate: int | None = None, *, model: AcousticTube | None = None
 ) -> tuple[np.ndarray, int]:
-    """One recording, or its `Analysis`, with less noise: the samples and their rate."""
+    """Reduce steady background noise in one recording of speech.
+
+    Each frame is fitted by harmonics at the tracked pitch under a smooth envelope, over a
+    background that is taken from the pauses nearby. The result is the Wiener estimate of the
+    speech.
+
+    Args:
+        audio: A file, a pair (samples, rate), an array of samples, or a recording's `Analysis`.
+        rate: The sampling rate in Hz of a bare array.
+        model: An `AcousticTube`, to set the range of pitch.
+
+    Returns:
+        The samples and their rate, which is the recording's. They have shape (samples,) if it is
+            mono, and otherwise (samples, channels).
+
+    Example:
+        ```py
+        import soundfile
+        from sonorant.speech import enhance
+
+        soundfile.write("clean.wav", *enhance("noisy.wav"))
+        ```
+    """
     analysis = analysis_of(audio, rate, model, pitch_only=True)
     samples = np.concatenate(list(enhanced_blocks(analysis)))
     return samples[:, 0] if samples.shape[1] == 1 else samples, analysis.recording.rate

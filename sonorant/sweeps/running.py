@@ -29,7 +29,14 @@ type Scored = tuple[Fit, Terms | None]
 
 
 class SweepResult(NamedTuple):
-    """The ranking, the folder of each saved fit, and the cause of each failure."""
+    """What a sweep found.
+
+    Attributes:
+        comparison: The runs, ranked by how well they predict data that they were not fitted to.
+        fits: The folder of each run's fit to all the data, by the run's name. `sonorant.load_fit`
+            opens it.
+        failures: The cause of each failed fit, by its name.
+    """
 
     comparison: Comparison
     fits: dict[str, Path]
@@ -46,10 +53,40 @@ def sweep(
     progress: bool | None = None,
     **resources: Any,
 ) -> SweepResult:
-    """Fit the grid in the TOML file `spec` into the folder `out`, here or on a Dask `scheduler`.
+    """Fit a grid of models and settings, and rank the results.
 
-    Calling it again does only what is missing or failed. `cache` is as for `load`, and `resources`
-    are the fields of `sonorant.inference.Resources`.
+    Every finished fit is saved, so calling it again does only what is missing or has failed. A fit
+    that fails does not stop the others.
+
+    Args:
+        spec: A TOML file that names the data and has a `[[models]]` table for each kind of model.
+            Every combination of a table's lists is fitted with every seed.
+        out: The folder for the fits and their comparison.
+        scheduler: The address of a Dask scheduler. By default the fits run in this process.
+        cache: A folder that keeps the frames for reuse, as for `sonorant.load`.
+        overwrite: Whether to replace fits in `out` that were made from other data or settings.
+        progress: Whether to show a progress bar; by default only in a terminal or notebook.
+        **resources: The fields of `sonorant.inference.Resources`, such as `memory` and `devices`.
+
+    Returns:
+        The ranking, the folder of each fit, and the cause of any failure.
+
+    Example:
+        ```toml
+        inputs = ["recordings/"]
+        folds = 5
+
+        [[models]]
+        model = "hmm"
+        states = [4, 8, 16]
+        ```
+
+        ```py
+        import sonorant
+
+        result = sonorant.sweep("spec.toml", "results")
+        best = sonorant.load_fit(result.fits[result.comparison[0].run])
+        ```
     """
     parsed, folder = read_spec(Path(spec)), SweepFolder(Path(out))
     resources.setdefault("checkpoint", folder.checkpoints.resolve())

@@ -14,7 +14,13 @@ _HEADER_END = re.compile(rb"EST_Header_End[ \t]*(\r?\n|\Z)")
 
 
 class Track(NamedTuple):
-    """`times` are in seconds. A frame that the file marks as a break is NaN."""
+    """Values over time, such as the positions of sensors on the tongue.
+
+    Attributes:
+        times: Rising times in seconds, with shape (frames,).
+        values: An array of shape (frames, channels), with NaN for a missing value.
+        channels: The name of each column of `values`.
+    """
 
     times: Float[np.ndarray, " frames"]
     values: Float[np.ndarray, "frames channels"]

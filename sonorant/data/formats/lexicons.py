@@ -114,10 +114,26 @@ def as_lexicon(source: str | Path | Lexicon | None) -> Lexicon | None:
 
 
 def read_lexicon(path: str | Path) -> Lexicon:
-    """Lines of a word and its phones. A repeated word, or WORD(2), is another pronunciation.
+    """Read a pronouncing dictionary, as CMUdict, HTK, Kaldi and the Montreal Forced Aligner have.
 
-    Comments and HTK's output symbols are passed over. Of pronunciations that differ only in stress,
-    the likeliest or first is kept.
+    Each line is a word, perhaps a probability, and its phones. A repeated word, or `WORD(2)`, is
+    another pronunciation. Comments and HTK's output symbols are passed over. Of pronunciations that
+    differ only in stress, the likeliest or first is kept.
+
+    Args:
+        path: The text file.
+
+    Returns:
+        Each word in lower case, with its pronunciations as tuples of phones without ARPAbet's
+            stress.
+
+    Example:
+        ```py
+        from sonorant.speech.recognition import read_lexicon
+
+        lexicon = read_lexicon("words.dict")
+        lexicon["sonorant"] = (("S", "AA", "N", "ER", "AH", "N", "T"),)
+        ```
     """
     lines = {n: _COMMENT.sub("", line) for n, line in numbered_lines(Path(path)).items()}
     lines = {number: line for number, line in lines.items() if line}

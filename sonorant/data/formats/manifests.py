@@ -18,11 +18,25 @@ from sonorant.runtime.notices import listing, notify
 
 
 def read_manifest(source: str | Path | Manifest, part: str = "train") -> Manifest:
-    """A table of `path`, `speaker` and `text`, a Kaldi or Sphinx folder, a .fileids file, or a
-    folder of recordings with transcripts beside them.
+    """Read a list of recordings with their speakers and transcripts. No audio is analysed yet.
 
-    Only `path` is required, and a table may add `labels`, each recording's file of phone labels.
-    `part` chooses among a Sphinx folder's lists.
+    Args:
+        source: A table with the column `path` and any of `speaker`, `text` and `labels`, whose
+            paths are relative to it; a Kaldi data folder; a Sphinx folder or its `.fileids` file;
+            or a folder of recordings with transcripts beside them. A `Manifest` is returned as it
+            is.
+        part: Which of a Sphinx folder's lists to read, by the end of its name.
+
+    Returns:
+        The utterances, in the order in which they are listed.
+
+    Example:
+        ```py
+        from sonorant.speech.recognition import read_manifest
+
+        manifest = read_manifest("corpus.csv")
+        held_out = manifest.where(lambda utterance: utterance.speaker == "ann")
+        ```
     """
     if isinstance(source, Manifest):
         return source

@@ -77,9 +77,13 @@ METHODS: dict[str, Any] = {method.name: method for method in (_StagedNUTS, _Stag
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """Draws of `QUANTITIES` at some frames, beside the staged fit from which they started.
+    """A run of "nuts" or "guide" on one vowel or word, beside the staged fit that started it.
 
-    They are those of the shared `fit`. A check that an earlier release saved has `records` instead.
+    Attributes:
+        analysis: The staged fit of the whole recording.
+        frames: The rows of `analysis` that were sampled.
+        fit: The run, as an ordinary `Fit`.
+        records: The draws, in place of `fit`, if they were read from a file of tube version 1.
     """
 
     analysis: Analysis
@@ -89,18 +93,25 @@ class Check:
 
     @property
     def draws(self) -> dict[str, np.ndarray]:
-        """Each as (chains, draws, frames)."""
+        """`f0`, `f1`, `f2`, `f3` and `open_quotient`, each with shape (chains, draws, frames)."""
         if self.fit:
             return self.fit.model.identified_quantities(self.fit.draws())
         return {name: self.records["quantities"][..., n] for n, name in enumerate(QUANTITIES)}
 
     @property
     def divergences(self) -> int:
+        """The number of divergent transitions."""
         records = self.fit.outcome.per_draw if self.fit else self.records
         return int(np.sum(records.get("diverging", 0)))
 
     def table(self) -> Any:
-        """A row per frame and quantity, with both 90% intervals and the share of draws covered."""
+        """Compare the sampled 90% intervals with the staged ones.
+
+        Returns:
+            A DataFrame with a row for each `time` and `quantity`. It has `staged`, `staged_low` and
+                `staged_high`; the draws' `median`, `low` and `high`; and `covered`, the share of
+                the draws that lie in the staged interval.
+        """
         import pandas as pd
 
         parts = []
@@ -124,7 +135,7 @@ class Check:
 
     @property
     def r_hat(self) -> float:
-        """The largest rank-normalised R-hat, which one chain does not have."""
+        """The largest rank-normalised R-hat, or NaN if there is only one chain."""
         quantities = np.concatenate([d.reshape(*d.shape[:2], -1) for d in self.draws.values()], -1)
         return convergence.r_hat(quantities) or np.nan
 

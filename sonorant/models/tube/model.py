@@ -42,7 +42,17 @@ _PITCH_LIMITS = 30, 1500
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TubeFit(Sequence[Analysis]):
-    """An `Analysis` per recording, by position. `nuts` and `guide` add a `Check` of each."""
+    """What `sonorant.fit` returns for an `AcousticTube`: an `Analysis` for each recording.
+
+    It is a sequence, so `fit[0]` is the first recording's analysis.
+
+    Attributes:
+        model: The model that was fitted.
+        method: "staged", "nuts" or "guide".
+        analyses: The staged fit of each recording.
+        checks: After "nuts" or "guide", the run on one vowel or word of each recording. Its
+            `table()` sets the sampled intervals beside the staged ones.
+    """
 
     model: "AcousticTube"
     method: str
@@ -71,7 +81,7 @@ class TubeFit(Sequence[Analysis]):
 
     @property
     def diagnostics(self) -> dict[str, Any]:
-        """Those of the recording whose run went worst, as in `Fit.diagnostics`."""
+        """The diagnostics of the recording whose run went worst; empty for the staged fit."""
         fits = [check.fit for check in self.checks if check.fit]
         ranked = sorted(
             fits, key=lambda own: (not own.converged, own.diagnostics.get("r_hat") or 0)
@@ -87,23 +97,57 @@ class TubeFit(Sequence[Analysis]):
 
     @property
     def parameters(self) -> dict[str, np.ndarray]:
-        """`Fit.parameters` of the first recording's vowel or word."""
+        """After "nuts" or "guide", `Fit.parameters` of the first recording's vowel or word."""
         return self._sampled(0).parameters
 
     def draws(self, index: int = 0) -> dict[str, np.ndarray]:
+        """Get the posterior draws of one recording's vowel or word, after "nuts" or "guide".
+
+        Args:
+            index: The recording's position.
+
+        Returns:
+            An array for each site, with leading axes (chains, draws). Among them are `f0`, `f1`,
+                `f2` and `f3` in Hz and `open_quotient`, each with shape (chains, draws, frames).
+        """
         return self._sampled(index).draws()
 
     def table(self, level: float = 0.9, index: int = 0) -> "pd.DataFrame":
-        """Pitch and formants at each frame, with a sampler's diagnostics, as `Fit.table` has."""
+        """Summarise pitch and formants at each sampled frame, after "nuts" or "guide".
+
+        Args:
+            level: The probability that each interval holds.
+            index: The recording's position.
+
+        Returns:
+            A row for each quantity at each frame, as in `Fit.table`.
+        """
         return self._sampled(index).table(level)
 
     def summary(self) -> dict[str, Any]:
+        """Describe the fit as its `summary.json` does.
+
+        Returns:
+            The model, the method, whether it converged, its sizes and any diagnostics.
+        """
         about = {"model": self.model.name, "method": self.method, "converged": self.converged}
         sizes = {"sequences": len(self), "frames": sum(len(one.f0) for one in self)}
         return about | sizes | self.diagnostics
 
     def to_arviz(self, index: int = 0, draws: int = 1000, seed: int = 0) -> Any:
-        """The posterior for one recording. Only the staged fit draws anew, `draws` times."""
+        """Export one recording's posterior for ArviZ.
+
+        The staged fit knows only each frame's own intervals, so its draws are independent from
+        frame to frame. After "nuts" or "guide", the draws are those of that run.
+
+        Args:
+            index: The recording's position.
+            draws: How many draws to make from the staged fit. A long recording gets fewer.
+            seed: The seed of those draws.
+
+        Returns:
+            An `xarray.DataTree`, in which pitch and formants have the axes (chain, draw, time).
+        """
         from sonorant.models.tube import export
 
         if self.checks:
@@ -111,7 +155,12 @@ class TubeFit(Sequence[Analysis]):
         return export.staged_tree(self.analyses[index], draws, seed)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
-        """Write the fit, with its audio, to a folder that `sonorant.load_fit` opens."""
+        """Write the fit, with its audio, to a folder that `sonorant.load_fit` opens.
+
+        Args:
+            path: The folder.
+            overwrite: Whether to replace an earlier fit there.
+        """
         from sonorant.models.tube.archives import write_analyses
 
         about = {"model": self.model.spec(), "method": self.method}
@@ -126,7 +175,36 @@ def read_tube(path: Path) -> TubeFit:
 
 
 class AcousticTube(AbstractStagedModel):
-    """Pitch, voicing, glottal source and vocal tract. The pitch range is in Hz."""
+    """A voice as glottal pulses and breath through a vocal tract, heard over background noise.
+
+    Fitting it gives pitch, voicing, formants and the glottal source every 10 ms, with 90%
+    intervals. `sonorant.fit` takes audio for it as `sonorant.speech.analyze` does, and returns a
+    `TubeFit`. The default method, "staged", analyses whole recordings. The methods "nuts" and
+    "guide" start from that, and infer one vowel or word of each recording jointly.
+
+    Besides the method's own settings, `sonorant.fit` takes those of `fit_in_stages`.
+
+    Attributes:
+        min_pitch: The lowest pitch to look for, in Hz; at least 30.
+        max_pitch: The highest, in Hz; at most 1,500.
+
+    Example:
+        ```python
+        import numpy as np
+        import sonorant
+        from scipy.signal import sawtooth
+        from sonorant.models import AcousticTube
+
+        buzz = sawtooth(2 * np.pi * 140 * np.arange(16000) / 16000)
+        fit = sonorant.fit(AcousticTube(max_pitch=500), (buzz, 16000), pitch_only=True)
+        print(np.nanmedian(fit[0].f0))  # 140 Hz
+        ```
+
+        ```py
+        fit = sonorant.fit(AcousticTube(), "word.wav", "nuts", span=(0.42, 0.61))
+        print(fit.converged, fit.checks[0].table())
+        ```
+    """
 
     name: ClassVar[str] = "acoustic-tube"
     methods: ClassVar[tuple[str, ...]] = ("staged", "nuts", "guide")
@@ -145,10 +223,16 @@ class AcousticTube(AbstractStagedModel):
 
     @property
     def harmonics(self) -> int:
+        """The number of harmonics that are modelled, which depends on the lowest pitch."""
         return stages.harmonic_count(self.min_pitch)
 
     def __call__(self, frames: "Frames") -> None:
-        """The NumPyro program. Its site "samples" is 30 ms at 12 kHz around each of the times."""
+        """Run the NumPyro program, whose site "samples" is 30 ms at 12 kHz around each time.
+
+        Args:
+            frames: A `sonorant.models.tube.program.Frames`, with the frames' times in seconds and
+                any of their samples, voicing and polarity. Whatever is None is drawn.
+        """
         from sonorant.models.tube import program
 
         highest = top_of_speech(self.min_pitch, self.max_pitch)
@@ -161,10 +245,19 @@ class AcousticTube(AbstractStagedModel):
         speakers: Sequence[Any] | None = None,
         vowels: Sequence[Sequence[Label]] | None = None,
     ) -> Iterator[Analysis]:
-        """The staged fit, one speaker after another, so that a corpus need not fit in memory.
+        """Run the staged fit lazily, so that a corpus need not fit in memory.
 
-        `speakers` has a name for each recording; by default each has a speaker of its own. `vowels`
-        has each recording's labelled vowels, as (start, end, phone).
+        `sonorant.speech.analyze` is the simpler way in. Memory stays small if each speaker's
+        recordings are next to each other.
+
+        Args:
+            recordings: The recordings, as from `sonorant.data.recording.as_recordings`.
+            pitch_only: Whether to stop after pitch and voicing.
+            speakers: A name for each recording. By default each has a speaker of its own.
+            vowels: For each recording, its labelled vowels as (start, end, phone) in seconds.
+
+        Returns:
+            An iterator over the recordings' analyses, in order.
         """
         for name, given in (("speakers", speakers), ("vowels", vowels)):
             if given is not None and (isinstance(given, str) or len(given) != len(recordings)):
@@ -175,7 +268,20 @@ class AcousticTube(AbstractStagedModel):
         return stages.analyze(sources, float(self.min_pitch), float(self.max_pitch), pitch_only)
 
     def fit_in_stages(self, data: Any, method: str | None, seed: int, **settings: Any) -> TubeFit:
-        """`data` is what `as_recordings` takes, with the setting `rate` for bare arrays."""
+        """Fit the model. This is what `sonorant.fit` calls.
+
+        Args:
+            data: Audio files and folders, pairs (samples, rate), or arrays of samples.
+            method: "staged" (the default), "nuts" or "guide".
+            seed: The seed of "nuts" or "guide". The staged fit draws nothing.
+            **settings: `rate`, `speakers` and `vowels`, as for `sonorant.speech.analyze`. "staged"
+                also takes `pitch_only`. The other methods take their own settings; `span`, the
+                start and end in seconds of the vowel or word, by default the loudest stretch of
+                voice; and `frames`, the most frames to take from it, 20 by default and at most 39.
+
+        Returns:
+            An analysis of each recording, with any run of "nuts" or "guide".
+        """
         method = method or self.methods[0]
         if method not in self.methods:
             raise ValueError(
@@ -200,9 +306,15 @@ class AcousticTube(AbstractStagedModel):
     def sample(
         self, seconds: float = 2.0, seed: int = 0
     ) -> tuple[np.ndarray, int, dict[str, np.ndarray]]:
-        """Babble from the prior: samples, their rate, and the program's sites every 10 ms.
+        """Draw babble from the prior, to hear what the model expects of a voice.
 
-        The program leaves each frame's delay free. Here one running phase joins the frames.
+        Args:
+            seconds: Its duration, which is rounded up to 10 ms.
+            seed: The seed of the draw.
+
+        Returns:
+            The samples, their rate in Hz, and the values of the program's sites. Among those are
+                `f0` and `voiced` with shape (frames,), and `formants` with shape (frames, 6).
         """
         from sonorant.models.tube import program
 

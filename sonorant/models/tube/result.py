@@ -100,10 +100,24 @@ class Formants(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
-    """A row every 10 ms. Index it by a column's name; NaN marks what is absent or unidentified.
+    """Pitch, formants and the glottal source of one recording, with a row every 10 ms.
 
-    `shape`, `formants` and `speaker` are None after a pitch-only fit, and `hum` lists the mains
-    lines that were removed.
+    Index it by a column's name, as in `analysis["f1"]`, or take all of them with `to_pandas`. Times
+    are in seconds and frequencies in Hz. NaN marks what is absent or unidentified, and the suffixes
+    `_low` and `_high` give 90% intervals.
+
+    The columns `time`, `f0` and `voiced_probability` are always there. Unless only the pitch was
+    analysed, so are `f1` to `f4`, the bandwidths `b1` to `b4`, `numbering_doubt`, `creak`,
+    `glottal_frequency`, `glottal_bandwidth`, `open_quotient`, `breathiness`, `voiced_amplitude` and
+    `unvoiced_amplitude`.
+
+    Attributes:
+        recording: The audio, with its `name`, `rate` and `duration`.
+        pitch: The arrays behind the columns of pitch and voicing.
+        shape: The source and tract of the voiced frames, or None if only the pitch was analysed.
+        hum: The frequencies of any mains hum that was removed, in Hz.
+        formants: The arrays behind the columns of formants, or None likewise.
+        speaker: What was learnt of the speaker, or None likewise.
     """
 
     recording: Recording
@@ -121,18 +135,22 @@ class Analysis:
 
     @property
     def time(self) -> Series:
+        """The centre of each frame in seconds, with shape (frames,)."""
         return np.arange(len(self.f0)) / FRAME_RATE
 
     @property
     def f0(self) -> Series:
+        """The pitch in Hz, with shape (frames,), and NaN where voicing is less likely than not."""
         return self.pitch.f0
 
     @property
     def voiced(self) -> Bool[np.ndarray, " frames"]:
+        """Which frames have a pitch, with shape (frames,)."""
         return np.isfinite(self.f0)
 
     @cached_property
     def columns(self) -> dict[str, Series]:
+        """Every column by its name, each with shape (frames,)."""
         pitch = self.pitch
         columns = {
             "time": self.time,
@@ -149,11 +167,17 @@ class Analysis:
         return columns | middles | self._amplitude_columns() | bounds | more
 
     def to_pandas(self) -> "pd.DataFrame":
+        """Gather the columns in a table.
+
+        Returns:
+            A row for each frame, as `sonorant analyze` writes.
+        """
         import pandas as pd
 
         return pd.DataFrame(self.columns)
 
     def full_shape(self) -> Shape:
+        """The `shape`, or an error if only the pitch was analysed."""
         if self.shape is None:
             raise ValueError(f"{self.recording}: only pitch was analysed; drop pitch_only")
         return self.shape
@@ -165,6 +189,7 @@ class Analysis:
         return spread
 
     def full_formants(self) -> Formants:
+        """The `formants`, or an error if only the pitch was analysed."""
         self.full_shape()
         assert self.formants is not None
         return self.formants
@@ -213,7 +238,12 @@ class Analysis:
         }
 
     def envelope(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Frequencies, then the tract's gain and its standard deviation in dB for every frame."""
+        """Compute the vocal tract's frequency response in each frame.
+
+        Returns:
+            The frequencies in Hz, with shape (50,); then the gain and its standard deviation in dB,
+                each with shape (frames, 50) and NaN where there is no pitch.
+        """
         shape = self.full_shape()
         grid = np.broadcast_to(ENVELOPE_FREQUENCIES, shape.envelope_sd.shape)
         gain = np.asarray(spectrum.tract(shape.mean, grid).magnitude)  # type: ignore[arg-type]
@@ -221,13 +251,23 @@ class Analysis:
         return ENVELOPE_FREQUENCIES, gain, sd
 
     def closures(self) -> Float[np.ndarray, " closures"]:
-        """When the glottis closes, in seconds. A full analysis includes creak's pulses."""
+        """Find the instants at which the glottis closes.
+
+        Unless only the pitch was analysed, they include the pulses of creak.
+
+        Returns:
+            Times in seconds, with shape (closures,).
+        """
         voicing = self.pitch.voiced_probability
         if self.formants is not None:
             voicing = np.maximum(voicing, self.formants.creak)
         return find_closures(self.recording, self.f0, voicing)
 
     def background(self) -> tuple[np.ndarray, np.ndarray]:
-        """Frequencies, and the background noise's power per Hz."""
+        """Get the spectrum of the recording's background noise.
+
+        Returns:
+            The frequencies in Hz up to 6 kHz, and the noise's power per Hz at each.
+        """
         shape = self.full_shape()
         return FREQUENCIES, shape.channel.noise * shape.gain**2 * 2 / spectrum.RATE

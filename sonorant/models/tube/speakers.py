@@ -24,8 +24,15 @@ _LEAST_TOKENS = 3
 
 
 class Speaker(NamedTuple):
-    """`tract_length` is in cm, from the formants' spacing. `pitch_range` has the 5%, 50% and 95%
-    points in Hz. `channel` is the mean of `spectrum.CHANNEL`, and `vowels` has F1 to F3 in Hz.
+    """What the acoustic tube learnt of one speaker, from all of their recordings.
+
+    Attributes:
+        name: The speaker's name, or the recording's if none was given.
+        tract_length: The length of the vocal tract in cm, from the formants' spacing.
+        pitch_range: The 5%, 50% and 95% points of the pitch, in Hz.
+        channel: The typical cepstrum, return phase and low cut, which absorb the microphone. It is
+            empty if no frame is voiced.
+        vowels: The median F1 to F3 in Hz of each labelled phone that has three tokens or more.
     """
 
     name: str

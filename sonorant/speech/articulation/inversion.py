@@ -28,7 +28,15 @@ from sonorant.speech.articulation.tracks import load_articulation, resample
 
 
 class Movement(NamedTuple):
-    """A recording's recovered coordinates, in the units of the training data."""
+    """The movements recovered from one recording, every 10 ms and in the training data's units.
+
+    Attributes:
+        name: The recording's name.
+        times: The frames' times in seconds, with shape (frames,).
+        mean: The estimated positions, with shape (frames, coordinates).
+        sd: Their standard deviations, with the same shape.
+        columns: The name of each coordinate.
+    """
 
     name: str
     times: Float[np.ndarray, " frames"]
@@ -38,14 +46,29 @@ class Movement(NamedTuple):
 
     @property
     def track(self) -> Track:
+        """The estimated positions as a `Track`."""
         return Track(self.times, self.mean, self.columns)
 
     def truth(self, track: Track) -> Positions:
-        """A measured track at these frames and in this order of columns."""
+        """Line up measured movements with these, for `Accuracy.of`.
+
+        Args:
+            track: The measured positions of the same coordinates.
+
+        Returns:
+            Their values at these times and in this order of columns, with shape (frames,
+                coordinates). They are NaN where nothing was measured.
+        """
         data = load_articulation(track).with_columns(self.columns, "the model")
         return resample(Track(track.times, data[0], self.columns), self.times)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write a CSV file of `time`, each coordinate, and each `<coordinate>_sd`.
+
+        Args:
+            path: The file.
+            overwrite: Whether to replace a file that is there.
+        """
         check_files_free([Path(path)], overwrite)
         names = [*self.columns, *(f"{name}_sd" for name in self.columns)]
         values = np.hstack([self.mean, self.sd]).T
@@ -53,7 +76,15 @@ class Movement(NamedTuple):
 
 
 class Accuracy(NamedTuple):
-    """For each coordinate. `coverage` is that of the 90% intervals."""
+    """How close recovered movements are to measured ones. Printing it gives the means.
+
+    Every array has shape (coordinates,).
+
+    Attributes:
+        rms: The root mean square error, in the coordinate's units.
+        correlation: The correlation of recovered and measured positions.
+        coverage: The share of the measured positions that lie in their 90% intervals.
+    """
 
     rms: Float[np.ndarray, " coordinates"]
     correlation: Float[np.ndarray, " coordinates"]
@@ -61,7 +92,15 @@ class Accuracy(NamedTuple):
 
     @classmethod
     def of(cls, found: Sequence[Movement | Filled], truths: Sequence[Positions]) -> "Accuracy":
-        """Over all frames together, leaving out what was not measured."""
+        """Score recovered movements over all their frames together.
+
+        Args:
+            found: The recovered movements.
+            truths: For each, the measured positions, as from `Movement.truth`. NaN is left out.
+
+        Returns:
+            The accuracy of each coordinate.
+        """
         truth = np.ma.masked_invalid(np.concatenate(truths))
         mean = np.ma.masked_array(np.concatenate([one.mean for one in found]), truth.mask)
         errors, sd = abs(mean - truth), np.concatenate([one.sd for one in found])
@@ -80,10 +119,19 @@ class Accuracy(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Inverter:
-    """Each of the `members` is a density of (the sound's context, positions, velocities).
+    """One speaker's map from sound to the movements of the articulators, and back.
 
-    `widening` scales each coordinate's standard deviation to its errors on held-out recordings,
-    and `held_out` is the accuracy on those of one member at a time.
+    `train_inversion` and `load_inverter` make one.
+
+    Attributes:
+        features: How audio becomes cepstra.
+        columns: The names of the coordinates.
+        context: The principal components of the cepstra around a frame.
+        members: Mixtures of factor analysers, whose answers are averaged. Each is a joint density
+            of those components, the positions and their velocities.
+        widening: The factor on each coordinate's standard deviation that makes its 90% intervals
+            cover that share of held-out frames.
+        held_out: The accuracy of single members on the recordings that each was not trained on.
     """
 
     features: AudioFeatures
@@ -98,14 +146,22 @@ class Inverter:
 
     @property
     def rate(self) -> int:
+        """The sampling rate in Hz at which audio is analysed and synthesised."""
         return self.features.rate or 16000
 
     def invert(self, audio: Any) -> list[Movement]:
-        """The movements behind files, folders, or pairs (samples, rate)."""
+        """Recover the movements of the articulators from speech.
+
+        Args:
+            audio: A file or a folder, a pair (samples, rate), or a list of either kind.
+
+        Returns:
+            The movements of each recording, with their standard deviations.
+        """
         return list(self.movements(audio))
 
     def movements(self, audio: Any) -> Iterator[Movement]:
-        """`invert`, one recording at a time."""
+        """Do as `invert` does, but yield one recording's movements at a time."""
         recordings = recordings_of(audio)
         analysis_rate({recording: recording.rate for recording in recordings}, self.rate)
         for recording in recordings:
@@ -114,9 +170,15 @@ class Inverter:
             yield Movement(recording.name, times, mean, sd * self.widening, self.columns)
 
     def spectra(self, articulation: Any) -> list[Track]:
-        """The expected log-mel spectrum every 10 ms, relative to the energy of loud speech.
+        """Predict the sound of movements.
 
-        `articulation` is files, folders or tracks, or arrays with a row every 10 ms.
+        Args:
+            articulation: Files, folders or tracks; or arrays of shape (frames, coordinates) with a
+                row every 10 ms.
+
+        Returns:
+            For each sequence, a track of the expected log-mel spectrum every 10 ms. Its values have
+                shape (frames, bands), and are relative to the energy of loud speech.
         """
         data = load_articulation(articulation).with_columns(self.columns, "the model")
         if data.num_features != len(self.columns):
@@ -141,8 +203,18 @@ class Inverter:
     def synthesize(
         self, articulation: Any, pitch: Any = None, seed: int = 0
     ) -> list[tuple[np.ndarray, int]]:
-        """(samples, rate) for each sequence. Sensors do not see the larynx, so it is a whisper
-        unless a `pitch` is given in Hz: one number, or one per frame with NaN where unvoiced.
+        """Turn movements into audio.
+
+        Sensors do not see the larynx, so it is a whisper unless a pitch is given.
+
+        Args:
+            articulation: The movements, as for `spectra`.
+            pitch: From 40 to 1,000 Hz. It is one number, or one for each frame of `spectra` with
+                NaN where unvoiced.
+            seed: The seed of the noise.
+
+        Returns:
+            A pair (samples, rate) for each sequence.
         """
         return [
             (render(spectra.values, self.features, pitch, seed), self.rate)
@@ -150,6 +222,12 @@ class Inverter:
         ]
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write the model to a folder that `load_inverter` opens.
+
+        Args:
+            path: The folder.
+            overwrite: Whether to replace an earlier model there.
+        """
         description = {
             "features": asdict(self.features),
             "columns": self.columns,
@@ -165,7 +243,14 @@ class Inverter:
 
 
 def load_inverter(path: str | Path) -> Inverter:
-    """Open a model that `Inverter.save` or `sonorant train-inversion` wrote."""
+    """Open a model that `Inverter.save` or `sonorant train-inversion` wrote.
+
+    Args:
+        path: Its folder.
+
+    Returns:
+        The model.
+    """
     with INVERTER.opening_arrays(Path(path)) as (description, arrays):
         return _assemble(description, arrays)
 

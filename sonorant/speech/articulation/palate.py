@@ -15,6 +15,13 @@ _LEAST_POINTS = 20
 
 
 class Outline(NamedTuple):
+    """Points along the palate, in the units of the data.
+
+    Attributes:
+        horizontal: Their rising x coordinates, with shape (points,).
+        height: Their heights, with the same shape.
+    """
+
     horizontal: Float[np.ndarray, " points"]
     height: Float[np.ndarray, " points"]
 
@@ -22,10 +29,31 @@ class Outline(NamedTuple):
 def palate_outline(
     articulation: Any, sensors: Sequence[str] | None = None, bins: int = 30
 ) -> Outline:
-    """A lower bound wherever the tongue's `sensors` never touch. Repair the data first.
+    """Estimate the outline of the palate, as the ceiling of where the tongue goes.
 
-    x is horizontal, and z is up, or y if there is no z. By default the sensors are those with names
-    like tongue_tip, TT or T1. Arrays without names are taken as pairs of these two coordinates.
+    It is only a lower bound wherever the tongue never touches. A lost sensor would raise it, so
+    repair the data first.
+
+    Args:
+        articulation: Anything that `load_articulation` takes. x is horizontal, and z is up, or y if
+            there is no z. Arrays without names are taken as pairs of those two coordinates.
+        sensors: The tongue's sensors. By default they are those with names like tongue_tip, TT or
+            T1.
+        bins: The number of horizontal bins. Those that the tongue seldom visits are left out.
+
+    Returns:
+        The `horizontal` place and the `height` of a point in each bin.
+
+    Example:
+        ```python
+        import numpy as np
+        from sonorant.speech.articulation import palate_outline
+
+        rng = np.random.default_rng(0)
+        x = rng.uniform(-1, 1, 5000)
+        tongue = np.column_stack([x, (1 - x**2) * rng.uniform(size=5000)])
+        horizontal, height = palate_outline(tongue, bins=10)
+        ```
     """
     check_count("bins", bins, least=2, most=10_000)
     data = load_articulation(articulation)

@@ -26,11 +26,18 @@ _TAIL_WIDTH, _TAIL_SHARE = 2.0, 0.25
 
 
 class Repair(NamedTuple):
-    """One sequence after repair. `sd` is zero except where a value was estimated.
+    """One sequence of movements after repair.
 
-    `sources` gives, for each sensor, the one under which its reading was recorded, and `lost`
-    marks readings that were discarded. `changed` also covers missing values that were filled in.
-    `fault_probability` is the posterior that a frame was not clean.
+    Attributes:
+        name: The sequence's name.
+        values: The repaired positions, with shape (frames, coordinates).
+        sd: Their standard deviations, which are zero except where a value was estimated.
+        changed: Which values differ from those recorded, including missing ones that were filled.
+        sources: For each sensor, the sensor under which its reading had been recorded, with shape
+            (frames, sensors).
+        lost: Which readings were discarded, with shape (frames, sensors).
+        fault_probability: The posterior probability that each frame had a fault, with shape
+            (frames,).
     """
 
     name: str
@@ -43,13 +50,21 @@ class Repair(NamedTuple):
 
     @property
     def swapped(self) -> Bool[np.ndarray, "frames sensors"]:
+        """Which readings were moved from another sensor, with shape (frames, sensors)."""
         return self.sources != np.arange(self.sources.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
 class Shapes:
-    """The density of a speaker's mouth. `sensors` holds the columns of each, and `region` is the
-    extent along each axis of the space in which a lost sensor may turn up.
+    """The shapes that one speaker's mouth takes, by which faulty sensors are found.
+
+    `learn_shapes` makes one.
+
+    Attributes:
+        density: The density of a frame, as a mixture of factor analysers.
+        columns: The names of the coordinates, if they have any.
+        sensors: The columns of each sensor, with shape (sensors, axes).
+        region: The extent along each axis of the space in which a lost sensor may turn up.
     """
 
     density: FactorDensity
@@ -60,7 +75,14 @@ class Shapes:
     def repair(self, articulation: Any) -> list[Repair]:
         """Exchange swapped sensors, and estimate lost and missing ones from the others.
 
-        A frame with no value at all stays missing.
+        Each frame is judged alone, and may have up to three faults. A frame with no value at all
+        stays missing.
+
+        Args:
+            articulation: Anything that `load_articulation` takes, with the same coordinates.
+
+        Returns:
+            Each sequence after repair, with what was changed.
         """
         data = load_articulation(articulation).with_columns(self.columns, "the model")
         frames = np.concatenate(data.sequences)
@@ -122,9 +144,26 @@ class Shapes:
 def learn_shapes(
     articulation: Any, *, axes: int | None = None, components: int | None = None, seed: int = 0
 ) -> Shapes:
-    """Learn one speaker's shapes from recordings that may themselves have faults.
+    """Learn one speaker's mouth shapes, from recordings that may themselves have faults.
 
-    Sensors are told by column names such as tip_x, or else as runs of `axes` columns.
+    Args:
+        articulation: Anything that `load_articulation` takes, with 2 to 32 sensors.
+        axes: The number of neighbouring columns that make a sensor. By default sensors are told by
+            column names such as tip_x.
+        components: The number of components in a mixture. By default there is one for every 500
+            frames, up to 10.
+        seed: The seed of the first guesses.
+
+    Returns:
+        The shapes, whose `repair` mends these recordings or others.
+
+    Example:
+        ```py
+        from sonorant.speech.articulation import learn_shapes
+
+        for repair in learn_shapes("ema/").repair("ema/"):
+            print(repair.name, repair.swapped.any(1).sum(), repair.lost.any(1).sum())
+        ```
     """
     data = load_articulation(articulation)
     sensors, frames = _sensors(data, axes), np.concatenate(data.sequences).astype(float)

@@ -17,18 +17,42 @@ _MOST_FRAMES = 20_000
 
 @dataclass(frozen=True, eq=False)
 class Speakers:
-    """A zero-mean density for each name."""
+    """Speakers who can be told apart by how their articulators move together.
+
+    `enroll_speakers` makes one.
+
+    Attributes:
+        names: The speakers' names.
+        densities: For each, a zero-mean density of a frame.
+        columns: The names of the coordinates, if they have any.
+    """
 
     names: tuple[str, ...]
     densities: tuple[FactorDensity, ...]
     columns: tuple[str, ...] | None
 
     def identify(self, articulation: Any) -> list[str]:
-        """The most probable speaker of each sequence."""
+        """Say who made each sequence of movements.
+
+        Args:
+            articulation: Anything that `load_articulation` takes, with the same coordinates.
+
+        Returns:
+            The name of the most probable speaker of each sequence.
+        """
         return [self.names[best] for best in self.probabilities(articulation).argmax(1)]
 
     def probabilities(self, articulation: Any) -> Float[np.ndarray, "sequences speakers"]:
-        """Scores are tempered, since neighbouring frames say much the same."""
+        """Compute the probability of each speaker, with all of them equally likely beforehand.
+
+        The log likelihoods are tempered, since neighbouring frames say much the same.
+
+        Args:
+            articulation: Anything that `load_articulation` takes, with the same coordinates.
+
+        Returns:
+            Probabilities with shape (sequences, speakers), in the order of `names`.
+        """
         data = load_articulation(articulation).with_columns(self.columns, "the speakers")
         scores = []
         for name, frames in zip(data.names, data, strict=True):
@@ -44,7 +68,27 @@ class Speakers:
 
 
 def enroll_speakers(examples: Mapping[str, Any], factors: int = 6, seed: int = 0) -> Speakers:
-    """Fit probabilistic PCA to each name's articulation, with every sequence's mean removed."""
+    """Learn to identify speakers from their articulation.
+
+    Each gets a probabilistic PCA. Every sequence's mean is removed first, so it does not matter
+    where the sensors were glued.
+
+    Args:
+        examples: Each speaker's movements by name, as anything that `load_articulation` takes.
+        factors: The number of principal components. It is lowered to the coordinates less one.
+        seed: The seed of the fits.
+
+    Returns:
+        The speakers, whose `identify` names the speaker of new movements.
+
+    Example:
+        ```py
+        from sonorant.speech.articulation import enroll_speakers
+
+        speakers = enroll_speakers({"ann": "ema/ann", "bob": "ema/bob"})
+        print(speakers.identify("unknown.csv"))
+        ```
+    """
     if len(examples) < 2:
         raise ValueError("identification needs examples of at least two speakers")
     sets = [load_articulation(articulation) for articulation in examples.values()]

@@ -23,9 +23,14 @@ _WALL = 2
 
 
 class Match(NamedTuple):
-    """Frames `start` to `stop` of a sequence. `cost` is 0 for a copy, and 1 for random frames.
+    """A stretch of a stream that is like the template.
 
-    `seconds` are the times of its first and last frame, if the sequence has times.
+    Attributes:
+        sequence: The stream's name.
+        start: Its first frame.
+        stop: The frame after its last.
+        cost: 0 for a copy of the template, and about 1 for random frames.
+        seconds: The times of its first and last frame, if the stream has times.
     """
 
     sequence: str
@@ -36,10 +41,29 @@ class Match(NamedTuple):
 
 
 def spot(template: Any, streams: Any, threshold: float = 0.4, penalty: float = 0.3) -> list[Match]:
-    """Every stretch of the `streams` whose cost is under `threshold`, cheapest first.
+    """Find a word in streams of movement or sound from one example, by dynamic time warping.
 
-    Both are audio files, or else articulation or any features at one frame rate. A match may be
-    up to twice as long as the template, and pays `penalty` for each frame held or skipped.
+    A match may be up to twice as long as the template.
+
+    Args:
+        template: The example, of 2 to 4,096 frames. It is an audio file, or else one sequence of
+            anything that `load_articulation` takes, such as an array of shape (frames, features).
+        streams: What to search, of the same kind and frame rate.
+        threshold: The cost under which a stretch is a match.
+        penalty: The cost of each frame that is held or skipped.
+
+    Returns:
+        The matches, cheapest first. One that lies over a quarter within cheaper ones is left out.
+
+    Example:
+        ```python
+        import numpy as np
+        from sonorant.speech.articulation import spot
+
+        stream = np.random.default_rng(0).normal(size=(300, 8))
+        best = spot(stream[100:150], stream)[0]
+        print(best.start, best.stop)  # 100 150
+        ```
     """
     check_positive("threshold", threshold)
     check_positive("penalty", penalty, or_zero=True)

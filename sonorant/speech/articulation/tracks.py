@@ -33,10 +33,25 @@ _MOCHA_CHANNELS = tuple(f"{c}_{axis}" for coils in _MOCHA_COILS for axis in "xy"
 
 
 def read_articulation(path: str | Path, columns: Sequence[str] | None = None) -> Track:
-    """One file's times in seconds and coordinates, with NaN where a sensor was lost.
+    """Read the movements of the articulators from one file.
 
-    Positions from STEM-E2VA, MVIEW, MOCHA-TIMIT and the X-ray microbeam are in millimetres. Tables
-    and other EST tracks keep their own units. `columns` picks coordinates by name.
+    Positions from STEM-E2VA, MVIEW, MOCHA-TIMIT and the X-ray microbeam are converted to
+    millimetres. Tables and other EST tracks keep their own units.
+
+    Args:
+        path: A table with a `time` column, an EST track, or a corpus's own `.mat`, `.ema` or `.txy`
+            file.
+        columns: The coordinates to keep, by name; by default all.
+
+    Returns:
+        The times in seconds and the coordinates, with NaN where a sensor was lost.
+
+    Example:
+        ```py
+        from sonorant.speech.articulation import read_articulation
+
+        times, values, channels = read_articulation("sentence.ema", ["tt_x", "tt_y"])
+        ```
     """
     path = Path(path)
     readers = {".mat": _read_matlab, ".txy": _read_microbeam, ".ema": _read_mocha_text}
@@ -62,7 +77,25 @@ def read_articulation(path: str | Path, columns: Sequence[str] | None = None) ->
 
 
 def load_articulation(source: Any, columns: Sequence[str] | None = None) -> Dataset:
-    """Files and folders of articulation as a Dataset with times. Arrays and tracks pass through."""
+    """Read the movements in many files as a data set, which `sonorant.fit` takes.
+
+    Args:
+        source: A file, a folder or a `Track`, or a list of them. Arrays and data sets are taken as
+            `sonorant.load` takes them.
+        columns: The coordinates to keep from files and tracks, by name; by default all.
+
+    Returns:
+        A sequence of shape (frames, coordinates) for each file or track, with its times.
+
+    Example:
+        ```py
+        import sonorant
+        from sonorant.models import LDS
+        from sonorant.speech.articulation import load_articulation
+
+        fit = sonorant.fit(LDS(6), load_articulation("ema/"))
+        ```
+    """
     items: Any = [source] if isinstance(source, str | os.PathLike | Track) else source
     first = items[0] if isinstance(items, list | tuple) and items else None
     if isinstance(first, Track):

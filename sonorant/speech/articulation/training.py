@@ -38,10 +38,33 @@ def train_inversion(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Inverter:
-    """Learn from a manifest of `path` and `articulation`, or a list of (audio, file or Track).
+    """Learn how one speaker's sound and articulation go together.
 
-    Each of the `members` is a mixture of factor analysers that leaves out its own share of the
-    data, on which the intervals are then set. By default it has a component for every 6 s.
+    Several mixtures of factor analysers are averaged. Each leaves out its own share of the
+    recordings, on which the widths of the intervals are then set.
+
+    Args:
+        manifest: A table of `path` and `articulation`, with paths relative to it; or a list of
+            pairs (audio, articulation), whose second item is a file or a `Track`.
+        columns: The coordinates to learn, by name; by default all.
+        components: The number of components in a mixture. By default there is one for every 6 s of
+            speech, up to 64.
+        members: The number of mixtures, from 2 to 64.
+        iterations: The number of EM steps for each.
+        seed: The seed of the folds and of the first guesses.
+        progress: Whether to show a progress bar; by default only in a terminal or notebook.
+
+    Returns:
+        The model, whose `held_out` says how accurate it is.
+
+    Example:
+        ```py
+        from sonorant.speech.articulation import train_inversion
+
+        inverter = train_inversion("train.csv")
+        (movement,) = inverter.invert("new.wav")
+        ((samples, rate),) = inverter.synthesize(movement.track, pitch=120)
+        ```
     """
     check_count("members", members, least=2, most=64)
     check_count("components", 1 if components is None else components, most=1024)

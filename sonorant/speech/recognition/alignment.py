@@ -18,7 +18,14 @@ type Tier = list[tuple[float, float, str]]
 
 
 class Verdict(NamedTuple):
-    """How well a transcript fits its audio, and each of its `words`: at best 1, by chance 0."""
+    """How well a transcript fits its audio.
+
+    Attributes:
+        score: 1 if every frame is in its best state, and 0 if the fit is no better than that of the
+            same transcript with every phone replaced. Right transcripts score about 0.7.
+        doubtful: Whether the transcript deserves a look.
+        words: Each word's own score, with shape (words,). It is NaN for an unknown word.
+    """
 
     score: float
     doubtful: bool
@@ -26,10 +33,14 @@ class Verdict(NamedTuple):
 
 
 class Alignment(NamedTuple):
-    """Intervals of (start, end, label) in seconds of the recording. Silence has no label.
+    """When each word and phone of one utterance is spoken, in seconds of its recording.
 
-    `intervals` has the low and high ends of a 90% interval for each of the `edges`. A segment
-    model gives neither those nor a `verdict`.
+    Attributes:
+        words: Intervals of (start, end, word). Silence has an empty label.
+        phones: Intervals of (start, end, phone), likewise.
+        intervals: The low and high ends of a 90% interval for each of the `edges`, with shape
+            (edges, 2). A segment model gives None.
+        verdict: How well the transcript fits the audio. A segment model gives None.
     """
 
     words: Tier
@@ -50,6 +61,12 @@ class Alignment(NamedTuple):
         return Alignment(words, phones, edges[:, 1:], self.verdict)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write a Praat TextGrid with the tiers "words" and "phones".
+
+        Args:
+            path: The file.
+            overwrite: Whether to replace a file that is there.
+        """
         check_files_free([Path(path)], overwrite)
         write_textgrid(Path(path), {"words": self.words, "phones": self.phones})
 

@@ -46,7 +46,8 @@ class AbstractRecognizer(abc.ABC):
         single_word: bool = False,
         progress: bool | None = None,
         **settings: Any,
-    ) -> list[str]: ...
+    ) -> list[str]:
+        """Find the text of each utterance."""
 
     def align(
         self,
@@ -56,12 +57,15 @@ class AbstractRecognizer(abc.ABC):
         progress: bool | None = None,
         **settings: Any,
     ) -> list[Alignment | None]:
+        """Raise an error, since this kind of recogniser cannot align."""
         raise ValueError(f"{self.model} cannot align; use supervector-hmm or ldm")
 
     def words(self, manifest: Source, **settings: Any) -> Any:
+        """Raise an error, since only the supervector HMM gives confidences."""
         raise ValueError(f"{self.model} gives no confidences; use supervector-hmm")
 
     def ivectors(self, manifest: Source, by: str = "utterance") -> Any:
+        """Raise an error, since only the supervector HMM has vectors."""
         raise ValueError(f"{self.model} has no vectors; use supervector-hmm")
 
     def transcribed(self, manifest: Source) -> Manifest:
@@ -69,11 +73,24 @@ class AbstractRecognizer(abc.ABC):
         return read_manifest(manifest, "test")
 
     def errors(self, manifest: Source, texts: Sequence[str]) -> WordErrors:
-        """How `texts` differ from what was said."""
+        """Count the word errors in recognised texts.
+
+        Args:
+            manifest: The utterances, with their transcripts.
+            texts: A text for each, as from `recognize`.
+
+        Returns:
+            The substitutions, deletions and insertions in each utterance.
+        """
         return word_errors(self.transcribed(manifest), texts)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
-        """Write to a new folder, or over an earlier recogniser if `overwrite` is set."""
+        """Write the recogniser to a folder that `load_recognizer` opens.
+
+        Args:
+            path: The folder.
+            overwrite: Whether to replace an earlier recogniser there.
+        """
         # Fields that are tuples of arrays go to the archive, and the others to the description.
         description: dict[str, Any] = {"model": self.model}
         arrays: dict[str, Any] = {}
@@ -128,10 +145,19 @@ class AbstractSearchRecognizer(AbstractRecognizer):
         progress: bool | None = None,
         **settings: Any,
     ) -> list[str]:
-        """The text of each utterance. Transcripts are never read.
+        """Find the text of each utterance. Any transcripts are ignored.
 
-        `lm` is an ARPA file, or "loop" for equally likely words; by default it is the bigram of
-        the training transcripts. `settings` are the fields of the model's decoding settings.
+        Args:
+            manifest: The utterances, as a `Manifest` or anything that `read_manifest` takes.
+            lm: The language model: an ARPA file, or "loop" for equally likely words. By default it
+                is the bigram of the training transcripts.
+            single_word: Whether each utterance is exactly one word.
+            progress: Whether to show a progress bar; by default only in a terminal or notebook.
+            **settings: The fields of `Decoding`, or for a segment model those of `SegmentDecoding`.
+
+        Returns:
+            The words of each utterance, joined by spaces. Audio that is too short for any word has
+                an empty text.
         """
         decoding = self._decoding(settings)
         model, words = self.vocabulary(lm, single_word)

@@ -20,10 +20,32 @@ def train(
     progress: bool | None = None,
     **settings: Any,
 ) -> Any:
-    """Train a recogniser. With no `lexicon`, a few words each get a model, and many are spelt out.
+    """Train a speech recogniser from recordings and their transcripts.
 
-    `settings` are the fields of `Training`, `SegmentTraining` ("ldm") or `StructureTraining`.
-    The supervector HMM also takes those of `Resources`, such as `memory` and `checkpoint`.
+    Args:
+        manifest: The utterances, as a `Manifest` or anything that `read_manifest` takes.
+        lexicon: A pronouncing dictionary, as a file or as from `read_lexicon`. Without one, a small
+            vocabulary gets a model for each word, and the supervector HMM spells out a large one.
+        model: "supervector-hmm", which adapts to each speaker; "ldm", the segment model; or
+            "structure", for isolated words.
+        features: "mfcc" (the default), "plp", "log-mel" or an `AudioFeatures`.
+        progress: Whether to show a progress bar; by default only in a terminal or notebook.
+        **settings: The fields of `Training`, `SegmentTraining` or `StructureTraining`, by the
+            model. The supervector HMM also takes those of `Resources`, such as `memory` and
+            `checkpoint`.
+
+    Returns:
+        A `Recognizer`, a `SegmentRecognizer` or a `StructureRecognizer`, by the model.
+
+    Example:
+        ```py
+        from sonorant.speech.recognition import train
+
+        recognizer = train("train.csv", "words.dict", components=2)
+        texts = recognizer.recognize("test.csv")
+        print(recognizer.errors("test.csv", texts))
+        recognizer.save("run")
+        ```
     """
     # Training runs programs, and recognising should not wait for NumPyro to be imported.
     from sonorant.speech.recognition.ldm.training import train_ldm
@@ -47,9 +69,30 @@ def train_aligner(
     progress: bool | None = None,
     **settings: Any,
 ) -> Aligner:
-    """An aligner alone, which is quicker than a recogniser. With no `lexicon`, phones are letters.
+    """Train a forced aligner from a flat start, which is quicker than training a recogniser.
 
-    `settings` are `states`, `normalize`, `units` and `iterations`, and those of `Resources`.
+    An aligner is not saved by itself. For one to keep, `train` a recogniser, which holds the same.
+
+    Args:
+        manifest: The utterances, as a `Manifest` or anything that `read_manifest` takes.
+        lexicon: A pronouncing dictionary, as a file or as from `read_lexicon`. Without one, the
+            phones are the words' letters.
+        features: "mfcc" (the default), "plp", "log-mel" or an `AudioFeatures`.
+        progress: Whether to show a progress bar; by default only in a terminal or notebook.
+        **settings: `states`, `normalize`, `units` and `iterations`, as in `Training`, and the
+            fields of `Resources`. Here `normalize` is "speaker" by default.
+
+    Returns:
+        The aligner, which can align this corpus or others.
+
+    Example:
+        ```py
+        from sonorant.speech.recognition import train_aligner
+
+        aligner = train_aligner("corpus/", "words.dict")
+        first = aligner.align("corpus/")[0]
+        print(first.words, first.verdict.doubtful)
+        ```
     """
     from sonorant.speech.recognition.aligner.training import train_phones
 

@@ -32,7 +32,21 @@ type Arrays = dict[str, np.ndarray]
 
 
 def load_recognizer(path: str | Path) -> Any:
-    """Open a recogniser of any model, which its `save` or `sonorant train` wrote."""
+    """Open a recogniser that its `save` method or `sonorant train` wrote.
+
+    Args:
+        path: Its folder.
+
+    Returns:
+        A `Recognizer`, a `SegmentRecognizer` or a `StructureRecognizer`, whichever was saved.
+
+    Example:
+        ```py
+        from sonorant.speech.recognition import load_recognizer
+
+        texts = load_recognizer("run").recognize("test.csv")
+        ```
+    """
     with RECOGNIZER.opening_arrays(Path(path)) as (description, arrays):
         if broken := [name for name, values in arrays.items() if not np.isfinite(values).all()]:
             raise ValueError(f"{broken[0]} is not finite")

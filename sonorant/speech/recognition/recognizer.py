@@ -52,7 +52,14 @@ _CHANNEL_COLUMNS, _CHANNEL_SPREAD = 13, 0.5
 
 
 class Word(NamedTuple):
-    """A recognised word, its times in seconds, and the probability that it is right."""
+    """A recognised word.
+
+    Attributes:
+        text: The word, as it was usually spelt in training.
+        start: Its start, in seconds of the recording.
+        end: Its end.
+        confidence: Its posterior probability at its middle frame, among the words in the beam.
+    """
 
     text: str
     start: float
@@ -62,12 +69,36 @@ class Word(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Recognizer(AbstractSearchRecognizer):
-    """Methods take a `Manifest`, or anything that `read_manifest` does.
+    """A speech recogniser built on the supervector HMM, which adapts to speakers without labels.
 
-    `independent` is the ordinary HMM that makes the first pass, `supervector` the model that
-    adapts, `canonical` the same for frames that each speaker's transform has moved, and
-    `eigenvoices` a baseline. `phones` and `boundaries` align. `traces` holds each stage's objective
-    per frame.
+    `train` and `load_recognizer` make one. Its methods `recognize`, `words`, `align` and `ivectors`
+    take a `Manifest`, or anything that `read_manifest` does.
+
+    Attributes:
+        settings: How it was trained.
+        features: How audio becomes frames.
+        encoding: The centre and scale that standardise those frames.
+        units: The lexicon, and the states of each phone.
+        spellings: The usual spelling of each training word, by its lower case.
+        bigram: The language model of the training transcripts.
+        projection: The linear discriminant analysis of stacked frames.
+        independent: The speaker-independent HMM, which decodes when nothing adapts.
+        supervector: The HMM whose means move with each speaker's vector.
+        canonical: The same, for frames that each speaker's affine transform has moved.
+        eigenvoices: The HMM of the eigenvoice baseline.
+        phones: The aligner's phone models.
+        boundaries: The aligner's model of boundaries.
+        traces: The objective per frame at each step, by the stage of training.
+
+    Example:
+        ```py
+        from sonorant.speech.recognition import load_recognizer
+
+        recognizer = load_recognizer("run")
+        print(recognizer.recognize("test.csv", lm="trigram.arpa", adapt="utterance"))
+        for word in recognizer.words("test.csv")[0]:
+            print(word.text, word.start, word.end, word.confidence)
+        ```
     """
 
     model: ClassVar[str] = "supervector-hmm"
@@ -94,7 +125,17 @@ class Recognizer(AbstractSearchRecognizer):
         progress: bool | None = None,
         **settings: Any,
     ) -> list[Alignment | None]:
-        """As `Aligner.align`. The `settings` of decoding do not change an alignment."""
+        """Find when each word and phone of the transcripts is spoken, as `Aligner.align` does.
+
+        Args:
+            manifest: The utterances, with their transcripts.
+            lexicon: Further words, or new pronunciations of known ones, as a file or a dict.
+            progress: Whether to show a progress bar; by default only in a terminal or notebook.
+            **settings: The fields of `Decoding`, which are accepted but do not change an alignment.
+
+        Returns:
+            Each utterance's alignment, or None if it has no transcript or is too short for it.
+        """
         units, normalize = self.units.without_context(), self.settings.normalize
         aligner = Aligner(
             self.features, normalize, self.encoding, units, self.phones, self.boundaries
@@ -111,7 +152,18 @@ class Recognizer(AbstractSearchRecognizer):
         progress: bool | None = None,
         **settings: Any,
     ) -> list[list[Word]]:
-        """What `recognize` finds, with each word's times and confidence."""
+        """Recognise each utterance, and give every word its times and a confidence.
+
+        Args:
+            manifest: The utterances, as a `Manifest` or anything that `read_manifest` takes.
+            lm: The language model, as for `recognize`.
+            single_word: Whether each utterance is exactly one word.
+            progress: Whether to show a progress bar; by default only in a terminal or notebook.
+            **settings: The fields of `Decoding`.
+
+        Returns:
+            For each utterance, its words as (text, start, end, confidence), in seconds.
+        """
         decoding = self._decoding(settings)
         search = BeamSearch(self.units, *self.vocabulary(lm, single_word), decoding)
         manifest = read_manifest(manifest, "test").analyzed(self.features)
@@ -131,7 +183,19 @@ class Recognizer(AbstractSearchRecognizer):
     def ivectors(
         self, manifest: Source, by: str = "utterance", *, progress: bool | None = None
     ) -> IVectors:
-        """The vector of each "utterance" or "speaker", given the words that are recognised."""
+        """Describe each utterance's or speaker's voice by the vector that adapts the model to it.
+
+        The vectors are inferred from the words that are recognised, so they need no transcripts.
+
+        Args:
+            manifest: The utterances, as a `Manifest` or anything that `read_manifest` takes.
+            by: "utterance" or "speaker".
+            progress: Whether to show a progress bar; by default only in a terminal or notebook.
+
+        Returns:
+            The groups' `names`, and their vectors' posterior `means` and `covariances`, with shapes
+                (groups, rank) and (groups, rank, rank).
+        """
         manifest = read_manifest(manifest, "test")
         firsts = [manifest.utterances[members[0]] for members in manifest.groups(by)]
         decoding = Decoding(adapt=by)

@@ -11,7 +11,16 @@ from sonorant.data.utterances import Manifest
 
 
 class WordErrors(NamedTuple):
-    """Counts for each utterance. One with no transcript counts nothing."""
+    """The word errors of each utterance. Printing it gives the totals.
+
+    Every array has shape (utterances,). An utterance with no transcript counts nothing.
+
+    Attributes:
+        words: The number of words in the transcript.
+        substitutions: How many of them were recognised as other words.
+        deletions: How many were missed.
+        insertions: How many words were recognised but not said.
+    """
 
     words: Int[np.ndarray, " utterances"]
     substitutions: Int[np.ndarray, " utterances"]
@@ -20,10 +29,12 @@ class WordErrors(NamedTuple):
 
     @property
     def errors(self) -> Int[np.ndarray, " utterances"]:
+        """The errors of all three kinds in each utterance."""
         return self.substitutions + self.deletions + self.insertions
 
     @property
     def rate(self) -> float:
+        """The word error rate: all the errors over all the words."""
         return float(self.errors.sum() / max(self.words.sum(), 1))
 
     def __str__(self) -> str:
@@ -35,9 +46,27 @@ class WordErrors(NamedTuple):
 
 
 def word_errors(manifest: Manifest, texts: Sequence[str], exact: bool = False) -> WordErrors:
-    """Compare `texts` with the manifest's transcripts.
+    """Count the word errors in recognised texts, by edit distance from the transcripts.
 
-    Case and punctuation count only if `exact`, as they must in phones.
+    Args:
+        manifest: The utterances with their transcripts, as a `Manifest` or anything that
+            `read_manifest` takes.
+        texts: A recognised text for each utterance.
+        exact: Whether case and punctuation count, as they must in phones.
+
+    Returns:
+        The substitutions, deletions and insertions in each utterance.
+
+    Example:
+        ```python
+        from pathlib import Path
+
+        from sonorant.speech.recognition import Manifest, Utterance, word_errors
+
+        said = Utterance("first", Path("first.wav"), words=("one", "two", "three", "four"))
+        errors = word_errors(Manifest((said,)), ["One, too, three, four."])
+        print(errors.rate)  # 0.25
+        ```
     """
     import jiwer
 

@@ -31,7 +31,27 @@ def default_normalization(manifest: Manifest, by_speaker: bool = False) -> str:
 
 @dataclass(frozen=True)
 class Training:
-    """See docs/recognition.md. Strengths are in frames."""
+    """The settings of the supervector HMM's training, which `train` takes as keywords.
+
+    Attributes:
+        components: The number of Gaussians in each state.
+        rank: The size of a speaker's vector. It is lowered to the number of groups less one.
+        states: The number of states in a unit; by default 3 for a phone and 10 for a whole word.
+        context_count: How often a phone must occur between two given neighbours in a word to earn
+            its own model there. 0 or None gives monophones.
+        normalize: "speaker" removes each speaker's mean and variance, "utterance" each utterance's
+            mean cepstrum, and "none" neither. By default it is "speaker" if the speakers are named
+            or the words are isolated, and otherwise "utterance".
+        group_by: What shares a vector in training: a "speaker" or an "utterance".
+        iterations: Scales every stage. The flat start has twice as many sweeps, and the contexts a
+            third as many realignments.
+        tying: How firmly a mean is held to that of its phone, in frames.
+        loading_tying: How firmly the loadings are held to their prior, in frames.
+        seed: The seed of the vectors' first guess.
+        units: With no lexicon, "words" gives each word a model and "letters" spells them out. By
+            default they are words if there are at most 200, which are either isolated or said five
+            times each on average.
+    """
 
     components: int = 1
     rank: int = 20
@@ -65,7 +85,24 @@ class Training:
 
 @dataclass(frozen=True)
 class Decoding:
-    """See docs/recognition.md."""
+    """The settings of search and adaptation, which `Recognizer.recognize` takes as keywords.
+
+    Attributes:
+        adapt: What adapts together: a "speaker", each "utterance", or "none".
+        method: How the means move: by the "supervector", or by the baselines "map", "mllr" and
+            "eigenvoice".
+        rounds: The most rounds of adapting and decoding again. They stop once the words repeat.
+        lm_weight: The factor on the log probabilities of the language model and of pronunciations.
+        word_penalty: The cost of each word, in nats.
+        vector_strength: The precision of the prior on a speaker's vector.
+        residual_strength: After adaptation each mean moves alone, by the speaker's other
+            utterances, against a prior worth this many frames. By default it is 20, and infinity
+            turns that step off.
+        map_strength: For "map", the prior's strength in frames.
+        mllr_strength: For "mllr", the ridge that holds the map near the identity.
+        beam: How far below the best hypothesis another is kept, in nats.
+        most_tokens: The most hypotheses to keep in a frame.
+    """
 
     adapt: str = "speaker"
     method: str = "supervector"
@@ -93,4 +130,5 @@ class Decoding:
 
     @property
     def residual(self) -> float:
+        """The `residual_strength`, or its default."""
         return self.residual_strength or 20.0

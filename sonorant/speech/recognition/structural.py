@@ -33,7 +33,17 @@ _GROUP = 1024
 
 @dataclass(frozen=True)
 class StructureTraining:
-    """See docs/structure.md. The `seed` has no effect, since nothing is drawn."""
+    """The settings of a structure recogniser, which `train` takes as keywords.
+
+    Attributes:
+        events: The number of events into which each utterance is cut, from 2 to 100.
+        width: The number of neighbouring cepstra in a stream. Narrow streams tell more words apart,
+            and one of all 12 is invariant to any affine map.
+        deltas: Whether to add streams of the cepstra's differences.
+        energy: Whether to add a stream of the log energy.
+        iterations: The number of EM steps that find each utterance's events.
+        seed: Has no effect, since nothing is drawn.
+    """
 
     events: int = 12
     width: int = 2
@@ -48,6 +58,7 @@ class StructureTraining:
         check_count("iterations", self.iterations)
 
     def vector_size(self, features: AudioFeatures) -> int:
+        """The number of entries in an utterance's structure vector."""
         count = len(streams(features.num_cepstra - 1, self.width)) + _ENERGY_COPIES * self.energy
         return count * (1 + self.deltas) * self.events * (self.events - 1) // 2
 
@@ -118,7 +129,25 @@ def _vector(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StructureRecognizer(AbstractRecognizer):
-    """It takes each utterance for one of the training `texts`."""
+    """A recogniser of isolated words that hears only the contrasts among each utterance's sounds.
+
+    `train(..., model="structure")` makes one. It takes each utterance for one of the training
+    transcripts, and has `errors` and `save` as a `Recognizer` does. It cannot align.
+
+    Attributes:
+        settings: How it was trained.
+        features: How audio becomes frames.
+        texts: The distinct transcripts among which it chooses.
+        classifier: The kernel ridge regression from a structure to a score for each text.
+
+    Example:
+        ```py
+        from sonorant.speech.recognition import train
+
+        recognizer = train("digits.csv", model="structure")
+        print(recognizer.recognize("test.csv"))
+        ```
+    """
 
     model: ClassVar[str] = "structure"
     settings: StructureTraining
@@ -135,7 +164,18 @@ class StructureRecognizer(AbstractRecognizer):
         progress: bool | None = None,
         **settings: Any,
     ) -> list[str]:
-        """The text of each utterance, which is empty if it has no structure."""
+        """Choose one of the `texts` for each utterance.
+
+        Args:
+            manifest: The utterances, as a `Manifest` or anything that `read_manifest` takes.
+            lm: None or "loop", since it takes no language model.
+            single_word: Has no effect, since every answer is one whole text.
+            progress: Whether to show a progress bar; by default only in a terminal or notebook.
+            **settings: Only `adapt` is accepted, and it has no effect.
+
+        Returns:
+            Each utterance's text, which is empty if it is too short or steady to have a structure.
+        """
         if settings.pop("adapt", None) not in (None, "none"):
             notify("A structure recogniser does not adapt, so adapt has no effect.")
         if unused := [*settings, *["lm"] * (lm not in (None, "loop"))]:
@@ -148,7 +188,16 @@ class StructureRecognizer(AbstractRecognizer):
     def scores(
         self, manifest: Source, *, progress: bool | None = None
     ) -> Float[np.ndarray, "utterances words"]:
-        """Near 1 for the text that was said and 0 for the rest; NaN if there is no structure."""
+        """Score every one of the `texts` for each utterance.
+
+        Args:
+            manifest: The utterances, as a `Manifest` or anything that `read_manifest` takes.
+            progress: Whether to show a progress bar; by default only in a terminal or notebook.
+
+        Returns:
+            Scores with shape (utterances, texts), near 1 for the text that was said and near 0 for
+                the rest. They are NaN for an utterance that has no structure.
+        """
         manifest = read_manifest(manifest, "test").analyzed(self.features)
         scores = np.full((len(manifest), len(self.texts)), np.nan)
         for start in range(0, len(manifest), _GROUP):

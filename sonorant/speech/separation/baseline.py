@@ -41,10 +41,29 @@ def nmf_melody(
     compensation: Literal["none", "octave", "density"] = "density",
     model: SourceFilterNMF = _MODEL,
 ) -> Melody:
-    """The best smooth path through the pitches' activations, voiced where they are not faint.
+    """Track the melody by an unconstrained source-filter NMF, as a baseline for `track_melody`.
 
-    `compensation` is for the bias to high pitches. "octave" is Durrieu's, which adds half of the
-    activation an octave up. "density" is Wang and Ou's, which divides by the grid's step in Hz.
+    It takes the best smooth path through the activations of pitches from 76 to 604 Hz, and calls it
+    voiced wherever the voice is not faint.
+
+    Args:
+        audio: A file, a pair (samples, rate), or an array of shape (samples,) or (samples,
+            channels).
+        rate: The sampling rate in Hz of a bare array.
+        compensation: How to offset the bias towards high pitches. "octave" is Durrieu's, which adds
+            half of the activation an octave up. "density" is Wang and Ou's, which divides by the
+            grid's step in Hz. "none" does neither.
+        model: The factorisation; by default one of 50 iterations.
+
+    Returns:
+        The pitch every 20 ms.
+
+    Example:
+        ```py
+        from sonorant.speech.separation import nmf_melody
+
+        melody = nmf_melody("song.wav", compensation="octave")
+        ```
     """
     if compensation not in ("none", "octave", "density"):
         raise ValueError(f"compensation must be none, octave or density, not {compensation!r}")

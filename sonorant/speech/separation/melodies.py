@@ -34,9 +34,22 @@ def midi(frequency: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Melody:
-    """`f0` is in Hz, and NaN where the voice has no pitch; zero and below mean the same.
+    """The pitch of a singing voice over time. Every array has shape (frames,).
 
-    `unvoiced` marks the frames where it makes a sound without one, such as a consonant.
+    Attributes:
+        time: Rising times in seconds.
+        f0: The pitch, from 30 to 2,500 Hz, or NaN where there is none. Zero and below become NaN.
+        unvoiced: Where the voice makes a sound without a pitch, such as a consonant, if known.
+        voiced_probability: The probability that a pitch is sung, if a tracker gave one.
+
+    Example:
+        ```python
+        import numpy as np
+        from sonorant.speech.separation import Melody
+
+        melody = Melody(time=np.array([0.0, 0.1, 0.2]), f0=np.array([220.0, 230.0, 0.0]))
+        print(melody.voiced, melody.at(np.array([0.05])).f0)
+        ```
     """
 
     time: Float[np.ndarray, " frames"]
@@ -65,16 +78,27 @@ class Melody:
 
     @property
     def voiced(self) -> Bool[np.ndarray, " frames"]:
+        """Which frames have a pitch."""
         return np.isfinite(self.f0)
 
     @property
     def states(self) -> Int[np.ndarray, " frames"]:
-        """Positions in `STATES`."""
+        """Each frame's kind: 0 for accompaniment alone, 1 for unvoiced voice and 2 for a pitch."""
         unvoiced = False if self.unvoiced is None else self.unvoiced
         return np.where(self.voiced, VOICED, np.where(unvoiced, UNVOICED, ACCOMPANIMENT))
 
     def at(self, time: Float[np.ndarray, " frames"]) -> "Melody":
-        """The melody at other times. There is no voice further than its usual step from a row."""
+        """Resample the melody.
+
+        Pitch glides between rows that are within two semitones, and otherwise takes the nearest.
+        There is no voice further from a row than the usual step between rows.
+
+        Args:
+            time: Rising times in seconds, with shape (frames,).
+
+        Returns:
+            The melody at those times.
+        """
         step = np.median(np.diff(self.time)) if len(self.time) > 1 else _PV_STEP
         place = np.interp(time, self.time, np.arange(len(self.time)))
         nearest, before, after = (way(place).astype(int) for way in (np.round, np.floor, np.ceil))
@@ -91,7 +115,23 @@ class Melody:
 
 
 def read_melody(path: str | Path) -> Melody:
-    """A table of times and pitches in seconds and Hz, or MIR-1K's .pv file of MIDI numbers."""
+    """Read a melody from a file.
+
+    Args:
+        path: A table of `time` and either `f0` in Hz or `midi` in note numbers, with an optional
+            `state`; two bare columns of seconds and Hz; or MIR-1K's `.pv` file. A pitch that is
+            empty, zero or negative means that none is sung.
+
+    Returns:
+        The melody, at the file's own times.
+
+    Example:
+        ```py
+        from sonorant.speech.separation import read_melody, separate
+
+        parts = separate("song.wav", melody=read_melody("corrected.csv"))
+        ```
+    """
     from sonorant.data.formats.tables.delimited import read_table
 
     path = Path(path)
@@ -138,7 +178,13 @@ def _from_midi(notes: np.ndarray) -> np.ndarray:
 
 
 def write_melody(path: str | Path, melody: Melody, *, overwrite: bool = False) -> None:
-    """A CSV file that `read_melody` reads back."""
+    """Write a melody as a CSV file of `time`, `f0`, `voiced_probability` and `state`.
+
+    Args:
+        path: The file, which `read_melody` can read.
+        melody: The melody.
+        overwrite: Whether to replace a file that is there.
+    """
     check_files_free([Path(path)], overwrite, _KIND)
     probability = melody.voiced if melody.voiced_probability is None else melody.voiced_probability
     rows = (

@@ -15,7 +15,14 @@ type Model = MelodyTracker | str | Path | None
 
 
 class Separation(NamedTuple):
-    """The two parts have the song's channels and length, and sum to it."""
+    """A song's two parts, which sum to it.
+
+    Attributes:
+        voice: The voice, with shape (samples,) for a mono song and otherwise (samples, channels).
+        accompaniment: The rest, with the same shape.
+        rate: The sampling rate in Hz, which is the song's.
+        melody: The melody that was given or tracked.
+    """
 
     voice: np.ndarray
     accompaniment: np.ndarray
@@ -24,7 +31,25 @@ class Separation(NamedTuple):
 
 
 def track_melody(audio: Any, rate: int | None = None, *, model: Model = None) -> Melody:
-    """The sung melody of a file, (samples, rate), or an array at `rate`."""
+    """Track the pitch of the singing voice in a song, every 20 ms and from 65 to 1,036 Hz.
+
+    Args:
+        audio: A file, a pair (samples, rate), or an array of shape (samples,) or (samples,
+            channels).
+        rate: The sampling rate in Hz of a bare array.
+        model: A tracker from `train_separation`, or the folder of a saved one. The default was
+            trained on synthetic songs.
+
+    Returns:
+        The pitch and the probability of voicing at each frame.
+
+    Example:
+        ```py
+        from sonorant.speech.separation import track_melody, write_melody
+
+        write_melody("song.melody.csv", track_melody("song.wav"))
+        ```
+    """
     return as_tracker(model).track(as_recording(audio, rate))
 
 
@@ -36,7 +61,31 @@ def separate(
     model: Model = None,
     nmf: SourceFilterNMF | None = None,
 ) -> Separation:
-    """Split one song. Unless given, its `melody` is tracked by `model` or by the default."""
+    """Split a song into its singing voice and its accompaniment.
+
+    The melody is tracked first. A source-filter NMF that is held to it then gives Wiener masks.
+
+    Args:
+        audio: A file, a pair (samples, rate), or an array of shape (samples,) or (samples,
+            channels).
+        rate: The sampling rate in Hz of a bare array.
+        melody: The sung melody or its file, if it is known. It is then not tracked.
+        model: A tracker from `train_separation`, or the folder of a saved one.
+        nmf: A `SourceFilterNMF`, to change the sizes of the factorisation.
+
+    Returns:
+        The voice and the accompaniment with the song's channels and length, their rate, and the
+            melody.
+
+    Example:
+        ```py
+        import soundfile
+        from sonorant.speech import separate
+
+        voice, accompaniment, rate, melody = separate("song.wav")
+        soundfile.write("karaoke.wav", accompaniment, rate)
+        ```
+    """
     recording = as_recording(audio, rate)
     if melody is None:
         melody = track_melody(recording, model=model)

@@ -17,8 +17,13 @@ _CHANNELS = ("left", "right")
 
 
 class Song(NamedTuple):
-    """Mono samples at 16 kHz. Without an `accompaniment`, `lead` is the whole mixture and needs
-    its `melody`; with one, it is the voice alone.
+    """A song for `train_separation` to learn from, in mono samples at 16 kHz.
+
+    Attributes:
+        lead: The voice alone if there is an `accompaniment`, and otherwise the whole mixture. It
+            has shape (samples,).
+        accompaniment: The accompaniment alone, with shape (samples,).
+        melody: The sung melody. A mixture needs one, and a lone voice can do without.
     """
 
     lead: Signal

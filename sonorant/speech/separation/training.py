@@ -43,9 +43,30 @@ def train_separation(
     steps: int = 1500,
     seed: int = 0,
 ) -> MelodyTracker:
-    """The default tracker, trained further on songs or on a manifest of them (see `read_songs`).
+    """Train the default melody tracker further on your own songs. The NMF needs no training.
 
-    A lone voice without a melody is labelled by the default tracker.
+    The songs' speed, colour and balance are varied, and lone voices are remixed over other songs'
+    accompaniments. A lone voice without a melody is labelled by the default tracker.
+
+    Args:
+        songs: A list of `Song`, or a table of files relative to it. Each row has two of `path` (the
+            mixture), `voice` and `accompaniment`, or else a `path` and its `melody`.
+        voice_channel: "left" or "right", if each `path` in the table has the voice in that channel
+            and the accompaniment in the other.
+        steps: The number of gradient steps.
+        seed: The seed of the remixing.
+
+    Returns:
+        A tracker, for the `model` of `separate` and `track_melody`.
+
+    Example:
+        ```py
+        from sonorant.speech.separation import save_tracker, separate, train_separation
+
+        tracker = train_separation("songs.csv")
+        save_tracker(tracker, "run")
+        parts = separate("song.wav", model=tracker)
+        ```
     """
     if steps < 1 or seed < 0:
         raise ValueError("there must be at least one step, and the seed cannot be negative")

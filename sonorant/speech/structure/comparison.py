@@ -14,7 +14,14 @@ _MOST_SPEAKERS = 2000
 
 
 class Assessment(NamedTuple):
-    """`differences` is the learner's structure less the teacher's, over the sounds both made."""
+    """How a learner's structure differs from a teacher's.
+
+    Attributes:
+        distance: The structural distance between them.
+        names: The sounds that both made.
+        differences: The learner's structure less the teacher's, with shape (streams, sounds,
+            sounds). Without a `width` there is one stream.
+    """
 
     distance: float
     names: tuple[str, ...]
@@ -29,21 +36,38 @@ class Assessment(NamedTuple):
 
 
 class SpeakerTree(NamedTuple):
-    """`linkage` is Ward's tree over the `distances`, in SciPy's form."""
+    """A hierarchical clustering of speakers.
+
+    Attributes:
+        speakers: Their names.
+        distances: The distance between each two, with shape (speakers, speakers).
+        linkage: Ward's tree over those distances, as `scipy.cluster.hierarchy.linkage` gives it.
+    """
 
     speakers: tuple[str, ...]
     distances: Float[np.ndarray, "speakers speakers"]
     linkage: Float[np.ndarray, "speakers-1 4"]
 
     def groups(self, count: int) -> dict[str, int]:
-        """Each speaker's number, from 0, when the tree is cut into `count` groups."""
+        """Cut the tree into groups.
+
+        Args:
+            count: The number of groups.
+
+        Returns:
+            The number of each speaker's group, counted from 0.
+        """
         from scipy.cluster.hierarchy import cut_tree
 
         check_count("count", count, most=len(self.speakers))
         return dict(zip(self.speakers, cut_tree(self.linkage, count)[:, 0].tolist(), strict=True))
 
     def coordinates(self) -> Float[np.ndarray, "speakers 2"]:
-        """A map of the speakers, by classical scaling."""
+        """Place the speakers on a map, by classical scaling of their distances.
+
+        Returns:
+            Points with shape (speakers, 2).
+        """
         squares = self.distances**2 - (self.distances**2).mean(0)
         spreads, directions = np.linalg.eigh((squares.mean(1, keepdims=True) - squares) / 2)
         largest = np.maximum(spreads[:-3:-1], 0)
@@ -74,10 +98,28 @@ def assess(
     normalize: bool = False,
     relative: bool = False,
 ) -> Assessment:
-    """The structural distance, √(Σ_{i<j} difference² / events), and where it comes from.
+    """Compare a learner's pronunciation with a teacher's, whatever their voices.
 
-    `normalize` divides each structure by its mean entry, which discounts overall clarity.
-    `relative` divides each difference by the sum of the two entries.
+    The distance is the root of the sum of squared differences between the two structures, over all
+    pairs of the sounds that both made, divided by the number of those sounds.
+
+    Args:
+        learner: The learner's events.
+        teacher: The teacher's.
+        width: The width of a stream, as for `Events.structure`.
+        normalize: Whether to divide each structure by its mean, which discounts overall clarity.
+        relative: Whether to divide each difference by the sum of the two entries.
+
+    Returns:
+        The distance, and in `ranking` the sounds that it comes from.
+
+    Example:
+        ```py
+        from sonorant.speech.structure import assess, phone_events
+
+        voices = phone_events("class.csv")
+        print(assess(voices["ann"], voices["teacher"]).ranking[:3])
+        ```
     """
     both = _in_common([learner, teacher])
     own, target = (_matrices(events, width, normalize) for events in both)
@@ -93,10 +135,24 @@ def cluster_speakers(
     width: int | None = None,
     normalize: bool = False,
 ) -> SpeakerTree:
-    """Cluster by the distance of `assess`, over the sounds that all the speakers made.
+    """Cluster speakers by their pronunciation, over the sounds that all of them made.
 
-    If not `structural`, it is the root of the mean Bhattacharyya distance between two speakers'
-    corresponding sounds, which follows their voices.
+    Args:
+        speakers: The events of 2 to 2,000 speakers, by name.
+        structural: Whether to use the distance of `assess`. If not, it is the root of the mean
+            Bhattacharyya distance between corresponding sounds, which follows the voices.
+        width: The width of a stream, as for `assess`.
+        normalize: Whether to divide each structure by its mean, as for `assess`.
+
+    Returns:
+        The distances, and Ward's tree over them.
+
+    Example:
+        ```py
+        from sonorant.speech.structure import cluster_speakers, phone_events
+
+        print(cluster_speakers(phone_events("class.csv")).groups(2))
+        ```
     """
     from scipy.cluster.hierarchy import linkage
     from scipy.spatial.distance import pdist, squareform

@@ -47,7 +47,27 @@ def bhattacharyya(
     second_mean: Float[np.ndarray, "*#batch size"],
     second_covariance: Float[np.ndarray, "*#batch size size"],
 ) -> Float[np.ndarray, " *batch"]:
-    """-log ∫ √(pq) for two Gaussians."""
+    """Compute the Bhattacharyya distance between two Gaussians, -log ∫ √(pq).
+
+    An invertible affine map of both leaves it unchanged. Leading axes broadcast.
+
+    Args:
+        first_mean: The mean of p, with shape (..., size).
+        first_covariance: Its covariance, with shape (..., size, size).
+        second_mean: The mean of q.
+        second_covariance: Its covariance.
+
+    Returns:
+        The distances, with the leading shape.
+
+    Example:
+        ```python
+        import numpy as np
+        from sonorant.speech.structure import bhattacharyya
+
+        print(bhattacharyya(np.zeros(2), np.eye(2), np.array([2.0, 0.0]), np.eye(2)))  # 0.5
+        ```
+    """
     middle, gap = (first_covariance + second_covariance) / 2, first_mean - second_mean
     apart = (gap * np.linalg.solve(middle, gap[..., None])[..., 0]).sum(-1) / 8
     both, first, second = (
@@ -74,9 +94,30 @@ def _structures(means: np.ndarray, covariances: np.ndarray, width: int | None) -
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Events:
-    """Gaussians by name. `counts` are their frames, and `levels` their log energies if known.
+    """Speech as a few named Gaussians, whose distances from each other are its structure.
 
-    `timing` says when each is heard, if they come from one recording.
+    `find_events` and `phone_events` make them from recordings, and `Events.of` from any frames.
+
+    Attributes:
+        names: The name of each event.
+        means: Their means, with shape (events, features).
+        covariances: Their covariances, with shape (events, features, features).
+        counts: The number of frames in each, with shape (events,).
+        levels: Their mean log energies, if known.
+        timing: When each is heard, as (start, end, name), if they come from one recording.
+
+    Example:
+        ```python
+        import numpy as np
+        from sonorant.speech.structure import Events
+
+        rng = np.random.default_rng(0)
+        shares = np.eye(3).repeat(50, axis=0)
+        frames = shares @ rng.normal(0, 3, (3, 4)) + rng.normal(size=(150, 4))
+        events = Events.of(["a", "i", "u"], frames, shares)
+        other_voice = Events.of(["a", "i", "u"], frames @ rng.normal(size=(4, 4)) + 5, shares)
+        print(np.allclose(events.structure(), other_voice.structure()))  # True
+        ```
     """
 
     names: tuple[str, ...]
@@ -94,7 +135,19 @@ class Events:
         shares: Float[np.ndarray, "frames events"],
         source: str = "the frames",
     ) -> "Events":
-        """The events among which each frame is divided by its `shares`."""
+        """Estimate events from frames whose division among them is known.
+
+        Each covariance is drawn towards a tenth of that of all the frames.
+
+        Args:
+            names: The name of each event.
+            frames: Complete frames that vary in every dimension, with shape (frames, features).
+            shares: Each frame's weight in each event, with shape (frames, events).
+            source: What an error should call the frames.
+
+        Returns:
+            The events, with no levels or timing.
+        """
         frames, strength = np.asarray(frames, float), prior_frames(frames.shape[1])
         prior, counts = strength * PRIOR_SHARE * covariance_of(frames, source), shares.sum(0)
         means = shares.T @ frames / counts[:, None]
@@ -105,21 +158,44 @@ class Events:
         )
 
     def structure(self, width: int | None = None) -> Float[np.ndarray, "*streams events events"]:
-        """The root of the Bhattacharyya distance between each two events.
+        """Compute the square root of the Bhattacharyya distance between each two events.
 
-        Given a `width`, there is a matrix for each stream of that many neighbouring features.
+        Args:
+            width: If given, there is a matrix for each stream of this many neighbouring features.
+
+        Returns:
+            A matrix of shape (events, events), or with a `width` (streams, events, events).
         """
         matrices = _structures(self.means, self.covariances, width)
         return matrices[0] if width is None else matrices
 
     def vector(self, width: int | None = None) -> Float[np.ndarray, " entries"]:
-        """The upper triangles of `structure`, end to end."""
+        """Flatten the structure, for use as a feature vector.
+
+        Args:
+            width: The width of a stream, as for `structure`.
+
+        Returns:
+            The upper triangles of `structure`, end to end.
+        """
         return self.structure(width)[..., *np.triu_indices(len(self), 1)].ravel()
 
     def draws(
         self, count: int = 200, width: int | None = None, seed: int = 0
     ) -> Float[np.ndarray, "count *streams events events"]:
-        """Structures from the posterior given the alignment. Their noise biases them upwards."""
+        """Draw structures from the posterior, given each frame's event.
+
+        Noise in the events adds to their distances, so the draws run high for short events.
+
+        Args:
+            count: The number of draws.
+            width: The width of a stream, as for `structure`.
+            seed: The seed of the draws.
+
+        Returns:
+            An array of shape (count, events, events), or with a `width` (count, streams, events,
+                events).
+        """
         from scipy.stats import invwishart
 
         check_count("count", count, 2, 10_000)
@@ -136,7 +212,14 @@ class Events:
         return matrices[:, 0] if width is None else matrices
 
     def only(self, names: Sequence[str]) -> "Events":
-        """These events, in this order."""
+        """Choose some of the events.
+
+        Args:
+            names: The events to keep.
+
+        Returns:
+            Those events, in that order.
+        """
         if unknown := [name for name in names if name not in self.names]:
             raise ValueError(
                 f"there is no event {listing(unknown)}; there are {listing(self.names)}"

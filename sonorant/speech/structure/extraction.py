@@ -80,9 +80,27 @@ def _checked(speech: Speech, name: str) -> Speech:
 def find_events(
     source: Any, count: int = 20, *, features: AudioFeatures = FEATURES, iterations: int = 10
 ) -> Events:
-    """One utterance as `count` events in order, named "1", "2" and so on.
+    """Cut one utterance into events, by fitting a left-to-right HMM to it alone.
 
-    `source` is an audio file, or an array of frames by features, whose times are then in frames.
+    Args:
+        source: An audio file, whose silence at either end is left out; or an array of shape
+            (frames, features).
+        count: The number of events, from 2 to 100.
+        features: For audio, "mfcc" or "plp" features with `deltas=0`. By default they are 12
+            cepstra every 5 ms. The energy is not part of an event's Gaussian.
+        iterations: The number of EM steps.
+
+    Returns:
+        The events in order, named "1", "2" and so on. Their `timing` is in seconds, or for an array
+            in frames.
+
+    Example:
+        ```py
+        from sonorant.speech.structure import find_events
+
+        events = find_events("word.wav", count=12)
+        print(events.structure().shape)  # (12, 12)
+        ```
     """
     check_count("count", count, 2, MAX_EVENTS)
     check_count("iterations", iterations)
@@ -120,9 +138,26 @@ def phone_events(
     tier: str | None = None,
     labels: Sequence[Sequence[Label]] | None = None,
 ) -> dict[str, Events]:
-    """For each speaker, an event for each phone, pooled over all their recordings.
+    """Pool each speaker's labelled recordings into an event for each phone.
 
-    The phones come from the manifest's label files, or from `labels`, a list for each utterance.
+    Args:
+        manifest: The recordings with their speakers and label files, as a `Manifest` or anything
+            that `read_manifest` takes.
+        features: "mfcc" or "plp" features with `deltas=0`; by default 12 cepstra every 5 ms.
+        tier: The tier of phones, if the label files are TextGrids.
+        labels: For each utterance, its intervals as (start, end, phone) in seconds, in place of
+            label files.
+
+    Returns:
+        Each speaker's events, by name. Silence is left out, and stress is ignored.
+
+    Example:
+        ```py
+        from sonorant.speech.structure import phone_events
+
+        voices = phone_events("class.csv")  # path,speaker,labels
+        print(voices["ann"].only(["iy", "aa", "uw"]).structure())
+        ```
     """
     check_features(features)
     manifest = read_manifest(manifest).analyzed(features)

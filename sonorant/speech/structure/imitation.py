@@ -15,8 +15,13 @@ _RIDGE = 10.0
 
 
 class Imitation(NamedTuple):
-    """`events` are all the target's, in the imitator's voice. `baseline` is the same by an affine
-    map alone. `misfit` is the root mean square error left in the distances.
+    """One speaker's sounds in another's voice.
+
+    Attributes:
+        events: All of the target's events, in the imitator's voice.
+        baseline: The same by an affine map alone.
+        anchors: The names of the events that the imitator gave.
+        misfit: The root mean square difference between the target's structure and that of `events`.
     """
 
     events: Events
@@ -35,11 +40,33 @@ def imitate(
     restarts: int = 3,
     seed: int = 0,
 ) -> Imitation:
-    """Place the `target`'s other events around the `anchors`, so as to keep its structure.
+    """Predict all of a speaker's sounds from a few, by copying another speaker's structure.
 
-    The anchors are events of the same names in the imitator's voice. `strength` holds each mean to
-    the baseline, in units of the spread within events. `covariances`, in the target's order, are
-    by default the target's own, recoloured to have the anchors' pooled covariance.
+    It starts from an affine map that is fitted to the anchors, and then moves the other means until
+    their distances are the target's.
+
+    Args:
+        target: The events whose structure is to be kept.
+        anchors: Some events of the same names, in the imitator's voice.
+        width: The width of a stream, as for `Events.structure`.
+        strength: How firmly each mean is held to the affine map, in units of the spread within
+            events. At 0, a stream of w features needs w + 1 anchors.
+        covariances: Those of the new events, with shape (events, features, features) and in the
+            target's order. By default they are the target's own, recoloured to have the anchors'
+            pooled covariance.
+        restarts: The number of starts of the least squares search.
+        seed: The seed of all the starts but the first.
+
+    Returns:
+        The target's events in the imitator's voice.
+
+    Example:
+        ```py
+        from sonorant.speech.structure import imitate, phone_events
+
+        voices = phone_events("class.csv")
+        copy = imitate(voices["teacher"], voices["ann"].only(["iy", "aa", "uw"]))
+        ```
     """
     from scipy.optimize import least_squares
 

@@ -19,7 +19,15 @@ _PEAK = 0.9
 
 
 def warp_frequency(frequency: np.ndarray, alpha: float) -> np.ndarray:
-    """The all-pass map of angular frequencies from 0 to π. Its inverse is that of `-alpha`."""
+    """Warp frequencies by a first-order all-pass filter, as a change of vocal tract length does.
+
+    Args:
+        frequency: Angular frequencies from 0 to π, where π is half the sampling rate.
+        alpha: Between -1 and 1. A positive value raises frequencies, and `-alpha` undoes `alpha`.
+
+    Returns:
+        The warped frequencies, with the same shape.
+    """
     if not -1 < alpha < 1:
         raise ValueError(f"alpha must lie between -1 and 1, not {alpha}")
     return frequency + 2 * np.arctan2(alpha * np.sin(frequency), 1 - alpha * np.cos(frequency))
@@ -45,9 +53,26 @@ def _filtered(
 
 
 def warp_audio(signal: Signal, rate: int, alpha: float) -> Signal:
-    """Move the spectral envelope along `warp_frequency`, and keep the pitch and the timing.
+    """Make a voice's vocal tract sound longer or shorter, and keep its pitch and timing.
 
-    A positive `alpha` raises the formants, as a shorter vocal tract does.
+    The spectral envelope moves along `warp_frequency`.
+
+    Args:
+        signal: Mono samples, with shape (samples,).
+        rate: Their sampling rate in Hz.
+        alpha: Between -1 and 1. A positive value raises the formants, as a shorter tract does.
+
+    Returns:
+        The warped samples, with the same shape.
+
+    Example:
+        ```py
+        import soundfile
+        from sonorant.speech.structure import warp_audio
+
+        signal, rate = soundfile.read("word.wav")
+        soundfile.write("smaller.wav", warp_audio(signal, rate, 0.1), rate)
+        ```
     """
 
     def log_gain(times: np.ndarray, logs: np.ndarray) -> np.ndarray:
@@ -68,10 +93,27 @@ def synthesize(
     features: AudioFeatures | None = None,
     seed: int = 0,
 ) -> Signal:
-    """Speak the events in their own `timing` or another, where unknown names are silent.
+    """Turn events of cepstra into audio, by filtering pulses or noise.
 
-    `rate` and `features` are those of the events' analysis. `pitch` is in hertz: one value, or one
-    for every 10 ms as `analyze` gives, with NaN for noise.
+    Args:
+        events: The events to speak.
+        rate: The sampling rate in Hz at which they were analysed, which the result has too.
+        pitch: In Hz. It is one value, or one for every 10 ms as `sonorant.speech.analyze` gives,
+            with NaN for noise.
+        timing: Intervals of (start, end, name) in seconds, where a name that is no event's is
+            silent. By default it is the events' own.
+        features: The features of the events' analysis; by default MFCCs.
+        seed: The seed of the noise.
+
+    Returns:
+        Samples with shape (samples,), whose peak is 0.9.
+
+    Example:
+        ```py
+        from sonorant.speech.structure import find_events, synthesize
+
+        samples = synthesize(find_events("word.wav"), 16000, pitch=220)
+        ```
     """
     features, timing = features or AudioFeatures(), events.timing if timing is None else timing
     heard = [Label(*label) for label in timing if label[2] in events.names]

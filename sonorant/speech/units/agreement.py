@@ -27,10 +27,22 @@ _FOLDED = {phone: line.split()[0] for line in _TIMIT_CLASSES for phone in line.s
 
 
 class Agreement(NamedTuple):
-    """Over the labelled frames. NMI is 2 I / (H + H), so 1 is a perfect match and 0 none.
+    """How well discovered units match reference phones, over the labelled frames.
 
-    A phone's boundary is found if a change of unit lies within 20 ms, and each counts once.
-    `speaker_nmi` is None unless the data has groups. `table` has each unit's frames by phone.
+    Normalised mutual information (NMI) is twice the mutual information over the sum of the two
+    entropies, so 1 is a perfect match and 0 is none. A phone's boundary is found if a change of
+    unit lies within 20 ms of it, and each change counts once.
+
+    Attributes:
+        units: The number of units that occur.
+        phone_nmi: The NMI of units and phones.
+        speaker_nmi: The NMI of units and speakers, which is better low. It is None unless the data
+            has groups.
+        boundary_precision: The share of the changes of unit that find a boundary.
+        boundary_recall: The share of the boundaries that are found.
+        boundary_f: The harmonic mean of those two.
+        segments_per_phone: The number of changes of unit for each change of phone.
+        table: Counts of frames, with a row for each unit and a column for each phone.
     """
 
     units: int
@@ -43,10 +55,16 @@ class Agreement(NamedTuple):
     table: "pandas.DataFrame"
 
     def figures(self) -> dict[str, float | None]:
+        """Every field but the `table`, by name."""
         return {name: value for name, value in self._asdict().items() if name != "table"}
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
-        """Write the table, with a row for each unit and a column for each phone."""
+        """Write the `table` as CSV.
+
+        Args:
+            path: The file.
+            overwrite: Whether to replace a file that is there.
+        """
         check_files_free([Path(path)], overwrite)
         rows = self.table.reset_index(allow_duplicates=True).to_numpy().tolist()
         write_csv(Path(path), ["unit", *self.table.columns], rows)
@@ -55,7 +73,21 @@ class Agreement(NamedTuple):
 def reference_labels(
     folder: str | Path, data: Dataset, tier: str | None = None
 ) -> list[list[Label] | None]:
-    """Each sequence's labels, from the file under `folder` that has its name, or else None."""
+    """Read the phone labels of a data set's recordings, for `agreement`.
+
+    Stress is dropped, every name for silence becomes "sil", and TIMIT's phones are folded into the
+    classes of Lee and Hon (1989).
+
+    Args:
+        folder: A folder with a `.TextGrid`, `.phn`, `.lab` or `.txt` file for each sequence, at the
+            path that is the sequence's name.
+        data: The sequences.
+        tier: The TextGrids' tier. By default it is the only one, or that of the phones.
+
+    Returns:
+        For each sequence, its intervals as (start, end, phone) in seconds, or None if it has no
+            file.
+    """
     if not Path(folder).is_dir():
         raise NotADirectoryError(f"{folder}: is not a folder of labels")
     files = [own for own in sorted(Path(folder).rglob("*")) if own.suffix.lower() in _SUFFIXES]
@@ -86,7 +118,29 @@ def agreement(
     states: Sequence[Int[np.ndarray, " _frames"]],
     labels: Sequence[Sequence[Label] | None],
 ) -> Agreement:
-    """Compare each sequence's `states`, as from `fit.states(data)`, with its `labels`."""
+    """Score the units that a fit has found against reference phones.
+
+    Args:
+        data: The sequences, which must have times.
+        states: For each sequence, the unit of each frame, as from `fit.states(data)`.
+        labels: For each sequence, its intervals as (start, end, phone) in seconds, or None to leave
+            it out. `reference_labels` reads them.
+
+    Returns:
+        The mutual information of units and phones, and the accuracy of the boundaries.
+
+    Example:
+        ```python
+        import numpy as np
+        import sonorant
+        from sonorant.speech.units import agreement
+
+        data = sonorant.load(np.random.default_rng(0).normal(size=(100, 2)), frame_rate=100)
+        states = [np.repeat([7, 3], 50)]
+        labels = [[(0.0, 0.51, "a"), (0.51, 1.0, "s")]]
+        print(agreement(data, states, labels).figures())
+        ```
+    """
     import pandas as pd
 
     period = data.period

@@ -19,17 +19,21 @@ type Signal = Float[np.ndarray, " samples"]
 
 
 class Unit(NamedTuple):
-    """Shares are listed largest first.
+    """What one discovered unit is like. Its dicts list the largest share first.
 
     Attributes:
-        share: Of all the frames.
+        number: Its number, as in `fit.states`.
+        share: Its share of all the frames.
+        visits: How many times it is entered.
         duration: The median visit in seconds, or in frames if the data has no clock.
         speakers: The share of its frames that each group has.
-        before, after: The share of its visits that follow, or lead to, each other unit.
-        features: Its mean frame.
-        spectrum: Its mean level in each mel band, in decibels against the recording's level.
-        clips: Typical visits, from different speakers if possible, at the features' sampling rate.
-            Like the `spectrum`, they need the recordings.
+        before: The share of its visits that follow each other unit.
+        after: The share of its visits that lead to each other unit.
+        features: Its mean frame, with shape (features,).
+        spectrum: Its mean level in each mel band, in decibels against the recording's level. It is
+            None if the recordings cannot be found.
+        clips: The samples of up to five typical visits, from different speakers if possible, at the
+            features' sampling rate. They need the recordings too.
     """
 
     number: int
@@ -59,9 +63,27 @@ class _Visit(NamedTuple):
 
 
 def inventory(fit: Fit, recordings: str | Path | None = None) -> list[Unit]:
-    """The units in use, commonest first, as they occur in up to 60,000 frames of the fit's data.
+    """Describe the units that a fit has found: their sound, length, speakers and neighbours.
 
-    `recordings` is the folder of audio that was fitted, if it has moved.
+    It looks at about 60,000 frames of the fit's data at most, in whole sequences.
+
+    Args:
+        fit: A fit of a model with discrete states, such as a `PhoneLoop`.
+        recordings: The folder of audio that was fitted, if it has moved.
+
+    Returns:
+        The units in use, commonest first.
+
+    Example:
+        ```py
+        import sonorant
+        from sonorant.models import PhoneLoop
+        from sonorant.speech.units import inventory
+
+        fit = sonorant.fit(PhoneLoop(), sonorant.load("recordings/", groups="folder"))
+        for unit in inventory(fit):
+            print(unit.number, unit.share, unit.duration)
+        ```
     """
     order = np.random.default_rng(0).permutation(len(fit.data))
     count = np.searchsorted(fit.data.lengths[order].cumsum(), _MOST_FRAMES) + 1

@@ -38,14 +38,37 @@ def measure(
     model: AcousticTube | None = None,
     progress: bool | None = None,
 ) -> pd.DataFrame:
-    """A row for each vowel in the TextGrids of `audio`, which is files and folders.
+    """Measure the pitch, formants and duration of every vowel in a set of TextGrids.
+
+    Each speaker's recordings are analysed together by the acoustic tube. Tokens that deserve a look
+    are marked.
 
     Args:
-        textgrids: Their folder, if they are not beside the audio.
-        tier: The tier of phones, if its name does not say so.
-        phones: The labels to measure, or patterns such as "*1". By default, the vowels.
+        audio: A file or a folder of recordings, or a list of them.
+        textgrids: The folder of the TextGrids, if they are not beside the audio. Each has its
+            recording's name.
+        tier: The tier of phones. By default it is the only one, or the one called "phones".
+        phones: The labels to measure, or patterns such as `"*1"`. By default they are the vowels of
+            ARPAbet, IPA or SAMPA.
         at: Further points to measure, in percent of each vowel. Its middle always is.
-        speakers: "folder", "file", "one", or how many of a file's first characters name them.
+        speakers: Who speaks in a recording: its "folder", the "file" alone, "one" for all, or a
+            number of the name's first characters. By default it is the name in the tier, or else
+            the subfolder, or else the file.
+        model: An `AcousticTube`, to set the range of pitch.
+        progress: Whether to show a progress bar; by default only in a terminal or notebook.
+
+    Returns:
+        A row for each vowel, in seconds and Hz. It has `file`, `speaker`, `word`, `phone`, `start`
+            and `end`; `f0` to `f3` at the middle, with 90% intervals in `_low` and `_high`; their
+            means and normalised values; and `doubtful`, with the reasons in `doubts`.
+
+    Example:
+        ```py
+        from sonorant.speech import measure
+
+        table = measure("corpus/", textgrids="aligned/", at=[20, 80])
+        print(table[~table.doubtful].groupby("phone")[["f1", "f2"]].median())
+        ```
     """
     study = Study.of(audio, textgrids, tier, phones, at, speakers)
     return study.measure(model or AcousticTube(), progress)

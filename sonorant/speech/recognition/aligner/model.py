@@ -43,7 +43,20 @@ class FirstPass(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Aligner:
-    """Without `boundaries`, they are learnt from whatever is being aligned."""
+    """A forced aligner, which times the words and phones of known transcripts.
+
+    `train_aligner` makes one. It gives every boundary a 90% interval, and scores each transcript
+    against its audio.
+
+    Attributes:
+        features: How audio becomes frames.
+        normalize: Whether frames are normalised by "speaker" or "utterance", or "none".
+        encoding: The centre and scale that standardise the frames.
+        units: The lexicon, and the states of each phone.
+        phones: A diagonal Gaussian for each state.
+        boundaries: The model that refines the boundaries. If it is None, one is learnt from
+            whatever is being aligned.
+    """
 
     features: AudioFeatures
     normalize: str | None
@@ -59,9 +72,17 @@ class Aligner:
         lexicon: str | Path | Lexicon | None = None,
         progress: bool | None = None,
     ) -> list[Alignment | None]:
-        """The times of each transcript's words and phones; None where the audio is too short.
+        """Find when each word and phone of the transcripts is spoken.
 
-        `lexicon` adds words, and replaces the pronunciations of those that the aligner has.
+        A word with no pronunciation is named in a notice, and aligned as the one phone `spn`.
+
+        Args:
+            manifest: The utterances, as a `Manifest` or anything that `read_manifest` takes.
+            lexicon: Further words, or new pronunciations of known ones, as a file or a dict.
+            progress: Whether to show a progress bar; by default only in a terminal or notebook.
+
+        Returns:
+            Each utterance's alignment, or None if it has no transcript or is too short for it.
         """
         aligner = self.knowing(lexicon)
         manifest = read_manifest(manifest, "test").spelled_as_in(aligner.units.lexicon)
@@ -74,6 +95,7 @@ class Aligner:
         return [found.get(utterance) for utterance in manifest]
 
     def knowing(self, lexicon: str | Path | Lexicon | None) -> "Aligner":
+        """The aligner with those of a lexicon's pronunciations that use only trained phones."""
         if (entries := as_lexicon(lexicon)) is None:
             return self
         used = {phone for variants in entries.values() for said in variants for phone in said}
@@ -116,6 +138,7 @@ class Aligner:
         return scores
 
     def frames(self, manifest: Manifest) -> list[Frames]:
+        """Each analysed utterance's normalised frames. It raises if one is too long to search."""
         check_searchable(manifest, [len(self._log_durations)] * len(manifest))
         return normalized(manifest, self.normalize, self.encoding)
 
@@ -125,6 +148,7 @@ class Aligner:
         return network, best_route(network, self._log_durations, self._scores(frames))
 
     def first_pass(self, utterance: Utterance, network: Network, route: Route) -> FirstPass:
+        """The alignment that a route gives, before its boundaries are refined."""
         alignment = to_alignment(route, network, utterance, self.features)
         numbers = self._spoken.phone_numbers(route.states[route.phone_onsets(network)])
         phones = np.zeros(len(alignment.phones), int)
@@ -134,13 +158,14 @@ class Aligner:
     def segmentations(
         self, manifest: Manifest, passes: list[FirstPass | None]
     ) -> Iterator[Segmentation]:
-        """Of the utterances that were aligned."""
+        """The short frames and first boundaries of the utterances that were aligned."""
         assert self.features.rate
         for detail, own in zip(normalized_detail(manifest), passes, strict=True):
             if own:
                 yield Segmentation.of(detail, own.phones, own.alignment.edges, self.features.rate)
 
     def boundary_model(self, segmentations: list[Segmentation]) -> BoundaryModel:
+        """A model of boundaries, learnt from first alignments."""
         return BoundaryModel.learnt(segmentations, len(self._spoken.phones) + 1)
 
     def _searched(self, utterance: Utterance, frames: Frames) -> FirstPass | None:

@@ -20,7 +20,24 @@ _TABLES = {
 
 
 class AlignmentFolder:
-    """Making one checks that its files may be written, so that no work is wasted."""
+    """A folder for a corpus's alignments, laid out as `sonorant align` writes it.
+
+    It gets a TextGrid for each recording, and the tables `scores.csv`, `words.csv` and
+    `boundaries.csv`. Making one checks that those may be written, so make it before aligning.
+
+    Args:
+        path: The folder.
+        manifest: The utterances, as a `Manifest` or anything that `read_manifest` takes.
+        overwrite: Whether to replace files that are there.
+
+    Example:
+        ```py
+        from sonorant.speech.recognition import AlignmentFolder, train_aligner
+
+        folder = AlignmentFolder("aligned", "corpus/")
+        folder.write(train_aligner("corpus/", "words.dict").align("corpus/"))
+        ```
+    """
 
     def __init__(self, path: str | Path, manifest: Manifest, overwrite: bool = False) -> None:
         self.path, self.manifest, self.names = Path(path), manifest, _names(Path(path), manifest)
@@ -29,7 +46,14 @@ class AlignmentFolder:
         check_files_free((self.path / name for name in (*grids, *_TABLES)), overwrite)
 
     def write(self, alignments: Sequence[Alignment | None]) -> int:
-        """Returns the number of TextGrids."""
+        """Write the TextGrids and the tables.
+
+        Args:
+            alignments: An alignment or None for each utterance of the manifest, as from `align`.
+
+        Returns:
+            The number of TextGrids.
+        """
         grids: dict[str, dict[str, Tier]] = {}
         tables: dict[str, list[list[object]]] = {name: [] for name in _TABLES}
         for name, utterance, found in zip(self.names, self.manifest, alignments, strict=True):

@@ -62,9 +62,31 @@ def check_size(manifest: Manifest, networks: Sequence[Network], models: int, lon
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SegmentRecognizer(AbstractSearchRecognizer):
-    """If `of_phones`, it was trained on label files with no lexicon, and its words are phones.
+    """A recogniser in which each phone is a short linear dynamical system.
 
-    `traces` holds each pass's objective per frame, and the best routes' score before each pass.
+    `train(..., model="ldm")` makes one. It has `recognize`, `errors` and `save` as a `Recognizer`
+    does, but does not adapt to speakers.
+
+    Attributes:
+        settings: How it was trained.
+        features: How audio becomes frames.
+        encoding: The centre and scale that standardise those frames.
+        units: The lexicon, and the segments of each phone.
+        spellings: The usual spelling of each training word, by its lower case.
+        bigram: The language model of the training transcripts.
+        acoustics: Each region's linear system, and each segment's durations.
+        of_phones: Whether it was trained on label files with no lexicon, so that its words are
+            phones.
+        traces: Each pass's objective per frame, and under "best routes" the score per frame of each
+            realignment.
+
+    Example:
+        ```py
+        from sonorant.speech.recognition import train
+
+        recognizer = train("train.csv", model="ldm", dynamics="pass")  # path,labels
+        print(recognizer.errors("test.csv", recognizer.recognize("test.csv")))
+        ```
     """
 
     model: ClassVar[str] = "ldm"
@@ -79,9 +101,17 @@ class SegmentRecognizer(AbstractSearchRecognizer):
     traces: dict[str, list[float]]
 
     def classify(self, manifest: Source, **settings: Any) -> list[list[Label]]:
-        """The intervals of each label file, with the phone that each sounds most like.
+        """Name the phone that each labelled interval sounds most like, given its boundaries.
 
-        Silence is "". A phone's prior is its frequency in training.
+        It needs a recogniser of phones, with one segment each. A phone's prior is its frequency in
+        training.
+
+        Args:
+            manifest: The utterances, with their label files.
+            **settings: The fields of `SegmentDecoding`, of which `duration_weight` applies.
+
+        Returns:
+            For each utterance, its intervals as (start, end, phone), with "" for silence.
         """
         if not self.of_phones or self.units.states_per_unit > 1:
             raise ValueError("to classify, train on label files with no lexicon and one state")
@@ -114,7 +144,19 @@ class SegmentRecognizer(AbstractSearchRecognizer):
         progress: bool | None = None,
         **settings: Any,
     ) -> list[Alignment | None]:
-        """The times of each transcript's words and phones; None where the audio is too short."""
+        """Find when each word and phone of the transcripts is spoken.
+
+        The boundaries have no intervals, and a word with no pronunciation is an error.
+
+        Args:
+            manifest: The utterances, with their transcripts.
+            lexicon: Further words, or new pronunciations of known ones, as a file or a dict.
+            progress: Whether to show a progress bar; by default only in a terminal or notebook.
+            **settings: The fields of `SegmentDecoding`, of which `duration_weight` applies.
+
+        Returns:
+            Each utterance's alignment, or None if it has no transcript or is too short for it.
+        """
         decoding, units = self._decoding(settings), self.units.knowing(as_lexicon(lexicon) or {})
         whole = self.transcribed(manifest).spelled_as_in(units.lexicon)
         spoken = with_transcripts(whole)
@@ -136,10 +178,20 @@ class SegmentRecognizer(AbstractSearchRecognizer):
         return list(map(found.get, whole))
 
     def transcribed(self, manifest: Source) -> Manifest:
+        """The manifest with the words, or the labels' phones, that `recognize` should find."""
         manifest = read_manifest(manifest, "test")
         return with_phones_as_words(manifest, self.settings.tier) if self.of_phones else manifest
 
     def errors(self, manifest: Source, texts: Sequence[str]) -> WordErrors:
+        """Count the errors in recognised texts: of phones if `of_phones`, and otherwise of words.
+
+        Args:
+            manifest: The utterances, with their transcripts or label files.
+            texts: A text for each, as from `recognize`.
+
+        Returns:
+            The substitutions, deletions and insertions in each utterance.
+        """
         return word_errors(self.transcribed(manifest), texts, exact=self.of_phones)
 
     @property

@@ -10,6 +10,28 @@ from sonorant.speech.recognition.settings import NORMALIZATIONS, check_choice
 
 @dataclass(frozen=True)
 class SegmentTraining:
+    """The settings of the segment model's training, which `train` takes as keywords.
+
+    Attributes:
+        state_dim: The size of the continuous state, at most 32.
+        regions: The number of regions in a segment, each with its own linear system. By default a
+            phone has one to three by its class, and a whole word's segments have two. Silence
+            always has one.
+        states: The number of segments in a unit; by default 1 for a phone and 4 for a whole word.
+        dynamics: "reset" begins the state again in each region, and "pass" carries it on. "none" is
+            the control, a factor analyser.
+        noise: Whether the observation noise is "full" or "diagonal".
+        durations: "gamma", fitted by moments, or a "histogram" that the gamma smooths.
+        max_duration: The most frames in a segment. A longer phone repeats, at a cost.
+        passes: The number of realignments; by default 2, or 0 if there are label files.
+        iterations: The most EM steps in each pass.
+        tying: How firmly each region's noise is held to that of all regions, in frames.
+        normalize: "speaker", "utterance" or "none", as in `Training`. By default it is "speaker" if
+            the words are isolated, and otherwise "utterance".
+        tier: The tier of phones, if the label files are TextGrids.
+        seed: Has no effect, since nothing is drawn.
+    """
+
     state_dim: int = 6
     regions: int | None = None
     states: int | None = None
@@ -41,7 +63,16 @@ class SegmentTraining:
 
 @dataclass(frozen=True)
 class SegmentDecoding:
-    """These defaults are for words. A recogniser of phones has its own."""
+    """The settings of the segment model's search, which its methods take as keywords.
+
+    The defaults are for words. A recogniser of phones has 6 and -12 for the first two.
+
+    Attributes:
+        lm_weight: The factor on the language model's log probabilities.
+        word_penalty: The cost of each word, in nats.
+        duration_weight: The factor on the log probability of each segment's duration, and in
+            `classify` on that of its phone.
+    """
 
     lm_weight: float = 14.0
     word_penalty: float = 25.0

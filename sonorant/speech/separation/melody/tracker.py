@@ -122,12 +122,26 @@ class MelodyTracker:
 
 
 def save_tracker(tracker: MelodyTracker, path: str | Path, overwrite: bool = False) -> None:
+    """Write a melody tracker to a folder that `load_tracker` opens.
+
+    Args:
+        tracker: The tracker, as from `train_separation`.
+        path: The folder.
+        overwrite: Whether to replace an earlier tracker there.
+    """
     description = {"model": "melody-tracker", "training": tracker.training}
     TRACKER.save(Path(path), overwrite, description, tracker.to_arrays())
 
 
 def load_tracker(path: str | Path) -> MelodyTracker:
-    """Open what `save_tracker` or `sonorant train-separation` wrote."""
+    """Open a melody tracker that `save_tracker` or `sonorant train-separation` wrote.
+
+    Args:
+        path: Its folder.
+
+    Returns:
+        The tracker, for the `model` of `separate` and `track_melody`.
+    """
     with TRACKER.opening_arrays(Path(path)) as (description, arrays):
         return MelodyTracker.from_arrays(arrays, description["training"])
 
