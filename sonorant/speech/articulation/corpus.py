@@ -18,7 +18,12 @@ from sonorant.data.loading import find_files
 from sonorant.data.pauses import level_of
 from sonorant.data.recording import Recording, as_recording, as_recordings
 from sonorant.runtime.notices import listing, notify
-from sonorant.speech.articulation.tracks import read_articulation, read_mview_audio, resample
+from sonorant.speech.articulation.tracks import (
+    read_articulation,
+    read_mview_audio,
+    resample,
+    with_channels,
+)
 
 MAX_MINUTES = 60
 FEATURES = AudioFeatures(num_bands=40, num_cepstra=16, deltas=0)
@@ -57,7 +62,8 @@ def read_pairs(source: Any, columns: Sequence[str] | None = None) -> list[Pair]:
     for index, (audio, movement) in enumerate(rows):
         (recording,) = recordings_of(audio)
         if isinstance(movement, Track):
-            pairs.append(Pair(recording, movement, f"track {index}"))
+            origin = f"track {index}"
+            pairs.append(Pair(recording, with_channels(movement, columns, origin), origin))
         else:
             pairs.append(Pair(recording, read_articulation(movement, columns), str(movement)))
     if not pairs:

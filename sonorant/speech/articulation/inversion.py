@@ -24,7 +24,7 @@ from sonorant.speech.articulation.corpus import (
 )
 from sonorant.speech.articulation.smoothing import Positions, smooth, with_velocities
 from sonorant.speech.articulation.synthesis import render
-from sonorant.speech.articulation.tracks import load_articulation, resample
+from sonorant.speech.articulation.tracks import load_matching, resample
 
 
 class Movement(NamedTuple):
@@ -59,7 +59,7 @@ class Movement(NamedTuple):
             Their values at these times and in this order of columns, with shape (frames,
                 coordinates). They are NaN where nothing was measured.
         """
-        data = load_articulation(track).with_columns(self.columns, "the model")
+        data = load_matching(track, self.columns, len(self.columns), "the model")
         return resample(Track(track.times, data[0], self.columns), self.times)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
@@ -180,14 +180,10 @@ class Inverter:
             For each sequence, a track of the expected log-mel spectrum every 10 ms. Its values have
                 shape (frames, bands), and are relative to the energy of loud speech.
         """
-        data = load_articulation(articulation).with_columns(self.columns, "the model")
-        if data.num_features != len(self.columns):
-            raise ValueError(
-                f"{data.names[0]}: has {data.num_features} coordinates, "
-                f"but the model has {len(self.columns)}"
-            )
+        data = load_matching(articulation, self.columns, len(self.columns), "the model")
+        clocks = data.times or (None,) * len(data)
         bands, spectra = tuple(f"mel{band}" for band in range(self.features.num_bands)), []
-        for name, positions, own in zip(data.names, data, data.times or (), strict=True):
+        for name, positions, own in zip(data.names, data, clocks, strict=True):
             count = len(positions) if own is None else int(own[-1] / self.features.hop_seconds) - 1
             if count * self.features.hop_seconds > 60 * MAX_MINUTES:
                 raise ValueError(f"{name}: lasts over {MAX_MINUTES} minutes; cut it into parts")

@@ -13,7 +13,7 @@ from sonorant.data.dataset import Dataset
 from sonorant.data.formats.writers import write_series
 from sonorant.models.factor_density import FactorDensity, Frames, rough_density
 from sonorant.models.factors import MixtureOfFactorAnalyzers
-from sonorant.speech.articulation.tracks import load_articulation, sensors_of
+from sonorant.speech.articulation.tracks import load_articulation, load_matching, sensors_of
 
 MAX_SENSORS = 32
 # The prior shares of frames that are clean, have a swap, and have a lost sensor.
@@ -84,7 +84,7 @@ class Shapes:
         Returns:
             Each sequence after repair, with what was changed.
         """
-        data = load_articulation(articulation).with_columns(self.columns, "the model")
+        data = load_matching(articulation, self.columns, self.sensors.size, "the model")
         frames = np.concatenate(data.sequences)
         blocks = np.split(frames, range(_BLOCK_FRAMES, len(frames), _BLOCK_FRAMES))
         found = [self._repair(block)[1:] for block in blocks]
@@ -107,10 +107,8 @@ class Shapes:
             for choice in np.unique(best[best >= 0]):
                 chosen = rows[best == choice]
                 if choice < count:
-                    frames[np.ix_(chosen, self.sensors[choice])], lost[chosen, choice] = (
-                        np.nan,
-                        True,
-                    )
+                    frames[np.ix_(chosen, self.sensors[choice])] = np.nan
+                    lost[chosen, choice] = True
                     continue
                 pair = list(pairs[choice - count])
                 frames[chosen] = frames[chosen][:, self._exchange(pair)]

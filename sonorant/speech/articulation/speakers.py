@@ -10,7 +10,7 @@ from jaxtyping import Float
 from sonorant.inference.fitting import fit
 from sonorant.models.factor_density import FactorDensity, Frames
 from sonorant.models.factors import ProbabilisticPCA
-from sonorant.speech.articulation.tracks import load_articulation
+from sonorant.speech.articulation.tracks import load_articulation, load_matching
 
 _MOST_FRAMES = 20_000
 
@@ -53,7 +53,8 @@ class Speakers:
         Returns:
             Probabilities with shape (sequences, speakers), in the order of `names`.
         """
-        data = load_articulation(articulation).with_columns(self.columns, "the speakers")
+        count = self.densities[0].centers.shape[1]
+        data = load_matching(articulation, self.columns, count, "the speakers' model")
         scores = []
         for name, frames in zip(data.names, data, strict=True):
             centered = _centered(frames)

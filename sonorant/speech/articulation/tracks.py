@@ -59,11 +59,7 @@ def read_articulation(path: str | Path, columns: Sequence[str] | None = None) ->
         track = _from_mocha(read_est_track(path))
     else:
         track = readers.get(path.suffix.lower(), _read_table)(path)
-    if columns is not None:
-        chosen = [_position(path, track.channels, column) for column in columns]
-        track = Track(
-            track.times, track.values[:, chosen], tuple(track.channels[i] for i in chosen)
-        )
+    track = with_channels(track, columns, path)
     if not np.isfinite(track.times).all():
         raise ValueError(f"{path}: frame {np.isfinite(track.times).argmin()} has no time")
     if (stalls := np.diff(track.times) <= 0).any():
@@ -99,7 +95,10 @@ def load_articulation(source: Any, columns: Sequence[str] | None = None) -> Data
     items: Any = [source] if isinstance(source, str | os.PathLike | Track) else source
     first = items[0] if isinstance(items, list | tuple) and items else None
     if isinstance(first, Track):
-        tracks = {f"sequence {index}": track for index, track in enumerate(items)}
+        tracks = {
+            f"sequence {index}": with_channels(track, columns, f"track {index}")
+            for index, track in enumerate(items)
+        }
     elif isinstance(first, str | os.PathLike):
         files = find_files(items, ARTICULATION_SUFFIXES)
         tracks = {name: read_articulation(path, columns) for name, path in files.items()}
@@ -107,6 +106,29 @@ def load_articulation(source: Any, columns: Sequence[str] | None = None) -> Data
         return as_dataset(source)
     parts = [Dataset((t.values,), (name,), t.channels, (t.times,)) for name, t in tracks.items()]
     return concatenate(parts, LoadSettings())
+
+
+def load_matching(source: Any, columns: Sequence[str] | None, count: int, owner: str) -> Dataset:
+    """Articulation with the `count` coordinates of `owner`, in the order of its `columns`."""
+    data = load_articulation(source).with_columns(columns, owner)
+    if data.num_features != count:
+        raise ValueError(
+            f"{data.names[0]}: has {data.num_features} coordinates, but {owner} has {count}"
+        )
+    return data
+
+
+def with_channels(track: Track, columns: Sequence[str] | None, name: Path | str) -> Track:
+    """The track with only these `columns`, if any are given. Errors call it `name`."""
+    if columns is None:
+        return track
+    keys = list(map(column_key, track.channels))
+    for column in columns:
+        if column_key(column) not in keys:
+            known = listing(track.channels, 24)
+            raise ValueError(f"{name}: has no column {column!r}; it has {known}")
+    chosen = [keys.index(column_key(column)) for column in columns]
+    return Track(track.times, track.values[:, chosen], tuple(track.channels[i] for i in chosen))
 
 
 def resample(track: Track, times: Float[np.ndarray, " frames"]) -> np.ndarray:
@@ -143,13 +165,6 @@ def read_mview_audio(path: Path) -> tuple[np.ndarray, int]:
         if name.upper() == "AUDIO":
             return signal.ravel(), round(rate)
     raise ValueError(f"{path}: holds no audio; give the recording's own file")
-
-
-def _position(path: Path, channels: Sequence[str], column: str) -> int:
-    keys = list(map(column_key, channels))
-    if column_key(column) not in keys:
-        raise ValueError(f"{path}: has no column {column!r}; it has {listing(channels, 24)}")
-    return keys.index(column_key(column))
 
 
 def _read_table(path: Path) -> Track:
