@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,7 @@ def _whole(recording: Recording) -> Float[np.ndarray, "samples channels"]:
 
 def as_recordings(audio: Any, rate: int | None = None) -> list[Recording]:
     """Files and folders, pairs (samples, rate), arrays at `rate`, or a list of one such kind."""
-    pair = isinstance(audio, tuple) and len(audio) == 2 and isinstance(audio[1], int | np.integer)
+    pair = isinstance(audio, tuple) and len(audio) == 2 and isinstance(audio[1], Real)
     items = list(audio) if isinstance(audio, list | tuple) and not pair else [audio]
     if not items:
         raise ValueError("there is no audio: the list of inputs is empty")

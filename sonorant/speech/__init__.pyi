@@ -1,4 +1,4 @@
-from . import articulation, recognition, separation, structure
+from . import articulation, recognition, separation, structure, units
 from .analysis import analyze
 from .enhancement import enhance
 from .resynthesis import resynthesize
@@ -15,4 +15,5 @@ __all__ = [
     "separate",
     "separation",
     "structure",
+    "units",
 ]

@@ -110,7 +110,19 @@ def spelled_out(words: Iterable[str]) -> Lexicon:
 
 
 def as_lexicon(source: str | Path | Lexicon | None) -> Lexicon | None:
-    return read_lexicon(source) if isinstance(source, str | Path) else source
+    """A file's lexicon, or a dict in which a word is found whatever its case."""
+    if source is None:
+        return None
+    if isinstance(source, str | Path):
+        return read_lexicon(source)
+    for word, variants in source.items():
+        if any(isinstance(phones, str) for phones in variants):
+            raise ValueError(
+                f"the lexicon has {variants!r} for {word!r}, but needs a list of pronunciations, "
+                "each a tuple of phones, as in [('W', 'AH', 'N')]"
+            )
+    # The given spellings stay too, since phones such as s and S may stand as words.
+    return {word_key(word): variants for word, variants in source.items()} | source
 
 
 def read_lexicon(path: str | Path) -> Lexicon:

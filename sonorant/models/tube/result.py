@@ -17,6 +17,7 @@ from sonorant.models.tube.smoothing import ENVELOPE_FREQUENCIES
 from sonorant.models.tube.speakers import Speaker
 from sonorant.models.tube.spectrum import PRIOR_SD, SIZE
 from sonorant.models.tube.timeline import FRAME_RATE
+from sonorant.runtime.notices import listing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -131,6 +132,9 @@ class Analysis:
         return f"Analysis({self.recording}: {len(self.time)} frames, {self.voiced.sum()} voiced)"
 
     def __getitem__(self, column: str) -> Series:
+        if column not in self.columns:
+            hint = "; only pitch was analysed" if self.formants is None else ""
+            raise KeyError(f"{column} is not among {listing(list(self.columns), 12)}{hint}")
         return self.columns[column]
 
     @property

@@ -1,12 +1,14 @@
 """Word errors, and how sure a difference between two systems is."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from sonorant.data.formats.lexicons import split_words, word_key
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
 
 
@@ -45,7 +47,9 @@ class WordErrors(NamedTuple):
         )
 
 
-def word_errors(manifest: Manifest, texts: Sequence[str], exact: bool = False) -> WordErrors:
+def word_errors(
+    manifest: str | Path | Manifest, texts: Sequence[str], exact: bool = False
+) -> WordErrors:
     """Count the word errors in recognised texts, by edit distance from the transcripts.
 
     Args:
@@ -70,11 +74,16 @@ def word_errors(manifest: Manifest, texts: Sequence[str], exact: bool = False) -
     """
     import jiwer
 
+    manifest = read_manifest(manifest, "test")
+    if len(texts) != len(manifest):
+        raise ValueError(f"there are {len(texts)} texts for {len(manifest)} utterances")
     key, split = (str, str.split) if exact else (word_key, split_words)
 
     def count(said: tuple[str, ...] | None, heard: Sequence[str]) -> tuple[int, ...]:
+        if said is None:
+            return 0, 0, 0, 0
         if not said:
-            return 0, 0, 0, 0 if said is None else len(heard)
+            return 0, 0, 0, len(heard)
         found = jiwer.process_words(key(" ".join(said)), key(" ".join(heard)))
         return len(said), found.substitutions, found.deletions, found.insertions
 

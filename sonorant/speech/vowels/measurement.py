@@ -33,7 +33,7 @@ def measure(
     *,
     tier: str | None = None,
     phones: Collection[str] | None = None,
-    at: Sequence[float] = (),
+    at: float | Sequence[float] = (),
     speakers: str | int | None = None,
     model: AcousticTube | None = None,
     progress: bool | None = None,
@@ -70,7 +70,8 @@ def measure(
         print(table[~table.doubtful].groupby("phone")[["f1", "f2"]].median())
         ```
     """
-    study = Study.of(audio, textgrids, tier, phones, at, speakers)
+    points = np.atleast_1d(at).tolist()
+    study = Study.of(audio, textgrids, tier, phones, points, speakers)
     return study.measure(model or AcousticTube(), progress)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from sonorant.data.formats.audio import audio_shape
+from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.formats.writers import as_text, write_csv, write_textgrid
 from sonorant.data.utterances import Manifest, Utterance
 from sonorant.runtime.destinations import check_files_free
@@ -39,9 +40,13 @@ class AlignmentFolder:
         ```
     """
 
-    def __init__(self, path: str | Path, manifest: Manifest, overwrite: bool = False) -> None:
-        self.path, self.manifest, self.names = Path(path), manifest, _names(Path(path), manifest)
-        names = [name for name, u in zip(self.names, manifest, strict=True) if u.words is not None]
+    def __init__(
+        self, path: str | Path, manifest: str | Path | Manifest, overwrite: bool = False
+    ) -> None:
+        self.path, self.manifest = Path(path), read_manifest(manifest, "test")
+        self.names = _names(self.path, self.manifest)
+        pairs = zip(self.names, self.manifest, strict=True)
+        names = [name for name, utterance in pairs if utterance.words is not None]
         grids = (f"{name}.TextGrid" for name in dict.fromkeys(names))
         check_files_free((self.path / name for name in (*grids, *_TABLES)), overwrite)
 
