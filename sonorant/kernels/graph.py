@@ -68,14 +68,31 @@ def stack_graphs(graphs: Sequence[Graph]) -> Graph:
 
     def stack(*parts: np.ndarray) -> np.ndarray:
         dtype = np.asarray(parts[0]).dtype
-        stacked = np.full(
-            (len(parts), max(map(len, parts))), -np.inf if dtype.kind == "f" else 0, dtype
-        )
+        filler = -np.inf if dtype.kind == "f" else 0
+        stacked = np.full((len(parts), max(map(len, parts))), filler, dtype)
         for row, part in zip(stacked, parts, strict=True):
             row[: len(part)] = part
         return stacked
 
-    return jax.tree.map(stack, *graphs)
+    def with_float_weights(graph: Graph) -> Graph:
+        """Or else weights written as whole numbers would be stacked as arcs' ends are."""
+        weights = map(np.asarray, _weights(graph))
+        return _with_weights(graph, [w if w.dtype.kind == "f" else w * 1.0 for w in weights])
+
+    return jax.tree.map(stack, *map(with_float_weights, graphs))
+
+
+def check_arcs(graph: Graph) -> None:
+    """Raise if an arc has an end that does not exist, which JAX would quietly move."""
+    junctions, nodes = np.shape(graph.log_initial)[-1], np.shape(graph.log_stay)[-1]
+    for name, ends, size in (
+        ("entries", graph.entries.sources, junctions),
+        ("entries", graph.entries.targets, nodes),
+        ("exits", graph.exits.sources, nodes),
+        ("exits", graph.exits.targets, junctions),
+    ):
+        if isinstance(ends, np.ndarray) and ((ends < 0) | (ends >= size)).any():
+            raise ValueError(f"one of the graph's {name} has an end outside 0 to {size - 1}")
 
 
 def with_durations(graph: Graph, log_durations: Float[AnyArray, "nodes 2"]) -> Graph:
@@ -117,11 +134,7 @@ def _call(kernel: Callable, graph: Graph, log_emission: ArrayLike, lengths: Any)
         raise ValueError(f"log_emission is {emission.shape}, but the graph has {nodes} nodes")
     if tuple(rows) not in ((), emission.shape[:-2]):
         raise ValueError(f"there are {rows[0]} graphs, but log_emission is {emission.shape}")
-    junctions = np.shape(graph.log_initial)[-1]
-    for name, sizes in (("entries", (junctions, nodes)), ("exits", (nodes, junctions))):
-        for ends, size in zip(getattr(graph, name), sizes, strict=False):
-            if isinstance(ends, np.ndarray) and ((ends < 0) | (ends >= size)).any():
-                raise ValueError(f"one of the graph's {name} has an end outside 0 to {size - 1}")
+    check_arcs(graph)
     lengths = check_lengths(emission.shape[:-1], lengths)
     return _run(kernel, graph, emission, emission.shape[-2] if lengths is None else lengths)
 
@@ -140,7 +153,7 @@ def _weights(graph: Graph) -> list[Any]:
     return [*graph[:4], graph.entries.log_weights, graph.exits.log_weights]
 
 
-def _with_weights(graph: Graph, weights: Sequence[Array]) -> Graph:
+def _with_weights(graph: Graph, weights: Sequence[AnyArray]) -> Graph:
     initial, final, stay, advance, entries, exits = weights
     arcs = graph.entries._replace(log_weights=entries), graph.exits._replace(log_weights=exits)
     return Graph(initial, final, stay, advance, *arcs)

@@ -19,7 +19,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from sonorant.kernels.graph import Arcs, Graph
+from sonorant.kernels.graph import Arcs, Graph, check_arcs
 from sonorant.kernels.numerics import finite_or_zero, logsumexp
 from sonorant.kernels.precision import in_precision_of
 from sonorant.kernels.ragged import check_lengths
@@ -134,6 +134,7 @@ def _call(
         raise ValueError(f"log_segment is {table.shape}, not (frames, durations, columns)")
     if tuple(rows) not in ((), table.shape[:-3]):
         raise ValueError(f"there are {rows[0]} graphs, but log_segment is {table.shape}")
+    check_arcs(graph)
     if columns is None:
         columns = np.broadcast_to(np.arange(table.shape[-1]), (*rows, table.shape[-1]))
     columns = columns if isinstance(columns, jax.Array) else np.asarray(columns)
@@ -152,6 +153,7 @@ def _run(
     kernel: Callable, graph: Graph, columns: Array, table: Array, lengths: Array, *key: Array
 ) -> Any:
     dtype = jnp.promote_types(table.dtype, jnp.float32)
+    table = table.astype(dtype)
 
     def one(graph: Graph, columns: Array, table: Array, length: Array, *key: Array) -> Any:
         nodes, entries = jnp.arange(len(columns)), graph.entries
