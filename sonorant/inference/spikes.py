@@ -32,13 +32,15 @@ class Tally(NamedTuple):
 def _prefixes(program: Program, data: Dataset) -> dict[int, str]:
     """The columns on which a state's density could shrink, and the prefix of their parameters."""
     structure, found = program.structure, dict[int, str]()
-    if READOUT_WEIGHTS in structure.fitted_locally:
+    if (structure.num_states or 1) == 1 or READOUT_WEIGHTS in structure.fitted_locally:
         return found
-    for site in structure.sites if (structure.num_states or 1) > 1 else ():
+    # An array's columns have only the names that the model gives them.
+    names = program.model.loading.get("columns") or data.feature_names
+    for site in structure.sites:
         column, dot, name = site.name.rpartition(".")
         gaussian = site.update == "conjugate" and not site.probabilities
         if gaussian or (program.model.built_in and name == "scales"):
-            own = [data.feature_names.index(column)] if column else range(data.num_features)
+            own = [names.index(column)] if column else range(data.num_features)
             found |= dict.fromkeys(own, column + dot)
     return found
 

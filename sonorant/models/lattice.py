@@ -134,6 +134,10 @@ class LatticeHMM(AbstractModel):
     def num_states(self) -> int:
         return self.lattice.side**self.lattice.dimensions
 
+    @property
+    def loading(self) -> dict[str, Any]:
+        return self.emission.loading
+
     def program(self, data: ProgramData) -> None:
         # Samplers renumber the axes called "state", but a cell's number is its place.
         opening, rows = self.lattice.priors(self.num_states, stays=True)
@@ -151,7 +155,8 @@ class LatticeHMM(AbstractModel):
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         emission, encoding = self.emission.adapt(data)
-        if encoding.symbols is not None and len(encoding.symbols) > 1:
+        symbols = encoding.symbols if isinstance(emission, Categorical) else None
+        if symbols is not None and len(symbols) > 1:
             raise ValueError("a lattice of symbols takes one column; pick it with columns")
         return replace(self, emission=emission), encoding
 
