@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from sonorant.distributions.gradient_sites import JOINT_SITES
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.problem import Problem
 
@@ -28,6 +29,9 @@ def free_parameters(fit: Posterior) -> int:
             count += int((np.isfinite(fit.outcome.features[name][0, 0]).sum(-1) - 1).sum())
         else:
             count += int(np.prod(prior.point_shape))
-    slopes = [site for site in structure.sites if site.name == "transition_slopes"]
-    # Those for staying are held at zero.
-    return count - sum(site.shape[0] * site.shape[2] for site in slopes)
+    for site in structure.sites:
+        if site.axes[-1:] == ("move_input",) and JOINT_SITES not in fit.frozen:
+            # The slopes for staying are held at zero.
+            states, _, inputs = site.shape
+            count -= states * inputs
+    return count
