@@ -24,8 +24,10 @@ class Inputs(eqx.Module):
 
     @staticmethod
     def of(encoding: Encoding, columns: tuple[Any, ...]) -> "Inputs | None":
-        if not columns or encoding.input_mean is None or encoding.input_deviation is None:
+        if not columns:
             return None
+        if encoding.input_mean is None or encoding.input_deviation is None:
+            raise ValueError("the model takes covariates, so it needs data that has them")
         chosen = np.array(columns)
         return Inputs(columns, encoding.input_mean[chosen], encoding.input_deviation[chosen])
 

@@ -17,6 +17,7 @@ from sonorant.inference.draws import Point, draw_blocks, draw_features, spread
 from sonorant.inference.drivers.driver import new_key
 from sonorant.inference.fitting import choose_driver, make_job
 from sonorant.inference.model import AbstractModel, Features
+from sonorant.inference.part import check_count
 from sonorant.inference.problem import Problem
 from sonorant.inference.program.program import Program
 from sonorant.runtime.compiled import compiled
@@ -64,13 +65,16 @@ def calibrate(
     which plants an error that the check should find. Data with a value beyond `limit` is drawn
     again, which leaves the ranks uniform, since the choice depends on the data alone.
     """
+    if not isinstance(model, AbstractModel):
+        raise ValueError("a function has to be checked on data; give it some with calibrate_like")
+    check_count("num_features", num_features)
     empty = as_dataset([np.zeros((length, num_features)) for length in lengths])
     program = Program.of(model, identity(num_features), empty)
     return _calibrated(program, empty, method, replicates, seed, distort, limit, settings)
 
 
 def calibrate_like(
-    model: AbstractModel,
+    model: AbstractModel | Callable,
     data: Any,
     method: str,
     replicates: int = 100,
@@ -97,6 +101,7 @@ def _calibrated(
     limit: float,
     settings: dict[str, Any],
 ) -> Calibration:
+    check_count("replicates", replicates)
     if method == "em":
         raise ValueError("em has no posterior to calibrate")
     driver, rng = choose_driver(program.model, method, settings), np.random.default_rng(seed)

@@ -105,15 +105,16 @@ def forecast(
 def _with_future(data: Dataset, inputs: Any, steps: int) -> tuple[np.ndarray, ...] | None:
     """Each sequence's inputs and then the future ones, of which one array may serve all."""
     future = () if inputs is None else as_sequences(inputs)
-    if data.inputs is None and not future:
+    if data.inputs is None:
+        if future:
+            raise ValueError("the forecast was given inputs, but the data has none")
         return None
-    if len(future) not in (1, len(data)) or {own.shape for own in future} != {
-        (steps, data.num_inputs)
-    }:
-        raise ValueError(f"the forecast needs inputs of shape {(steps, data.num_inputs)}")
-    return tuple(
-        map(np.vstack, zip(data.inputs or (), future * (len(data) // len(future)), strict=True))
-    )
+    shape = steps, data.num_inputs
+    if len(future) not in (1, len(data)) or any(own.shape != shape for own in future):
+        raise ValueError(f"the forecast needs inputs of shape {shape}")
+    if len(future) == 1:
+        future = future * len(data)
+    return tuple(np.vstack(pair) for pair in zip(data.inputs, future, strict=True))
 
 
 @compiled

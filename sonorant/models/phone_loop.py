@@ -92,7 +92,8 @@ class PhoneLoop(AbstractModel):
             raise ValueError("a phone loop has a vector for each speaker; give groups its rank")
 
     def program(self, data: ProgramData) -> None:
-        assert self.max_states and self.positions and self.weight
+        if not (self.max_states and self.positions and self.weight):
+            raise ValueError("with no data, a phone loop needs max_states, positions and weight")
         shape = {"state": self.max_states, "position": self.positions}
         between = self.transitions.sample(self.max_states)
         if type(between) is not MarkovChain:

@@ -55,6 +55,8 @@ class Gibbs(AbstractSampler):
     def __check_init__(self) -> None:
         check_count("thin", 1 if self.thin is None else self.thin)
         check_positive("split_merge", self.split_merge, or_zero=True)
+        if self.split_merge > 1:
+            raise ValueError(f"split_merge is a share, so at most 1, not {self.split_merge}")
 
     def runners(self, problem: Problem | Stream, starts: list[Position]) -> list[Runner]:
         # A sweep with gradient steps already costs about ten.

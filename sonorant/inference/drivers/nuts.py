@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from sonorant.inference.draws import Point, observe
 from sonorant.inference.drivers.mcmc import AbstractSampler
+from sonorant.inference.part import check_count
 from sonorant.inference.problem import Problem
 from sonorant.kernels.numerics import matmul
 from sonorant.runtime.compiled import compiled, compiled_briefly
@@ -48,6 +49,13 @@ class NUTS(AbstractSampler):
     target_accept_prob: float = 0.85
     max_tree_depth: int = 8
     max_draws: int | None = None
+
+    def __check_init__(self) -> None:
+        check_count("max_tree_depth", self.max_tree_depth)
+        if not 0 < self.target_accept_prob < 1:
+            raise ValueError(
+                f"target_accept_prob must be above 0 and below 1, not {self.target_accept_prob}"
+            )
 
     def _start(
         self, problem: Problem, point: Point, axes: Array | None, first: Any, key: PRNGKeyArray

@@ -140,6 +140,10 @@ class GaussianMixture(AbstractEmission):
 
     def __check_init__(self) -> None:
         check_count("num_components", self.num_components, most=4096)
+        if not isinstance(self.component, Gaussian):
+            raise ValueError(
+                f"component must be a Gaussian such as Gaussian('full'), not {self.component!r}"
+            )
         check_positive("concentration", self.concentration)
 
     def sample(
@@ -237,6 +241,8 @@ class Categorical(AbstractEmission):
         *regressors: Regressor,
         inputs: Inputs | None = None,
     ) -> densities.AbstractStateEmission:
+        if self.num_symbols is None:
+            raise ValueError("Categorical needs num_symbols here, since it has not seen the data")
         axes: tuple[str, ...]
         if data.encoding.symbols is None or len(data.encoding.symbols) == 1:
             axes, possible = ("symbol",), jnp.ones(self.num_symbols)

@@ -52,6 +52,8 @@ def sample_system(
 ) -> LinearGaussian:
     """The state is expected to have unit variance, or that which a fixed `readout` implies."""
     encoding = data.encoding
+    if encoding.mean is None or encoding.deviation is None:
+        raise ValueError("an LDS with covariates or priors by name needs data to set its scale")
     mean, deviation = jnp.asarray(encoding.mean), jnp.asarray(encoding.deviation)
     scale = jnp.ones(size)
     if readout is not None and readout.family is None and readout.built().any():

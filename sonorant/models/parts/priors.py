@@ -65,7 +65,9 @@ type Priors = tuple[tuple[str, Stated], ...]
 
 
 def as_priors(value: Any) -> Priors:
-    """From a dict, from its pairs, or from texts such as "rates=Gamma(2, 0.1)"."""
+    """From a dict, from its pairs, or from one or more texts such as "rates=Gamma(2, 0.1)"."""
+    if isinstance(value, str):
+        value = [value]
     items = value.items() if isinstance(value, Mapping) else value or ()
     pairs = [_parsed(item) if isinstance(item, str) else item for item in items]
     if len(dict(pairs)) < len(pairs):
