@@ -67,13 +67,16 @@ def report(
     method: Method = "auto",
     folds: Folds = 5,
     compare: Annotated[bool, Option(help="Rank the runs, which may refit them.")] = True,
+    intervals: Annotated[
+        bool, Option(help="After an optimiser, sample briefly for the parameters' intervals.")
+    ] = True,
     recordings: Annotated[
         Path | None, Option(help="A phone loop's folder of audio, if it has moved.")
     ] = None,
     clips: Annotated[bool, Option(help="Put clips of a phone loop's units in the page.")] = True,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write one page of pictures, diagnostics and settings."""
+    """Write one page on what was found and whether to trust it, with tables and pictures."""
     from sonorant.inference.comparison import IncomparableError
     from sonorant.plots import write_report
     from sonorant.runtime.destinations import check_files_free
@@ -86,7 +89,15 @@ def report(
             ranking = sonorant.compare(fits, unseen, method=method, folds=folds)
         except IncomparableError as error:
             typer.echo(f"note: the runs are not ranked, because {error}", err=True)
-    write_report(fits, out, ranking, recordings=recordings, clips=clips, overwrite=overwrite)
+    write_report(
+        fits,
+        out,
+        ranking,
+        intervals=intervals,
+        recordings=recordings,
+        clips=clips,
+        overwrite=overwrite,
+    )
     typer.echo(f"Wrote {out}", err=True)
 
 

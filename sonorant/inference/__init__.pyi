@@ -1,5 +1,5 @@
 from .calibration import calibrate, calibrate_like
-from .comparison import Comparison, compare
+from .comparison import Comparison, Ranking, compare
 from .drivers.gibbs import Gibbs
 from .drivers.guide import Guide
 from .drivers.nuts import NUTS
@@ -10,6 +10,7 @@ from .model import AbstractModel
 from .problem import NonFiniteError
 from .resources import Resources
 from .result import Fit
+from .state_count import StateCount
 
 __all__ = [
     "EM",
@@ -22,7 +23,9 @@ __all__ = [
     "Gibbs",
     "Guide",
     "NonFiniteError",
+    "Ranking",
     "Resources",
+    "StateCount",
     "calibrate",
     "calibrate_like",
     "compare",

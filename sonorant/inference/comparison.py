@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from sonorant.data.dataset import Dataset
+from sonorant.inference import notebook
 from sonorant.inference.draws import spread
 from sonorant.inference.fitting import job_of, run_all
 from sonorant.inference.jobs import Job, sharing_programs
@@ -16,6 +17,9 @@ from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.inference.validation import LEAST_UNITS, Terms, Validation, standard_error, summed
 from sonorant.runtime.notices import listing, notify
+
+if TYPE_CHECKING:
+    import pandas
 
 METHODS = ("auto", "held-out", "loo", "k-fold", "forward")
 _LOO_DRAWS = 1000
@@ -26,8 +30,16 @@ class IncomparableError(ValueError):
 
 
 class Ranking(NamedTuple):
-    """`elpd` is the log predictive density of `frames` unseen frames, in nats, with standard
-    error `se`. `elpd_diff` and `se_diff` are those of the paired difference from the best.
+    """One fit's row in a `Comparison`.
+
+    Attributes:
+        run: The fit's name.
+        elpd: The log predictive density of unseen frames, in nats. Higher is better.
+        se: Its standard error.
+        elpd_diff: The difference from the best fit, which is zero or negative.
+        se_diff: The standard error of that paired difference, usually far less than `se`.
+        frames: How many observed frames were predicted.
+        method: How they were kept unseen.
     """
 
     run: str
@@ -41,14 +53,45 @@ class Ranking(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Sequence[Ranking]):
-    """A list of rankings, best first. `reason` says why their method was used."""
+    """The result of `compare`: a sequence of `Ranking`, best first, which prints as a table.
+
+    Attributes:
+        rankings: A row for each fit.
+        reason: Why this method of validation was used.
+    """
 
     rankings: tuple[Ranking, ...]
     reason: str
 
     @property
     def method(self) -> str:
+        """One of "held-out", "loo", "k-fold" and "forward"."""
         return self.rankings[0].method
+
+    @property
+    def conclusion(self) -> str:
+        """Which fit predicts best, and whether that could be chance, in a sentence or two."""
+        best, *others = self.rankings
+        if not others:
+            return f"{best.run} scores {best.elpd / best.frames:.3f} nats a frame on unseen data."
+        close = [other.run for other in others if -other.elpd_diff <= 2 * other.se_diff]
+        lead = f"{best.run} predicts unseen data best"
+        if close:
+            return (
+                f"{lead}, but the data cannot tell it from {listing(close)}: the difference is "
+                "within two standard errors."
+            )
+        second = others[0]
+        return (
+            f"{lead}. It leads {second.run} by {-second.elpd_diff:.1f} nats, with a standard "
+            f"error of {second.se_diff:.1f}."
+        )
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The rankings as a DataFrame, with the fields of `Ranking` as its columns."""
+        import pandas as pd
+
+        return pd.DataFrame(self.rankings)
 
     def __getitem__(self, index: Any) -> Any:
         return self.rankings[index]
@@ -60,9 +103,14 @@ class Comparison(Sequence[Ranking]):
         width = max(3, *(len(ranking.run) for ranking in self))
         lines = ["run".ljust(width) + "".join(f"{name:>13}" for name in Ranking._fields[1:5])]
         lines += [r.run.ljust(width) + "".join(f"{value:13.1f}" for value in r[1:5]) for r in self]
-        return "\n".join(
-            [*lines, f"Method: {self.method}, on {self[0].frames} frames. {self.reason}"]
-        )
+        return "\n".join([*lines, self._about_method()])
+
+    def _repr_html_(self) -> str:
+        scores = notebook.table(self.to_pandas().drop(columns=["frames", "method"]), "{:.1f}")
+        return notebook.paragraph(self.conclusion, self._about_method()) + scores
+
+    def _about_method(self) -> str:
+        return f"Method: {self.method}, on {self[0].frames} frames. {self.reason}"
 
 
 def compare(
@@ -83,6 +131,22 @@ def compare(
     - "k-fold": fit again without each of `folds` parts of the sequences (or groups).
     - "forward": fit again to the start of each sequence and predict what follows, `folds` times.
       This is the default when there are fewer sequences than folds.
+
+    Args:
+        fits: A list of fits, or a dict that names them. They may be of any models and methods.
+        held_out: Data that none was fitted to, as anything that `sonorant.load` takes.
+        method: One of the above, or "auto" for the cheapest that can be trusted.
+        folds: How many times each model is fitted again, under "k-fold" and "forward".
+        progress: Show a bar on standard error; by default only in a terminal or notebook.
+
+    Returns:
+        The ranking, best first.
+
+    Example:
+        ```py
+        fits = {count: sonorant.fit(GaussianHMM(count), data) for count in (2, 3, 4)}
+        print(sonorant.compare(fits).conclusion)
+        ```
     """
     named = {str(k): v for k, v in fits.items()} if isinstance(fits, Mapping) else _by_model(fits)
     if method not in METHODS:

@@ -1,7 +1,7 @@
 """`fit`: from a model and data to a posterior, by any driver."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,13 @@ from tqdm.auto import tqdm
 
 from sonorant.data.dataset import Dataset
 from sonorant.data.loading import as_dataset
-from sonorant.inference.drivers.convergence import shortfall
 from sonorant.inference.drivers.driver import AbstractDriver
 from sonorant.inference.drivers.gibbs import Gibbs
 from sonorant.inference.drivers.guide import Guide
 from sonorant.inference.drivers.nuts import NUTS
 from sonorant.inference.drivers.optimizers import EM, VI
 from sonorant.inference.drivers.stochastic import SVI
+from sonorant.inference.findings import notices_of_result
 from sonorant.inference.jobs import Job, run, sharing_programs
 from sonorant.inference.model import AbstractModel
 from sonorant.inference.part import AbstractStagedModel, check_count
@@ -26,7 +26,7 @@ from sonorant.inference.program.program import Program, as_model
 from sonorant.inference.resources import Resources
 from sonorant.inference.result import Fit
 from sonorant.inference.spikes import check_not_discrete
-from sonorant.runtime.notices import listing, notify
+from sonorant.runtime.notices import listing, notify, recorded_notices
 from sonorant.runtime.parallel import CAPACITY, side_by_side
 from sonorant.runtime.progress import progress_bar
 from sonorant.runtime.resumable import setting
@@ -47,21 +47,34 @@ def fit(
     progress: bool | None = None,
     **settings: Any,
 ) -> Fit:
-    """Fit `model` to `data`, which is anything that `sonorant.load` takes or returns.
+    """Fit a model to data, by optimising or by sampling its posterior.
 
     Args:
         model: One of `sonorant.models`, or a NumPyro function of the data that observes it
             through a `HiddenMarkov` or a `LinearStateSpace`.
+        data: A `Dataset`, or anything that `sonorant.load` takes: paths, DataFrames, or arrays of
+            shape (frames, features) in which NaN is missing.
         method: "em", "vi", "svi", "gibbs", "nuts" or "guide"; by default the model's own.
+        seed: Decides every random choice, so the same call gives the same fit.
         frozen: Parameters to hold fixed, by the names and in the units of `Fit.parameters`.
         start: Parameters to start from, likewise.
         labels: For each sequence, None or its known states, with -1 where unknown.
         precision: "float32" or "float64" for work on frames. "auto" uses float32 on large data,
             and starts again in float64 if rounding matters. Parameters are always float64.
         progress: Show a bar on standard error; by default only in a terminal or notebook.
-        settings: The fields of the method's class in `sonorant.inference`, such as
+        **settings: The fields of the method's class in `sonorant.inference`, such as
             `max_iterations`, `tolerance`, `restarts`, `chains`, `warmup` and `draws`; and those of
             `Resources`: `memory`, `devices`, `lanes`, `checkpoint` and `checkpoint_seconds`.
+
+    Returns:
+        A `Fit`, or a `TubeFit` for the acoustic tube. If it did not converge, a
+            `SonorantWarning` says why.
+
+    Example:
+        ```py
+        fit = sonorant.fit(GaussianHMM(3), "series.csv", method="gibbs")
+        print(fit.table())
+        ```
     """
     check_count("seed", seed, least=0)
     given = {"frozen": frozen, "start": start, "labels": labels}
@@ -77,7 +90,7 @@ def complete(job: Job, resources: Resources, progress: bool | None = None) -> Fi
     """Run a job, and say what the user should know of its result."""
     with progress_bar(progress) as bar:
         result = run(job, resources, bar)
-    for notice in notices(result):
+    for notice in notices_of_result(result):
         notify(notice)
     return result
 
@@ -94,9 +107,25 @@ def fit_many(
 ) -> Any:
     """Many fits, side by side and in as few compiled programs as their shapes allow.
 
-    Fit i is of `models[i]` to `datasets[i]` from `seeds[i]`, and a single one serves them all. The
-    result is a list, or a dict if `datasets` is. With `keep_going`, a fit that fails leaves its
-    error there. Other arguments are those of `fit`.
+    Fit i is of `models[i]` to `datasets[i]` from `seeds[i]`, and a single one serves them all.
+
+    Args:
+        models: One model, or one for each fit.
+        datasets: A list or dict of what `fit` takes as data; for one data set, `[data]`.
+        method: As for `fit`.
+        seeds: One seed, or one for each fit.
+        progress: Show a bar on standard error; by default only in a terminal or notebook.
+        keep_going: If a fit fails, leave its error in the result and go on with the others.
+        **settings: The other arguments of `fit`.
+
+    Returns:
+        A list of `Fit`, or a dict with the keys of `datasets`.
+
+    Example:
+        ```py
+        fits = sonorant.fit_many([GaussianHMM(count) for count in (2, 3, 4)], [data])
+        by_speaker = sonorant.fit_many(GaussianHMM(5), data.by_group())
+        ```
     """
     if isinstance(datasets, str | Dataset) or not isinstance(datasets, Sequence | Mapping):
         raise TypeError("datasets must be a list or dict of data sets; for one, pass [data]")
@@ -128,7 +157,8 @@ def fit_many(
 
     results = run_all(sharing_programs(jobs), resources, finish, progress)
     for name, result in zip(names, results, strict=True):
-        for notice in notices(result) if isinstance(result, Fit) else [f"It failed: {result}"]:
+        notices = notices_of_result(result) if isinstance(result, Fit) else [f"It failed: {result}"]
+        for notice in notices:
             notify(f"Fit {name!r}: {notice}")
     return dict(zip(keys, results, strict=True)) if keys else results
 
@@ -170,10 +200,11 @@ def make_job(
     driver = choose_driver(model, method, settings)
     if precision not in ("auto", "float32", "float64"):
         raise ValueError(f"precision must be 'auto', 'float32' or 'float64', not {precision!r}")
-    data = model.read(data)
     grows = model.has_default_limit and not (frozen or start)
-    model, encoding = model.adapt(data)
-    model.check(data, encoding)
+    with recorded_notices() as given:
+        data = model.read(data)
+        model, encoding = model.adapt(data)
+        model.check(data, encoding)
     program = Program.of(model, encoding, data)
     if driver.name == "em" and not program.structure.has_mode:
         others = listing([name for name in DRIVERS if name != "em"])
@@ -189,7 +220,8 @@ def make_job(
         fixed, first = (jax.device_get(encode_parameters(program, own)) for own in (frozen, start))
     known = _known_states(labels, data)
     _check_label_range(known, program.structure.num_states or 1)
-    return Job(program, data, driver, int(seed), precision, known, fixed, first, grows=grows)
+    job = Job(program, data, driver, int(seed), precision, known, fixed, first, grows=grows)
+    return dataclasses.replace(job, notices=tuple(dict.fromkeys(given)))
 
 
 def job_of(original: Fit) -> Job:
@@ -237,28 +269,3 @@ def _known_states(labels: Sequence[Any] | None, data: Dataset) -> list[np.ndarra
 def _check_label_range(labels: list[np.ndarray] | None, count: int) -> None:
     if labels is not None and (highest := int(max(map(np.max, labels)))) >= count:
         raise ValueError(f"a label is {highest}, but the states are 0 to {count - 1}")
-
-
-def notices(result: Fit) -> Iterator[str]:
-    if not result.converged:
-        yield f"{result.method} did not converge {_why_not_converged(result.diagnostics)}."
-    if capped := result.diagnostics.get("reached_max_treedepth"):
-        yield f"{capped} draws reached max_tree_depth, which slows the chains; try raising it."
-    if result.program.structure.truncated and result.state_count.at_limit:
-        yield (
-            f"There are at least {result.states_used} states: the limit of {len(result.occupancy)} "
-            "leaves the data no room. Raise max_states (--states) to find out more."
-        )
-
-
-def _why_not_converged(details: dict[str, Any]) -> str:
-    if "r_hat" in details:
-        return f"in {details['draws']} draws a chain: {shortfall(details)}"
-    if "objective_fell" in details:
-        return (
-            f"since the objective fell, by {details['objective_fell']:.3g} in one step, as it can "
-            "only if the likelihood is not affine in the model's features"
-        )
-    if not details.get("search_finished", True):
-        return "since the search for better states ran out of sweeps; allow more (--move-sweeps)"
-    return f"in {details['iterations']} iterations; allow more (--max-iterations)"

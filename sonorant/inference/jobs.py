@@ -46,7 +46,7 @@ _FRAMES_OF_FREE_PADDING = 4096
 class Job:
     """`shape` and `traced` let jobs share a compiled program: the first is that of a padded batch,
     and the second is the program with some prior settings as arrays. If it `grows`, a fit that
-    fills its truncation is made again under a higher one.
+    fills its truncation is made again under a higher one. `notices` are those about its data.
     """
 
     program: Program
@@ -60,6 +60,7 @@ class Job:
     shape: tuple[int, int] | None = None
     traced: Program | None = None
     grows: bool = False
+    notices: tuple[str, ...] = ()
 
     @cached_property
     def packing(self) -> Packing:
@@ -154,6 +155,8 @@ def _run(job: Job, name: str, resources: Resources, bar: tqdm, capacity: Capacit
     outcome = outcome._replace(
         objective=float(outcome.objective + units), trace=outcome.trace + units
     )
+    if job.notices:
+        outcome.diagnostics["data_notices"] = list(job.notices)
     record = dataclasses.asdict(job.driver) | {"seed": job.seed, "precision": dtype}
     frozen, method = jax.device_get(job.frozen), job.driver.name
     fit = Fit(job.program, method, record, job.data, frozen, outcome, job.labels, name)

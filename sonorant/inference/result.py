@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
 from sonorant.distributions.chain import AbstractChain
-from sonorant.inference import prediction
+from sonorant.inference import findings, notebook, prediction
 from sonorant.inference.criteria import free_parameters
 from sonorant.inference.draws import spread
 from sonorant.inference.effects import effect_table
@@ -30,12 +30,14 @@ from sonorant.inference.residuals import filtered_of, plain_chain, pseudo_residu
 from sonorant.inference.state_count import StateCount, counts_of_draws, state_count
 from sonorant.inference.storage import read_posterior, save_posterior
 from sonorant.inference.stream import in_parts
-from sonorant.inference.table import parameter_table
+from sonorant.inference.table import SAMPLERS, estimate_table, parameter_table
 from sonorant.runtime.compiled import compiled
 
 if TYPE_CHECKING:
     import pandas
     import xarray
+
+_ROWS_IN_NOTEBOOK = 40
 
 
 class Segmentation(NamedTuple):
@@ -47,13 +49,30 @@ class Segmentation(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Posterior):
-    """A fitted model. Methods take anything that `sonorant.load` does, and read files as the
-    training `data` was read. With no argument they use that data.
+    """A fitted model, as `sonorant.fit` returns it and `sonorant.load_fit` opens it.
+
+    A method's `data` is anything that `sonorant.load` takes, and files are read as the training
+    data was. With no argument it is the training data. Results by frame are a list with an array
+    for each sequence.
+
+    Example:
+        ```py
+        fit = sonorant.fit(GaussianHMM(3), "train.csv")
+        fit.table()  # each parameter with its interval
+        fit.states("test.csv")[0]  # (frames,)
+        fit.forecast("test.csv", steps=10)[0].mean  # (10, features)
+        ```
     """
 
     @property
     def converged(self) -> bool:
+        """Whether the optimiser settled, or the chains agree. If not, `notices` says why."""
         return bool(self.outcome.converged)
+
+    @property
+    def notices(self) -> list[str]:
+        """All that the fit warned of, about its data and then about its result."""
+        return [*self.diagnostics.get("data_notices", ()), *findings.notices_of_result(self)]
 
     @property
     def objective(self) -> float:
@@ -67,16 +86,13 @@ class Fit(Posterior):
 
     @property
     def diagnostics(self) -> dict[str, Any]:
+        """How the run went, such as its `iterations`, or its `r_hat` and `effective_draws`."""
         return self.outcome.diagnostics
-
-    @property
-    def _occupancies(self) -> Float[np.ndarray, "chains draws states"]:
-        return self.outcome.per_draw.get("occupancy", np.full((1, 1, 1), self.data.num_frames))
 
     @property
     def occupancy(self) -> Float[np.ndarray, " states"]:
         """The expected number of training frames in each state."""
-        return self._occupancies.mean((0, 1))
+        return findings.occupancy_of(self)
 
     @cached_property
     def state_count(self) -> StateCount:
@@ -120,7 +136,12 @@ class Fit(Posterior):
         return int(chain), int(draw)
 
     def draws(self, count: int = 1000, seed: int = 0) -> dict[str, np.ndarray]:
-        """Each parameter as (chains, draws, ...). Only vi and svi draw anew, `count` times."""
+        """Each parameter's draws as (chains, draws, ...), with state labels aligned.
+
+        Args:
+            count: How many to make after vi or svi. Other methods give those that they kept.
+            seed: For those new draws.
+        """
         return self.describe(self.feature_draws(count, seed))
 
     def states(self, data: Any = None) -> list[Int[np.ndarray, " frames"]]:
@@ -154,8 +175,14 @@ class Fit(Posterior):
         return self._in_parts(data, partial(pseudo_residuals, self, self.typical_features(), rng))
 
     def effect(self, name: str, level: float = 0.9) -> "pandas.DataFrame":
-        """Moves, long-run shares and states' means at each `value` of an input, with the others at
-        their means. The curves have a `name`, `mean`, `low` and `high`, as in `table`.
+        """How a covariate changes the moves, the long-run shares and the states' means.
+
+        Args:
+            name: The input to vary over its range. The others stay at their means.
+            level: The probability within each band.
+
+        Returns:
+            A row for each curve's `name` and input `value`, with `mean`, `low` and `high`.
         """
         return effect_table(self, self.typical_features(), name, level)
 
@@ -167,6 +194,8 @@ class Fit(Posterior):
         return {"log_likelihood": value, "parameters": count} | criteria
 
     def segment(self, data: Any = None) -> list[Segmentation]:
+        """Each sequence's `states`, with the posterior `probability` of each where it stands."""
+
         def of_part(part: Dataset, packing: Packing) -> list[Segmentation]:
             return [
                 Segmentation(states, marginals[np.arange(len(states)), states])
@@ -203,7 +232,17 @@ class Fit(Posterior):
     def fill(
         self, data: Any = None, *, level: float = 0.9, draws: int = 400, seed: int = 0
     ) -> list[prediction.Prediction]:
-        """Each sequence with its missing values estimated, and intervals of probability `level`."""
+        """Estimate missing values from all the rest of their sequence.
+
+        Args:
+            data: Sequences with NaN where a value is wanted.
+            level: The probability within each interval.
+            draws: How many simulations the intervals come from.
+            seed: For those simulations.
+
+        Returns:
+            For each sequence, its `mean`, `low` and `high`, each of shape (frames, features).
+        """
         return prediction.fill(self, self.load(data), level, draws, seed)
 
     def forecast(
@@ -216,9 +255,18 @@ class Fit(Posterior):
         draws: int = 400,
         seed: int = 0,
     ) -> list[prediction.Prediction]:
-        """The `steps` frames that follow each sequence, with intervals of probability `level`.
+        """Predict the frames that follow each sequence.
 
-        A fit with inputs needs those frames' `inputs`.
+        Args:
+            data: The sequences to continue.
+            steps: How many frames ahead.
+            inputs: For a fit with covariates, those of the coming frames, as (steps, inputs).
+            level: The probability within each interval.
+            draws: How many simulations the intervals come from.
+            seed: For those simulations.
+
+        Returns:
+            For each sequence, its `mean`, `low` and `high`, each of shape (steps, features).
         """
         return prediction.forecast(self, self.load(data), steps, inputs, level, draws, seed)
 
@@ -239,6 +287,7 @@ class Fit(Posterior):
         return parameter_table(self, self.typical_features(), level)
 
     def summary(self) -> dict[str, Any]:
+        """The model, method, sizes and diagnostics as plain values, as in `summary.json`."""
         return {
             "model": self.model.name,
             "method": self.method,
@@ -258,8 +307,12 @@ class Fit(Posterior):
     ) -> "xarray.DataTree":
         """Draws, predictive draws, data and log-likelihoods, with named dimensions.
 
-        `log_likelihood` has a term for each sequence, or `by_value` for each observed value, as
-        `arviz.loo_pit` needs: its equal share of the frame's density given the earlier frames.
+        Args:
+            draws: How many to make after vi or svi.
+            seed: For those draws, and for the predictive ones.
+            by_value: Give `log_likelihood` a term for each observed value, as `arviz.loo_pit`
+                needs, in place of one for each sequence. It is the value's equal share of its
+                frame's density given the earlier frames.
         """
         return to_arviz(self, draws, seed, by_value)
 
@@ -279,6 +332,22 @@ class Fit(Posterior):
             f"objective {self.objective:.1f}, {least}{self.states_used} of {len(self.occupancy)} "
             f"states used, {len(self.data)} sequences of {self.data.num_frames} frames in all)"
         )
+
+    def _repr_html_(self) -> str:
+        estimates, total = estimate_table(self, _ROWS_IN_NOTEBOOK)
+        remark = "Call .table() for intervals."
+        if total and self.method in SAMPLERS:
+            estimates = parameter_table(self, self.typical_features(), 0.9, _ROWS_IN_NOTEBOOK)
+            remark = "The intervals are 90%."
+        if total > len(estimates):
+            remark += f" These are the first {len(estimates)} of {total:,} rows."
+        parts = [
+            notebook.paragraph(*findings.what_was_found(self), *findings.how_it_went(self)),
+            *(notebook.paragraph("Notice:", notice) for notice in self.notices),
+        ]
+        if total:
+            parts += [notebook.table(estimates, "{:.4g}"), notebook.paragraph(remark)]
+        return "".join(parts)
 
     def _in_parts[T](self, data: Any, query: Callable[[Dataset, Packing], list[T]]) -> list[T]:
         """The answer for each sequence, from as many at a time as fit in memory."""

@@ -18,10 +18,15 @@ _LEVEL = 0.9
 
 
 class StateCount(NamedTuple):
-    """The number of states in use lies from `low` to `high`.
+    """What a fit can say of the number of states in use. It prints as a phrase.
 
-    Given `probabilities`, that is a 90% set of the posterior. Without, it is the range over
-    `num_fits` independent fits. If it is `at_limit`, the truncation may be what set it.
+    Attributes:
+        low: The least number that the fit supports.
+        high: The greatest. With `probabilities`, the two span a 90% set of the posterior, and
+            without them, the range over independent fits.
+        probabilities: The posterior probability of each number, if several chains agree.
+        num_fits: How many independent starts there were.
+        at_limit: Whether the truncation is so full that it may be what set the number.
     """
 
     low: int

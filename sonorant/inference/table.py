@@ -1,6 +1,7 @@
 """Each parameter with its interval, under the names of the data's columns."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from sonorant.inference.resources import Resources
 from sonorant.inference.stream import bind
 from sonorant.runtime.notices import notify
 
-_SAMPLERS = "gibbs", "nuts"
+SAMPLERS = "gibbs", "nuts"
 _SHORT_RUN = Gibbs(chains=1, warmup=100, draws=600, restarts=1, split_merge=0)
 _LEAST_EFFECTIVE_DRAWS = 50
 _MOST_ROWS_DIAGNOSED = 2000
@@ -29,16 +30,18 @@ def check_level(level: float) -> None:
         raise ValueError(f"level must lie between 0 and 1, not {level}")
 
 
-def parameter_table(fit: Posterior, typical: Features, level: float) -> Any:
+def parameter_table(
+    fit: Posterior, typical: Features, level: float, most_rows: int | None = None
+) -> Any:
     import pandas as pd
 
     check_level(level)
-    sampled = fit.method in _SAMPLERS
+    sampled = fit.method in SAMPLERS
     estimates = _quantities(fit, fit.outcome.features)
-    draws = estimates if sampled else _quantities(fit, posterior_features(fit, typical))
-    entries = list(_entries(fit, estimates))
+    entries = list(islice(_entries(fit, estimates), most_rows))
     if not entries:
         raise ValueError(f"{fit.model.title} identifies no parameter by itself; see fit.parameters")
+    draws = estimates if sampled else _quantities(fit, posterior_features(fit, typical))
     own, drawn = (
         np.stack(
             [np.moveaxis(source[name], (0, 1), (-2, -1))[place] for _, name, place in entries], -1
@@ -68,9 +71,21 @@ def parameter_table(fit: Posterior, typical: Features, level: float) -> Any:
     return table
 
 
+def estimate_table(fit: Posterior, most_rows: int) -> tuple[Any, int]:
+    """The first rows with no intervals, which costs no sampling, and how many rows there are."""
+    import pandas as pd
+
+    estimates = _quantities(fit, fit.outcome.features)
+    entries = list(_entries(fit, estimates))
+    rows = [
+        (title, estimates[name][:, :, *place].mean()) for title, name, place in entries[:most_rows]
+    ]
+    return pd.DataFrame(rows, columns=["name", "mean"]), len(entries)
+
+
 def posterior_features(fit: Posterior, start: Features) -> dict[str, np.ndarray]:
     """An optimiser has no intervals or too narrow ones, so a short Gibbs run from it gives them."""
-    if fit.method in _SAMPLERS:
+    if fit.method in SAMPLERS:
         return fit.outcome.features
     free = {name: own for name, own in start.items() if name not in fit.frozen}
     with jax.enable_x64(True):

@@ -13,6 +13,7 @@ from .report import write_report
 from .separation import separated_song
 from .squares import hinton, transition_diagram
 from .states import segmentation, states_over_signal, trajectories
+from .units import unit_table
 from .voice import pitch_track, spectrogram
 from .vowels import vowel_space
 
@@ -34,6 +35,7 @@ __all__ = [
     "trajectories",
     "transition_diagram",
     "transition_graph",
+    "unit_table",
     "vowel_space",
     "write_report",
 ]

@@ -6,11 +6,13 @@ from matplotlib.axes import Axes
 
 from sonorant.inference import Fit
 from sonorant.inference.comparison import Comparison
+from sonorant.inference.misfit import autocorrelations
 
 _INK, _BAND = "#1f3b57", "#9db8d2"
 
 
 def objective_trace(axes: Axes, fit: Fit) -> None:
+    """An optimiser's objective at each iteration, or each chain's log-likelihood at each draw."""
     for chain in fit.trace:
         axes.plot(np.arange(1, len(chain) + 1), chain, linewidth=0.6 if len(chain) > 200 else 1.5)
     sampled = fit.method in ("gibbs", "nuts")
@@ -50,18 +52,8 @@ def autocorrelation_check(
     axes: Axes, fit: Fit, replicas: Float[np.ndarray, "draws frames features"], feature: int = 0
 ) -> None:
     """A feature's correlation within sequences, against the 90% band of those of the replicas."""
-    observed = np.concatenate(fit.data.sequences)[:, feature]
-    values = np.vstack([observed, replicas[..., feature]])
-    seen = ~np.isnan(observed)
-    values = np.where(seen, values - values[:, seen].sum(1, keepdims=True) / max(1, seen.sum()), 0)
-    sequence = np.repeat(np.arange(len(fit.data)), fit.data.lengths)
     lags = np.arange(min(31, max(1, fit.data.lengths.max() // 2)))
-    products = []
-    for lag in lags:
-        ends = np.s_[lag:], np.s_[: len(seen) - lag]
-        paired = (sequence[ends[0]] == sequence[ends[1]]) & seen[ends[0]] & seen[ends[1]]
-        products.append((values[:, ends[0]] * values[:, ends[1]]) @ paired / max(1, paired.sum()))
-    _against_band(axes, lags, np.transpose(products) / np.maximum(products[0], 1e-300)[:, None])
+    _against_band(axes, lags, autocorrelations(fit.data, replicas, feature, lags))
     axes.set_xlabel("lag (frames)")
     axes.set_ylabel(f"autocorrelation of {fit.data.feature_names[feature]}", parse_math=False)
 

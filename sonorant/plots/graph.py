@@ -8,15 +8,18 @@ from sonorant.inference import Fit
 from sonorant.inference.draws import in_use
 from sonorant.plots.states import state_colour
 
-_MOST_STATES = 24
+MOST_STATES = 24
 
 
 def transition_graph(axes: Axes, fit: Fit, least: float = 0.1) -> None:
     """States on a circle, sized by occupancy, with an arrow for each move that makes up over
-    `least` of a state's departures. The busiest states are shown if there are many.
+    `least` of a state's departures. Of over 24 states it shows the busiest, and says so.
     """
     occupancy, transition = fit.occupancy, fit.parameters["transition"]
-    states = np.sort(np.argsort(-occupancy)[: min(_MOST_STATES, in_use(occupancy).sum())])
+    num_used = int(in_use(occupancy).sum())
+    states = np.sort(np.argsort(-occupancy)[: min(MOST_STATES, num_used)])
+    if len(states) < num_used:
+        axes.set_title(f"the {len(states)} busiest of {num_used} states", size=10)
     angles = 2 * np.pi * np.arange(len(states)) / len(states)
     xs, ys = np.sin(angles), np.cos(angles)
     radii = (7 + 9 * np.sqrt(occupancy[states] / occupancy.max())) * min(1, 14 / len(states))

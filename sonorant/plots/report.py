@@ -1,38 +1,33 @@
 """One self-contained HTML page about one or more fits."""
 
-import base64
-import io
 import json
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from importlib import metadata, resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import numpy as np
-from matplotlib.figure import Figure
 
 from sonorant.inference import Fit
 from sonorant.inference.comparison import Comparison
 from sonorant.inference.draws import in_use
+from sonorant.inference.findings import how_it_went, what_was_found
 from sonorant.inference.part import to_spec
+from sonorant.inference.table import SAMPLERS, estimate_table, parameter_table
 from sonorant.models.phone_loop import PhoneLoop
-from sonorant.plots import checks, states
-from sonorant.plots.graph import transition_graph
-from sonorant.plots.squares import transition_diagram
+from sonorant.plots.figures import PredictiveCheck, comparison_picture, has_transitions, pictures_of
 from sonorant.plots.units import unit_cards
 from sonorant.runtime.destinations import check_files_free
+from sonorant.runtime.notices import SonorantWarning, recorded_notices
 from sonorant.runtime.writing import atomically
 from sonorant.speech.units import inventory
 
-_SIMULATED_VALUES = 20_000_000
-_MOST_STATE_ROWS = 60
-
-
-class _Picture(NamedTuple):
-    caption: str
-    png: str
-    wide: bool
+_MOST_PARAMETER_ROWS = 300
+# An optimiser's intervals cost 700 sweeps of Gibbs sampling, which past this would take minutes.
+_MOST_VALUES_FOR_INTERVALS = 100_000
+_SAID_ELSEWHERE = "states_used_posterior", "data_notices"
 
 
 def write_report(
@@ -40,73 +35,124 @@ def write_report(
     path: str | Path,
     comparison: Comparison | None = None,
     *,
+    intervals: bool = True,
     recordings: str | Path | None = None,
     clips: bool = True,
     overwrite: bool = False,
 ) -> None:
-    """Write the pictures, diagnostics and settings of each fit, below their `comparison`.
+    """Write a page that says what each fit found and whether to trust it, with tables and pictures.
 
-    A phone loop's units have `clips` of the speakers' voices, from the folder of `recordings` or
-    else from where the fit found them.
+    The page is one file, with no scripts or outside links.
+
+    Args:
+        fits: One fit, or several by name.
+        path: The HTML file to write.
+        comparison: Their ranking, from `sonorant.compare`.
+        intervals: After an optimiser, sample briefly to give the parameters intervals. That is
+            done on up to 100,000 values, and not for a phone loop. A sampler's fit has them anyway.
+        recordings: A phone loop's folder of audio, if it has moved since the fit.
+        clips: Whether a phone loop's units get clips, which are the speakers' own voices.
+        overwrite: Whether to replace an existing file.
+
+    Example:
+        ```py
+        write_report(fits, "report.html", sonorant.compare(fits))
+        ```
     """
     check_files_free([Path(path)], overwrite)
     named = {fits.model.name: fits} if isinstance(fits, Fit) else fits
     source = resources.files("sonorant.plots").joinpath("report.html").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
-        source
-    )
-    caption = "Differences from the best fit, with two standard errors."
-    page = template.render(
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    page = environment.from_string(source).render(
         version=metadata.version("sonorant"),
         comparison=comparison,
-        comparison_picture=comparison and _draw(caption, checks.comparison, comparison, wide=True),
-        runs=[_section(name, fit) | _units(fit, recordings, clips) for name, fit in named.items()],
+        comparison_picture=comparison and comparison_picture(comparison),
+        runs=[
+            _section(name, fit, intervals) | _units(fit, recordings, clips)
+            for name, fit in named.items()
+        ],
     )
     with atomically(Path(path)) as draft:
         draft.write_text(page, encoding="utf-8")
 
 
-def _draw(caption: str, plot: Callable[..., None], *arguments: Any, wide: bool = False) -> _Picture:
-    figure = Figure(figsize=(10, 3) if wide else (4.9, 3.6), layout="constrained")
-    axes = figure.subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    plot(axes, *arguments)
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=160)
-    return _Picture(caption, base64.b64encode(buffer.getvalue()).decode(), wide)
+def _section(name: str, fit: Fit, intervals: bool) -> dict[str, Any]:
+    check = PredictiveCheck.of(fit)
+    settings = {"model": to_spec(fit.model), "method": fit.method, **fit.settings}
+    summary = {key: value for key, value in fit.summary().items() if key not in _SAID_ELSEWHERE}
+    return {
+        "name": name,
+        "converged": fit.converged,
+        "found": list(what_was_found(fit)),
+        "trust": [*how_it_went(fit), *_how_it_simulates(fit, check)],
+        "notices": fit.notices,
+        "parameters": _parameters(fit, intervals),
+        "pictures": list(pictures_of(fit, check)),
+        "states": _state_rows(fit),
+        "summary": {key.replace("_", " "): _plain(value) for key, value in summary.items()},
+        "settings": json.dumps(settings, indent=2, default=str),
+        "loading": fit.data.settings,
+        "columns": fit.data.feature_names,
+        "sequences": fit.data.names,
+    }
 
 
-def _has_transitions(fit: Fit) -> bool:
-    return np.shape(fit.parameters.get("transition", ())) == fit.occupancy.shape * 2
-
-
-def _pictures(fit: Fit) -> Iterator[_Picture]:
-    if len(fit.occupancy) > 1:
-        yield _draw("The states of the first sequence.", states.segmentation, fit, wide=True)
-    if fit.program.structure.state_dim:
-        yield _draw("The continuous state, with 90% bands.", states.trajectories, fit, wide=True)
-    if _has_transitions(fit):
-        yield _draw("How often each move is made, by area.", transition_diagram, fit)
-        yield _draw(
-            "Moves that make up over a tenth of a state's departures.", transition_graph, fit
+def _how_it_simulates(fit: Fit, check: PredictiveCheck | None) -> Iterator[str]:
+    if check is None:
+        yield "This program reads its own past, so it could not be checked by simulation."
+        return
+    shape, memory, names = check.distribution, check.persistence, fit.data.feature_names
+    if shape.size > 1:
+        yield (
+            f"The model misses the distribution of {names[shape.feature]}: a level that "
+            f"{shape.observed:.0%} of its values lie below has {shape.simulated:.0%} below it in "
+            "simulations."
         )
-    if not fit.program.structure.reads_values:
-        yield from _predictive_checks(fit)
-    yield _draw("The objective during the fit.", checks.objective_trace, fit)
-    if fit.states_used_posterior and len(fit.occupancy) > 1:
-        yield _draw("The posterior of the number of states in use.", checks.states_used, fit)
+    if memory.size > 1:
+        yield (
+            f"The model misses the persistence of {names[memory.feature]}: neighbouring frames "
+            f"correlate by {memory.observed:.2f}, but by {memory.simulated:.2f} in simulations."
+        )
+    if max(shape.size, memory.size) > 1:
+        yield "Intervals take the model to be right, so they may be too narrow."
+    else:
+        yield (
+            "Its simulations resemble the data in each feature's distribution, and in the "
+            "correlation of neighbouring frames. Nothing else was checked."
+        )
 
 
-def _predictive_checks(fit: Fit) -> Iterator[_Picture]:
-    count = int(np.clip(_SIMULATED_VALUES // (fit.data.num_frames * fit.data.num_features), 5, 60))
-    caption = f"The first feature's {{}}, and the 90% band of {count} simulated data sets."
-    checked = fit, fit.simulate(count), min(fit.program.structure.columns)
-    yield _draw(caption.format("distribution"), checks.distribution_check, *checked)
-    yield _draw(caption.format("autocorrelation"), checks.autocorrelation_check, *checked)
+def _parameters(fit: Fit, intervals: bool) -> dict[str, Any]:
+    table, total = estimate_table(fit, _MOST_PARAMETER_ROWS)
+    sampled = fit.method in SAMPLERS
+    values = fit.data.num_frames * fit.data.num_features
+    # A phone loop is judged by its units, and its thousands of parameters are seldom read.
+    worthwhile = values <= _MOST_VALUES_FOR_INTERVALS and not isinstance(fit.model, PhoneLoop)
+    remarks = ["These are estimates alone. The command sonorant summary adds intervals."]
+    if total and (sampled or (intervals and worthwhile)):
+        quiet = warnings.catch_warnings(action="ignore", category=SonorantWarning)
+        with quiet, recorded_notices() as doubts:
+            table = parameter_table(fit, fit.typical_features(), 0.9, _MOST_PARAMETER_ROWS)
+        source = "the draws" if sampled else "a short run of Gibbs sampling around this optimum"
+        remarks = [f"Low and high bound 90% intervals, from {source}.", *doubts]
+    if total > len(table):
+        remarks.append(f"These are the first {len(table)} of {total:,} rows.")
+    if fit.program.structure.state_dim:
+        remarks.append("What depends on the hidden state's arbitrary coordinates is left out.")
+    columns = [column.replace("r_hat", "R-hat").replace("_", " ") for column in table.columns]
+    rows = [(name, *map(_number, numbers)) for name, *numbers in table.itertuples(index=False)]
+    return {"columns": columns, "rows": rows, "remarks": remarks}
+
+
+def _number(value: float) -> str:
+    if np.isnan(value):
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _state_rows(fit: Fit) -> list[tuple[int, float, float, float]]:
     """Each state in use: its share of the frames, chance of staying, and mean visit in frames."""
-    if not _has_transitions(fit):
+    if not has_transitions(fit):
         return []
     stay, shares = fit.parameters["transition"].diagonal(), fit.occupancy / fit.occupancy.sum()
     if "durations" in fit.outcome.features:
@@ -114,30 +160,10 @@ def _state_rows(fit: Fit) -> list[tuple[int, float, float, float]]:
         chances = fit.parameters["durations"]
         span = chances.shape[1] - 1
         stay = 1 - (1 - chances[:, -1]) / (chances @ np.r_[1 : span + 1, span])
-    used = np.flatnonzero(in_use(fit.occupancy))[:_MOST_STATE_ROWS]
     return [
         (int(k), 100 * shares[k], stay[k], 1 / (1 - stay[k]) if stay[k] < 1 else np.inf)
-        for k in used
+        for k in np.flatnonzero(in_use(fit.occupancy))
     ]
-
-
-def _section(name: str, fit: Fit) -> dict[str, Any]:
-    summary = {key: value for key, value in fit.summary().items() if key != "states_used_posterior"}
-    settings = {"model": to_spec(fit.model), "method": fit.method, **fit.settings}
-    return {
-        "name": name,
-        "converged": fit.converged,
-        "summary": {
-            key.replace("_", " "): f"{value:,.2f}" if isinstance(value, float) else _plain(value)
-            for key, value in summary.items()
-        },
-        "pictures": list(_pictures(fit)),
-        "states": _state_rows(fit),
-        "settings": json.dumps(settings, indent=2, default=str),
-        "loading": fit.data.settings,
-        "columns": fit.data.feature_names,
-        "sequences": fit.data.names,
-    }
 
 
 def _units(fit: Fit, recordings: str | Path | None, clips: bool) -> dict[str, Any]:
@@ -151,7 +177,8 @@ def _units(fit: Fit, recordings: str | Path | None, clips: bool) -> dict[str, An
 
 def _plain(value: Any) -> str:
     if isinstance(value, dict):
-        return (
-            ", ".join(f"{key.replace('_', ' ')}: {count}" for key, count in value.items()) or "none"
-        )
-    return ("no", "yes")[value] if isinstance(value, bool) else str(value)
+        counts = [f"{key.replace('_', ' ')}: {count}" for key, count in value.items()]
+        return ", ".join(counts) or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,.2f}" if isinstance(value, float) else str(value)

@@ -15,7 +15,12 @@ _WIDTH, _HEIGHT = 160, 50
 
 
 def unit_table(axes: Axes, found: Agreement) -> None:
-    """How each phone's frames divide among the units, which are ordered by their main phone."""
+    """How each phone's frames divide among the units, which are ordered by their main phone.
+
+    Args:
+        axes: Where to draw.
+        found: From `sonorant.speech.units.agreement`.
+    """
     counts = found.table.to_numpy()
     order = np.argsort(counts.argmax(1), kind="stable")
     axes.imshow((counts / counts.sum(0))[order].T, "Blues", aspect="auto", vmin=0, vmax=1)
