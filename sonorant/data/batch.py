@@ -192,7 +192,8 @@ def _balance(lengths: np.ndarray, num_rows: int) -> tuple[np.ndarray, np.ndarray
     loads = [(0, row) for row in range(num_rows)]
     rows, offsets = np.empty_like(lengths), np.empty_like(lengths)
     for index in np.argsort(-lengths, kind="stable"):
-        offsets[index], rows[index] = load, row = loads[0]
+        load, row = loads[0]
+        offsets[index], rows[index] = load, row
         heapq.heapreplace(loads, (load + int(lengths[index]), row))
     return rows, offsets
 

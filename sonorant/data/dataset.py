@@ -101,11 +101,11 @@ class Dataset:
             if not frames.size:
                 raise ValueError(f"{name}: is empty (its shape is {frames.shape})")
             if frames.shape[1] != self.num_features:
+                same_length = len(frames) == len(self.sequences[0]) > 1
+                hint = "; they look transposed" if same_length else ""
                 raise ValueError(
                     f"{name}: has {frames.shape[1]} features, "
-                    f"but {self.names[0]} has {self.num_features}"
-                    + "; they look transposed"
-                    * (len(frames) == len(self.sequences[0]) > 1)
+                    f"but {self.names[0]} has {self.num_features}{hint}"
                 )
             if np.isinf(frames).any():
                 frame, column = np.argwhere(np.isinf(frames))[0]
@@ -184,7 +184,8 @@ class Dataset:
     @property
     def observed_lengths(self) -> np.ndarray:
         """The number of frames in each sequence that are not wholly missing."""
-        return np.array([np.count_nonzero(~np.isnan(frames).all(1)) for frames in self])
+        blank = [np.isnan(frames).all(1).sum() for frames in self]
+        return self.lengths - np.array(blank)
 
     @property
     def period(self) -> float | None:

@@ -133,7 +133,8 @@ def _standardizing(data: Dataset) -> tuple[Encoding, np.ndarray, np.ndarray, np.
     reach = np.where(varies, np.maximum(high - center, center - low), 1)
     deviations = (np.nan_to_num((block - center) / reach, copy=False) for block in _blocks(data))
     squares = sum(np.einsum("tf,tf->f", block, block) for block in deviations)
-    scale = np.where(varies, reach * np.sqrt(squares / np.maximum(count, 1)), 1)
+    variance = squares / np.maximum(count, 1)
+    scale = np.where(varies, reach * np.sqrt(variance), 1)
     stride = 1 + data.num_frames // _SAMPLE_FRAMES
     samples = [
         (b[::stride] - center, b[1::stride] - b[:-1:stride].astype(float)) for b in _blocks(data)

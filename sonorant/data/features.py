@@ -66,7 +66,7 @@ class AudioFeatures:
     @classmethod
     def saved(cls, fields: dict[str, Any]) -> "AudioFeatures":
         """From a saved description. The first release had only raw features."""
-        return cls(**dict[str, Any](raw=True) | fields)
+        return cls(**{"raw": True, **fields})
 
     def __post_init__(self) -> None:
         if self.kind not in ("mfcc", "plp", "log-mel"):
@@ -121,9 +121,8 @@ class AudioFeatures:
         cepstra = frames[:, 1 : self.num_cepstra]
         if self.kind == "plp":
             # Cepstra are those of the amplitude, and of the cube root of the power.
-            waves = _band_cosines(self.num_bands, self.num_cepstra)[1:-1] / _lifter(
-                self.num_cepstra
-            )
+            cosines = _band_cosines(self.num_bands, self.num_cepstra)
+            waves = cosines[1:-1] / _lifter(self.num_cepstra)
             loudness = _equal_loudness(self.rate or 16000, self.num_bands)
             shape = 6 * cepstra @ waves[:, 1:].T - np.log(loudness)
         else:
@@ -148,7 +147,8 @@ class AudioFeatures:
         centers = _band_frequencies(rate, self.num_bands)
         # A mel band's width grows as its frequency plus 700 Hz.
         densities = bands - np.log(_emphasis(rate, self.num_bands) * (centers + 700))
-        return np.array([np.interp(np.linspace(0, rate / 2, bins), centers, d) for d in densities])
+        frequencies = np.linspace(0, rate / 2, bins)
+        return np.array([np.interp(frequencies, centers, own) for own in densities])
 
     def __call__(
         self, signal: Float[np.ndarray, " samples"], rate: int
@@ -254,7 +254,8 @@ def _band_power(frames: np.ndarray, rate: int, num_bands: int) -> np.ndarray:
 @functools.lru_cache(16)
 def _liftered_dct(num_bands: int, num_cepstra: int) -> Float[np.ndarray, "bands cepstra"]:
     order = np.arange(num_cepstra)
-    basis = np.cos(np.pi * np.outer(np.arange(num_bands) + 0.5, order) / num_bands)
+    centers = np.arange(num_bands) + 0.5
+    basis = np.cos(np.pi * np.outer(centers, order) / num_bands)
     return np.sqrt(2 / num_bands) * basis * _lifter(num_cepstra)
 
 
@@ -268,7 +269,8 @@ def _equal_loudness(rate: int, num_bands: int) -> Float[np.ndarray, " bands"]:
 
 
 def _band_cosines(num_bands: int, count: int) -> Float[np.ndarray, "bands+2 count"]:
-    return np.cos(np.outer(np.linspace(0, np.pi, num_bands + 2), np.arange(count)))
+    angles = np.linspace(0, np.pi, num_bands + 2)
+    return np.cos(angles[:, None] * np.arange(count))
 
 
 def _plp(

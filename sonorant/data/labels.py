@@ -151,7 +151,8 @@ def _textgrid(text: str) -> dict[str, list[Label]]:
     def numbers(count: int) -> list[float]:
         return [float(take(2)) + 0.0 for _ in range(count)]
 
-    if (kind := [take(1), take(1)][1]) != "TextGrid":
+    _, kind = take(1), take(1)
+    if kind != "TextGrid":
         raise ValueError(f"is a Praat {kind}, which holds no labels")
     tiers: dict[str, list[Label]] = {}
     for position in range(int(numbers(3)[2])):

@@ -31,12 +31,9 @@ def _mapped(*sources: Iterable[Dataset]) -> list[Dataset]:
                 places.append((frames.shape, frames.dtype, file.tell()))
                 file.write(np.ascontiguousarray(frames).data)
                 file.write(bytes(-file.tell() % 8))
-            stubs.append(
-                (
-                    replace(part, sequences=tuple(f[:1].copy() for f in part), inputs=None),
-                    part.inputs,
-                )
-            )
+            # One frame of each sequence stands in for it, so that the rest can be freed.
+            first_frames = tuple(frames[:1].copy() for frames in part)
+            stubs.append((replace(part, sequences=first_frames, inputs=None), part.inputs))
         file.flush()
         contents = np.memmap(file, np.uint8, "r")
     views = (np.ndarray(shape, dtype, contents, offset) for shape, dtype, offset in places)

@@ -1,5 +1,6 @@
 """A recording's short-time Fourier transform, a block of frames at a time."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -73,6 +74,7 @@ def blocks(count: int, size: int, margin: int) -> Iterator[Block]:
     Only a lone block is ever short of frames. Two frames beyond either end are included.
     """
     spare = max(count + 4 - size, 0)
-    firsts = np.linspace(0, spare, 1 - -spare // (size - 2 * margin)).round().astype(int) - 2
+    steps = math.ceil(spare / (size - 2 * margin))
+    firsts = np.linspace(0, spare, steps + 1).round().astype(int) - 2
     edges = [0, *((firsts[1:] + firsts[:-1] + size) // 2).tolist(), count]
     return map(Block, firsts.tolist(), edges[:-1], edges[1:])

@@ -169,7 +169,8 @@ class Manifest:
             raise ValueError(f"utterances are grouped by 'speaker' or 'utterance', not {by!r}")
         members: dict[str | int, list[int]] = {}
         for index, utterance in enumerate(self):
-            members.setdefault((by == "speaker" and utterance.speaker) or index, []).append(index)
+            key = utterance.speaker if by == "speaker" and utterance.speaker else index
+            members.setdefault(key, []).append(index)
         return list(members.values())
 
     def check_files(self) -> None:

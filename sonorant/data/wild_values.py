@@ -78,10 +78,11 @@ def _check_extreme(
         return
     sequence = next(index for index, own in enumerate(sequences) if (own == value).any())
     shown = np.format_float_positional(value, trim="-") if abs(value) < 1e15 else str(value)
+    frame = int(np.argmax(sequences[sequence] == value))
+    repeats = f", as in {count - 1} more rows" if count > 1 else ""
     found = (
-        f"{place(sequence, int(np.argmax(sequences[sequence] == value)))}: {feature} is {shown}"
-        + f", as in {count - 1} more rows" * (count > 1)
-        + f", but its other values lie from {others.min():.4g} to {others.max():.4g}"
+        f"{place(sequence, frame)}: {feature} is {shown}{repeats}, "
+        f"but its other values lie from {others.min():.4g} to {others.max():.4g}"
     )
     # New data is scored in order to find such values, so there only a mark is an error.
     if is_mark or (distance > _WILD and not settings.inherited):

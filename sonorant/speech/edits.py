@@ -47,8 +47,8 @@ class Edits:
         _check_scale("duration", duration_scale, 4)
         for scale in given:
             _check_scale("formant", scale, 2)
-        scales = np.resize(given, NUM_FORMANTS)
-        scales[len(given) :] = 1 if len(given) > 1 else given[0]
+        scales = np.full(NUM_FORMANTS, given[0] if len(given) == 1 else 1.0)
+        scales[: len(given)] = given
         origin = str(contour) if isinstance(contour, str | PathLike) else "the contour"
         contours = {} if contour is None else _checked(_contours(contour), origin)
         return cls(contours, origin, pitch_scale, duration_scale, scales)
@@ -108,7 +108,8 @@ def _checked(contours: dict[str, np.ndarray], origin: str) -> dict[str, np.ndarr
         raise ValueError(f"{origin}: its times must rise, but {later:g} follows {earlier:g}")
     checked = {"time": times}
     for name in contours.keys() & _LIMITS.keys():
-        (least, most), values = _LIMITS[name], np.where(contours[name], contours[name], np.nan)
+        least, most = _LIMITS[name]
+        values = np.where(contours[name] == 0, np.nan, contours[name])
         if len(odd := np.flatnonzero((values < least) | (values > most))):
             raise ValueError(
                 f"{origin}: {name} at {times[odd[0]]:g} s is {values[odd[0]]:g}, but must be from "

@@ -139,10 +139,8 @@ def enhanced_blocks(
         if index % 3 == 0:
             noise = _background(transform, first, voiced)
         spectra = transform.spectra(first - _MARGIN, _BLOCK)
-        power, frames = (
-            mean_power(spectra),
-            (np.arange(_BLOCK) + first - _MARGIN).clip(0, len(rows) - 1),
-        )
+        power = mean_power(spectra)
+        frames = (np.arange(_BLOCK) + first - _MARGIN).clip(0, len(rows) - 1)
         # In these units float32 holds any recording level.
         unit = power.max() + noise.max() + 1e-300
         mixed, steady = (np.asarray(part / unit + 1e-13, np.float32) for part in (power, noise))

@@ -16,8 +16,8 @@ _VOWELS = np.array([
     (290, 2250, 2950), (410, 1980, 2600), (540, 1820, 2500), (680, 1700, 2420), (740, 1150, 2480),
     (580, 880, 2450), (450, 1080, 2300), (320, 900, 2260), (630, 1220, 2450), (480, 1360, 1720),
 ])  # fmt: skip
-_UPPER_FORMANTS = np.array([3450, 4450, 5450, 6450, 7400])
-_BANDWIDTHS = np.array([70, 90, 130, 180, 240, 300, 400, 500])
+UPPER_FORMANTS = np.array([3450, 4450, 5450, 6450, 7400])
+BANDWIDTHS = np.array([70, 90, 130, 180, 240, 300, 400, 500])
 
 type Signal = Float[np.ndarray, " samples"]
 
@@ -31,9 +31,9 @@ class Voice(NamedTuple):
 
 def random_tract(rng: np.random.Generator, scale: float = 1.0) -> Float[np.ndarray, "2 8"]:
     """The frequencies and bandwidths of a vowel. `scale` is about 1.17 for women."""
-    formants = np.r_[rng.choice(_VOWELS), _UPPER_FORMANTS] * scale
+    formants = np.r_[rng.choice(_VOWELS), UPPER_FORMANTS] * scale
     formants *= np.exp(rng.normal(0, [0.06, 0.05, 0.03, 0.03, 0.02, 0.02, 0.01, 0.01]))
-    return np.stack([np.sort(formants), _BANDWIDTHS * np.exp(rng.normal(0, 0.25, 8))])
+    return np.stack([np.sort(formants), BANDWIDTHS * np.exp(rng.normal(0, 0.25, 8))])
 
 
 def sections(tract: np.ndarray) -> Float[np.ndarray, "formants 6"]:

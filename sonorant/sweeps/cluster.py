@@ -51,7 +51,9 @@ def run_on_worker(job: Job, resources: Resources) -> Fit:
     if resources.checkpoint and not Path(resources.checkpoint).parent.is_dir():
         resources = replace(resources, checkpoint=None)
     capacity, devices = resources.capacity(job.bytes), jax.local_devices()
-    own = devices[_thread_number(threading.get_ident()) % len(devices)] if devices[1:] else None
+    own = None
+    if len(devices) > 1:
+        own = devices[_thread_number(threading.get_ident()) % len(devices)]
     with jax.default_device(own):
         return run(job, resources, tqdm(disable=True), capacity if capacity.fused else Capacity())
 

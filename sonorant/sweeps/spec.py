@@ -65,22 +65,16 @@ def _parse(document: dict[str, Any], folder: Path) -> Spec:
             raise ValueError(f"there are no {key}; give inputs = [...] and a [[models]] table")
     if "held_out" in top and "folds" in top:
         raise ValueError("give held_out or folds, but not both")
-    folds, seeds = (
-        _word(top.get("folds", 5)),
-        list(map(_word, _choices(top.get("seeds", 0), "seeds"))),
-    )
+    folds = _word(top.get("folds", 5))
+    seeds = list(map(_word, _choices(top.get("seeds", 0), "seeds")))
     check_count("folds", folds, least=2, most=1000)
     for seed in seeds:
         check_count("a seed", seed, least=0)
     found = (one for table in _choices(top["models"], "models") for one in _grid(table, seeds))
     candidates = {candidate.name: candidate for candidate in found}
     _check_size(len(candidates) * (1 if "held_out" in top else folds + 1))
-    inputs, held_out = (
-        [folder / Path(_text(name, key)).expanduser() for name in _choices(top[key], key)]
-        if key in top
-        else []
-        for key in ("inputs", "held_out")
-    )
+    inputs = _paths(top["inputs"], "inputs", folder)
+    held_out = _paths(top["held_out"], "held_out", folder) if "held_out" in top else []
     loading = {key: top[key] for key in _LOADING if key in top}
     return Spec(inputs, held_out, loading, folds, list(candidates.values()))
 
@@ -124,6 +118,10 @@ def _choices(value: Any, key: str) -> list[Any]:
     if value == []:
         raise ValueError(f"{key} is an empty list")
     return value if isinstance(value, list) else [value]
+
+
+def _paths(value: Any, key: str, folder: Path) -> list[Path]:
+    return [folder / Path(_text(name, key)).expanduser() for name in _choices(value, key)]
 
 
 def _text(value: Any, key: str) -> str:

@@ -123,10 +123,8 @@ def _sphinx_list(folder: Path, part: str) -> Path:
 
 
 def _read_sphinx(fileids: Path) -> list[Utterance]:
-    names, transcription = (
-        list(numbered_lines(fileids).values()),
-        fileids.with_suffix(".transcription"),
-    )
+    names = list(numbered_lines(fileids).values())
+    transcription = fileids.with_suffix(".transcription")
     texts: list[str | None] = [None] * len(names)
     if transcription.exists():
         lines = numbered_lines(transcription)
@@ -140,7 +138,8 @@ def _read_sphinx(fileids: Path) -> list[Utterance]:
                 raise ValueError(
                     f"{transcription}: line {number} is for {label[1]}, not {names[index]}"
                 )
-            texts[index] = re.sub(r"\(\d+\)", "", line[: label and label.start()])
+            words = line[: label.start()] if label else line
+            texts[index] = re.sub(r"\(\d+\)", "", words)
     audio = fileids.absolute().parent.parent / "wav"
 
     def find(name: str) -> Path:

@@ -15,6 +15,7 @@ from sonorant.models.tube.background import Channel
 from sonorant.models.tube.checking import Check
 from sonorant.models.tube.numbering import COUNT
 from sonorant.models.tube.result import Analysis, Formants, Pitch, Shape
+from sonorant.models.tube.shapes import NUMBERED_BANDWIDTHS
 from sonorant.models.tube.speakers import Speaker
 from sonorant.runtime.store import FIT, grouped, read_arrays, write_json, write_member
 
@@ -57,8 +58,8 @@ def _plain(speaker: Speaker | None) -> dict[str, Any] | None:
 
 def _speaker(fields: dict[str, Any]) -> Speaker:
     vowels = {phone: tuple(own) for phone, own in fields["vowels"].items()}
-    lists = (tuple(fields[name]) for name in ("pitch_range", "channel"))
-    return Speaker._make([fields["name"], fields["tract_length"], *lists, vowels])
+    pitch_range, channel = tuple(fields["pitch_range"]), tuple(fields["channel"])
+    return Speaker(fields["name"], fields["tract_length"], pitch_range, channel, vowels)
 
 
 def _groups(analysis: Analysis, check: Check | None) -> dict[str, dict[str, Any]]:
@@ -103,12 +104,14 @@ def _from_version_1(shape: Shape, f0: np.ndarray) -> tuple[Shape, Formants]:
 
     The low cut takes a little of the glottal resonance, and so the open quotient's scale differed.
     """
-    voiced, widths = np.flatnonzero(np.isfinite(f0)), spectrum.BANDWIDTHS.start + np.arange(COUNT)
+    voiced = np.flatnonzero(np.isfinite(f0))
     sd = np.hypot(shape.sd[:, :COUNT], np.outer(f0[voiced] / 200, [0.02, 0.008, 0.006, 0.008]))
     centres, reach = np.exp(shape.mean[:, :COUNT]), np.exp(INTERVAL_90 * sd)
     absent = np.where(centres < shape.channel.band[1], 0, np.nan)
     hertz = (part + absent for part in (centres, centres / reach, centres * reach))
-    bandwidths = np.exp(shape.mean[:, widths]) + absent, np.hypot(shape.sd[:, widths], 0.15)
-    tracks = Formants._make([*hertz, *bandwidths, np.full(len(sd), np.nan), np.zeros(len(sd))])
+    bandwidths = np.exp(shape.mean[:, NUMBERED_BANDWIDTHS]) + absent
+    bandwidth_sd = np.hypot(shape.sd[:, NUMBERED_BANDWIDTHS], 0.15)
+    doubt, creak = np.full(len(sd), np.nan), np.zeros(len(sd))
+    tracks = Formants._make([*hertz, bandwidths, bandwidth_sd, doubt, creak])
     mean, spread = (np.insert(part, spectrum.LOW_CUT, 0, 1) for part in (shape.mean, shape.sd))
     return shape._replace(mean=mean, sd=spread, quotient_scale=0.55), tracks.spread(voiced, len(f0))

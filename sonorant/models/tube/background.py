@@ -1,5 +1,6 @@
 """What a recording adds and takes away: its noise floor, and the band that it passes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +15,18 @@ FREQUENCIES = np.fft.rfftfreq(_WINDOW, 1 / RATE)
 
 
 class Channel(NamedTuple):
-    """`noise` is scaled so that white noise of variance v reads v, at `FREQUENCIES`."""
+    """`noise` is scaled so that white noise of variance v reads v, at `FREQUENCIES`.
+
+    `band` has the lowest and the highest frequency that the recording passes, in Hz.
+    """
 
     noise: Float[np.ndarray, " bins"]
     band: Float[np.ndarray, " 2"]
 
 
 def thin(frames: np.ndarray, most: int = _MOST_FRAMES) -> np.ndarray:
-    return frames[:: -(-len(frames) // most) or 1]
+    """At most so many of the frames, evenly spaced."""
+    return frames[:: max(1, math.ceil(len(frames) / most))]
 
 
 def triangles(frequencies: np.ndarray, corner: float, density: float) -> np.ndarray:
@@ -67,7 +72,7 @@ def _band(speech: np.ndarray, rate: int, pitch: float) -> np.ndarray:
     top = min(top, cliffs[0] + 200) if len(cliffs) else top
     lows = level(60, 250) / level(300, 900)
     cut = (pitch < 190 and lows < 0.01) or (pitch < 260 and top < 3900 and lows < 0.1)
-    return np.float32([300 * cut, top])
+    return np.float32([300 if cut else 0, top])
 
 
 def frame_powers(signal: Signal, span: slice) -> Float[np.ndarray, " frames"]:
@@ -82,7 +87,8 @@ def estimate_channel(signal: Signal, span: slice, f0: np.ndarray, rate: int) -> 
     """`f0` covers the recording's `span` of the timeline, and is NaN where unvoiced."""
     voiced = np.isfinite(f0)
     quiet = quiet_frames(frame_powers(signal, span), voiced)
-    speech = _mean_spectrum(signal, span.start + np.flatnonzero(voiced | ~voiced.any()))
+    spoken = np.flatnonzero(voiced) if voiced.any() else np.arange(len(f0))
+    speech = _mean_spectrum(signal, span.start + spoken)
     band = _band(speech, rate, float(np.median(f0[voiced])) if voiced.any() else np.inf)
     if len(quiet):
         noise = _mean_spectrum(signal, span.start + quiet)

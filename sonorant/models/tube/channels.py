@@ -55,7 +55,8 @@ def learn_channels(
     costs, values = _on_the_grid(take(voiced, np.concatenate(samples)), channels)
     edges = np.cumsum([*map(len, samples)])[:-1]
     parts = zip(np.split(costs, edges, 1), np.split(values, edges, 1), strict=True)
-    anchor, means, error = Anchor(*(np.copy(own) for own in voiced.anchor)), {}, 0 * voiced.f0
+    anchor = Anchor(voiced.anchor.mean.copy(), voiced.anchor.precision.copy())
+    means, error = {}, np.zeros_like(voiced.f0)
     for (own, frames), (cost, value) in zip(rows.items(), parts, strict=True):
         best, low_cut = _lowest(cost.mean(1))
         means[own] = np.r_[np.median(value[best], 0)[_CEPSTRUM_AND_TILT], low_cut]

@@ -121,11 +121,9 @@ class Check:
                 for end in ("", "_low", "_high")
             }
             low, median, high = np.quantile(draws, [0.05, 0.5, 0.95], (0, 1))
-            inside = ((staged["staged_low"] <= draws) & (draws <= staged["staged_high"])).mean(
-                (0, 1)
-            )
+            inside = (staged["staged_low"] <= draws) & (draws <= staged["staged_high"])
             sampled = {"median": median, "low": low, "high": high}
-            sampled["covered"] = np.where(np.isnan(staged["staged"]), np.nan, inside)
+            sampled["covered"] = np.where(np.isnan(staged["staged"]), np.nan, inside.mean((0, 1)))
             parts.append(
                 pd.DataFrame(
                     {"time": self.analysis.time[self.frames], "quantity": name, **staged, **sampled}
@@ -183,13 +181,13 @@ def _evidence(analysis: Analysis, rows: np.ndarray) -> Evidence:
     """Of these voiced frames, in a block of the size that the staged fit has compiled."""
     shape, block = analysis.full_shape(), np.resize(rows, shapes.BLOCK)
     found: Any = Harmonics(shape.amplitudes, shape.noise)  # type: ignore[arg-type]
-    owner, anchor = np.zeros(len(shape.mean), int), Anchor(shape.mean, 0 * shape.mean)
-    voiced = shapes.Voiced(analysis.f0[analysis.voiced], found, owner, owner > 0, anchor)
+    owner, starts = np.zeros(len(shape.mean), int), np.zeros(len(shape.mean), bool)
+    anchor = Anchor(shape.mean, np.zeros_like(shape.mean))
+    voiced = shapes.Voiced(analysis.f0[analysis.voiced], found, owner, starts, anchor)
     channels = jax.tree.map(lambda part: np.float32([part]), shape.channel)
     with jax.enable_x64(False):
-        return take(
-            jax.device_get(shapes.evidence_of(voiced, channels, block)[0]), slice(len(rows))
-        )
+        evidence, _ = shapes.evidence_of(voiced, channels, block)
+    return take(jax.device_get(evidence), slice(len(rows)))
 
 
 def _observed(analysis: Analysis, frames: np.ndarray) -> tuple[Dataset, dict[str, np.ndarray]]:
@@ -208,8 +206,8 @@ def _observed(analysis: Analysis, frames: np.ndarray) -> tuple[Dataset, dict[str
         np.angle(np.exp(1j * (evidence.value.phase + turn))),
     )
     precisions = Columns(
-        voiced * _precision(*pitch[1:4]),
-        ~voiced * np.nan_to_num(_precision(*tracks[:3])),
+        voiced * _precision(pitch.f0, pitch.low, pitch.high),
+        ~voiced * np.nan_to_num(_precision(tracks.frequency, tracks.low, tracks.high)),
         *(voiced * part for part in evidence.precision),
     )
     harmonics = range(1, evidence.orders.shape[1] + 1)

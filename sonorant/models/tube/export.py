@@ -64,7 +64,9 @@ def _tree(groups: dict[str, dict[str, np.ndarray]], time: np.ndarray) -> "xarray
     import xarray
 
     def dataset(group: str, arrays: dict[str, np.ndarray]) -> Any:
-        axes = ("chain", "draw", "time", "sample")[2 * (group == "observed_data") :]
+        axes: tuple[str, ...] = ("time", "sample")
+        if group != "observed_data":
+            axes = ("chain", "draw", *axes)
         made = xarray.Dataset({name: (axes[: v.ndim], v) for name, v in arrays.items()})
         coords = {axis: time if axis == "time" else np.arange(n) for axis, n in made.sizes.items()}
         return made.assign_coords(coords)

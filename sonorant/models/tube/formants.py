@@ -8,8 +8,7 @@ from jaxtyping import Bool, Float
 from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.tube.numbering import COUNT, UNSEEN, Numbered
 from sonorant.models.tube.result import Formants
-from sonorant.models.tube.shapes import Fitted, pole_error
-from sonorant.models.tube.spectrum import BANDWIDTHS
+from sonorant.models.tube.shapes import NUMBERED_BANDWIDTHS, Fitted, pole_error
 from sonorant.models.tube.timeline import around
 
 # Without a pitch, a frame has formants if F1 to F3 are narrower than this, in Hz, on average.
@@ -33,7 +32,8 @@ class Sounding(NamedTuple):
     usual_pitch: Float[np.ndarray, " frames"]
 
 
-def _steadied(formants: np.ndarray, near: np.ndarray) -> np.ndarray:
+def _smoothed(formants: np.ndarray, near: np.ndarray) -> np.ndarray:
+    """A weighted mean of each frame's log formants with those `near` it, unless they leap."""
     gaps = formants[near] - formants[:, None]
     weights = np.float32([1, 3, 4, 3, 1])[:, None] * (abs(gaps) < 0.15)
     return formants + (weights * gaps).sum(1) / weights.sum(1)
@@ -41,7 +41,9 @@ def _steadied(formants: np.ndarray, near: np.ndarray) -> np.ndarray:
 
 def _over(value: np.ndarray, limit: np.ndarray | float, softness: float) -> np.ndarray:
     """Near 1 where a positive value is over the limit, and near 0 where it is under or NaN."""
-    return np.nan_to_num((1 + np.tanh(np.log((value + 1e-12) / limit) / softness / 2)) / 2)
+    log_ratio = np.log((value + 1e-12) / limit)
+    logistic = (1 + np.tanh(log_ratio / softness / 2)) / 2
+    return np.nan_to_num(logistic)
 
 
 def _creak(frames: Sounding, near: np.ndarray) -> np.ndarray:
@@ -60,17 +62,14 @@ def _creak(frames: Sounding, near: np.ndarray) -> np.ndarray:
 def combine(frames: Sounding, fitted: Fitted | None) -> Formants:
     """The harmonics' fit where there is a pitch, and the numbered poles elsewhere."""
     numbered, voiced, near = frames.numbered, np.isfinite(frames.f0), around(frames.starts, 2)
-    poles, widths = _steadied(numbered.formants, near), numbered.bandwidths.copy()
+    poles, widths = _smoothed(numbered.formants, near), numbered.bandwidths.copy()
     formants, sd = poles.copy(), pole_error(numbered, np.nan_to_num(frames.f0, nan=_PITCH_OF_NOISE))
     width_sd = np.full_like(sd, 1.5 * _BANDWIDTH_ERROR)
     if fitted is not None:
-        own = slice(BANDWIDTHS.start, BANDWIDTHS.start + COUNT)
-        formants[voiced], widths[voiced] = (
-            fitted.smoothed.mean[:, :COUNT],
-            fitted.smoothed.mean[:, own],
-        )
+        formants[voiced] = fitted.smoothed.mean[:, :COUNT]
+        widths[voiced] = fitted.smoothed.mean[:, NUMBERED_BANDWIDTHS]
         sd[voiced] = _fitted_error(fitted, sd[voiced], poles[voiced], frames.f0[voiced])
-        width_sd[voiced] = np.hypot(fitted.smoothed.sd[:, own], _BANDWIDTH_ERROR)
+        width_sd[voiced] = np.hypot(fitted.smoothed.sd[:, NUMBERED_BANDWIDTHS], _BANDWIDTH_ERROR)
     sd[~voiced] = np.hypot(sd, _SOURCE_ERROR * np.exp(-poles))[~voiced]
     wide = around(frames.starts, 3)
     resonant = numbered.bandwidths[:, :3].mean(1)[wide].mean(1) < np.log(_WIDEST)
@@ -79,9 +78,9 @@ def combine(frames: Sounding, fitted: Fitted | None) -> Formants:
     creak = _creak(frames, wide)
     given = voiced | frames.labelled | resonant | (creak > 0.5)
     absent = np.where(given[:, None] & (numbered.scatter < UNSEEN), 0, np.nan)
-    rival = numbered.low < numbered.formants, numbered.high > numbered.formants
-    low = np.where(rival[0], np.minimum(numbered.low, formants), formants) - INTERVAL_90 * sd
-    high = np.where(rival[1], np.maximum(numbered.high, formants), formants) + INTERVAL_90 * sd
+    rival_below, rival_above = numbered.low < numbered.formants, numbered.high > numbered.formants
+    low = np.where(rival_below, np.minimum(numbered.low, formants), formants) - INTERVAL_90 * sd
+    high = np.where(rival_above, np.maximum(numbered.high, formants), formants) + INTERVAL_90 * sd
     hertz = (np.exp(part + absent, dtype=np.float32) for part in (formants, low, high, widths))
     others = width_sd, np.where(given, numbered.doubt, np.nan), given * creak
     return Formants._make([*hertz, *(part.astype(np.float32) for part in others)])

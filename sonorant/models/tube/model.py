@@ -292,10 +292,9 @@ class AcousticTube(AbstractStagedModel):
             from sonorant.models.tube.checking import METHODS, Checker
 
             own = ["span", "frames", *(field.name for field in dataclasses.fields(METHODS[method]))]
-        for name in settings.keys() - {*common, *own}:
-            raise ValueError(
-                f"{method} has no setting {name!r}; it has {listing(common + own, 20)}"
-            )
+        if unknown := [name for name in settings if name not in common + own]:
+            known = listing(common + own, 20)
+            raise ValueError(f"{method} has no setting {unknown[0]!r}; it has {known}")
         rate, speakers, vowels = (settings.pop(name, None) for name in common)
         checker = None if method == "staged" else Checker.of(method, **settings)
         pitch_only = settings.get("pitch_only", False)

@@ -93,7 +93,8 @@ def readings_of(found: Resonances, f0: Float[np.ndarray, " frames"]) -> Readings
     logs, widths = np.log(np.minimum(frequency, 2e4)), np.log(bandwidth)
     formants, bandwidths = logs[_POLES] + _SPLIT[..., None, None], widths[_POLES]
     present = exists[_POLES]
-    broad = np.log1p(np.exp(2 * (bandwidths - np.log(_DOUBTFUL_WIDTH)[:, None, None, None])))
+    excess = bandwidths - np.log(_DOUBTFUL_WIDTH)[:, None, None, None]
+    broad = np.log1p(np.exp(2 * excess))
     fit = -_WIDTH_WEIGHT * (broad * present).sum(0)
     for reading, pole in _PASSED_OVER.items():
         sharp = np.log1p((_DOUBTFUL_WIDTH[pole] / bandwidth[pole]) ** 2)

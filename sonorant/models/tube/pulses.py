@@ -5,12 +5,15 @@ from jaxtyping import Float
 
 from sonorant.models.tube import resonances
 from sonorant.models.tube.spectrum import RATE
-from sonorant.models.tube.timeline import FRAME_RATE, Signal, around, in_blocks
+from sonorant.models.tube.timeline import FRAME_RATE, Signal, around, in_blocks, stretch_starts
 
 HOP = RATE // FRAME_RATE
 _ORDER = 14
-_LAGS = np.cos(2 * np.pi / RATE * np.outer(resonances.FREQUENCIES, np.arange(_ORDER + 1)))
+# From a periodogram to its autocorrelations, by the trapezoid rule.
+_ANGLES = 2 * np.pi / RATE * np.outer(resonances.FREQUENCIES, np.arange(_ORDER + 1))
+_LAGS = np.cos(_ANGLES)
 _LAGS[[0, -1]] /= 2
+# The bins of the first formants, 250 to 2,500 Hz, and those of frication, 3,000 to 5,500 Hz.
 _BANDS = np.float32(np.digitize(resonances.FREQUENCIES, [250, 2500, 3000, 5500])[:, None] == [1, 3])
 
 
@@ -36,7 +39,7 @@ def creak_cues(signal: Signal, frames: np.ndarray) -> Float[np.ndarray, "frames 
     the power of the first formants' band over that of frication's.
     """
     squares = residuals(signal, frames, 1e-5).astype(float) ** 2
-    near = around(np.diff(frames, prepend=-2) > 1, 1)
+    near = around(stretch_starts(frames), 1)
     second, fourth = (part.mean(1)[near].mean(1) for part in (squares, squares**2))
     low, high = in_blocks(
         lambda i: resonances.periodograms(signal, frames[i]) @ _BANDS, len(frames), 256

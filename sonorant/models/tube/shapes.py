@@ -21,6 +21,8 @@ from sonorant.models.tube.spectrum import (
 from sonorant.models.tube.timeline import in_blocks, joined, take
 
 BLOCK = 64
+# The bandwidths of F1 to F4, among a frame's parameters.
+NUMBERED_BANDWIDTHS = slice(BANDWIDTHS.start, BANDWIDTHS.start + COUNT)
 # How far the harmonics may move a formant, and a bandwidth, from its pole: in units of the pole's
 # own error, and as a log.
 _LEEWAY, _BANDWIDTH_LEEWAY = 1.2, 0.6
@@ -61,9 +63,8 @@ def anchor_of(numbered: Numbered, f0: np.ndarray, scale: np.ndarray) -> Anchor:
         mean[:, index] = np.maximum(mean[:, index], mean[:, index - 1] + 0.12)
     precision[:, FORMANTS] = 0.07**-2
     precision[:, :COUNT] = (_LEEWAY * pole_error(numbered, f0)) ** -2
-    own = slice(BANDWIDTHS.start, BANDWIDTHS.start + COUNT)
-    mean[:, own] = numbered.bandwidths.clip(np.log(50), np.log(400))
-    precision[:, own] = _BANDWIDTH_LEEWAY**-2
+    mean[:, NUMBERED_BANDWIDTHS] = numbered.bandwidths.clip(np.log(50), np.log(400))
+    precision[:, NUMBERED_BANDWIDTHS] = _BANDWIDTH_LEEWAY**-2
     return Anchor(mean, precision)
 
 

@@ -94,7 +94,7 @@ def _normalized(logs: np.ndarray) -> np.ndarray:
     return weights / weights.sum(-1, keepdims=True)
 
 
-class Token(NamedTuple):
+class VowelFrames(NamedTuple):
     """A labelled vowel, and the frames of its middle."""
 
     speaker: int
@@ -103,7 +103,7 @@ class Token(NamedTuple):
 
 
 def vowel_means(
-    tokens: Sequence[Token], formants: Float[np.ndarray, "frames count"]
+    tokens: Sequence[VowelFrames], formants: Float[np.ndarray, "frames count"]
 ) -> dict[tuple[int, str], np.ndarray]:
     """The median log F1 to F3 of each speaker's phones, which a few misnumbered tokens leave be."""
     found = defaultdict(list)

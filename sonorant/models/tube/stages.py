@@ -27,8 +27,16 @@ from sonorant.models.tube.harmonics import Glide, Harmonics
 from sonorant.models.tube.pitch import Tracker, speaker_ranges
 from sonorant.models.tube.resonances import Resonances, find_resonances
 from sonorant.models.tube.result import Analysis, Formants, Pitch, Shape
-from sonorant.models.tube.speakers import Speaker, Token
-from sonorant.models.tube.timeline import FRAME_RATE, Timeline, batches, in_blocks, joined, take
+from sonorant.models.tube.speakers import Speaker, VowelFrames
+from sonorant.models.tube.timeline import (
+    FRAME_RATE,
+    Timeline,
+    batches,
+    in_blocks,
+    joined,
+    stretch_starts,
+    take,
+)
 
 _MOST_HARMONICS = 80
 _USUAL_FLOOR = 90
@@ -107,7 +115,8 @@ def _analyze_group(
     first = tracker(parts[0])
     heard = first.heard() + [own for batch in parts[1:] for own in tracker(batch).heard()]
     ranges = speaker_ranges(heard, [source.speaker for source in sources])
-    analyses, measured = list[Analysis](), list[_Measured]()
+    analyses: list[Analysis] = []
+    measured: list[_Measured] = []
     for batch, rows in zip(parts, _slices([*map(len, parts)]), strict=True):
         own = first if batch is parts[0] else tracker(batch)
         timeline, pitch = own.timeline, own.pitch(ranges[rows])
@@ -119,7 +128,7 @@ def _analyze_group(
                 )
         else:
             measured += _measure(timeline, pitch, [one.vowels for one in sources[rows]], lowest)
-    return analyses or _infer(sources, measured)
+    return analyses if pitch_only else _infer(sources, measured)
 
 
 def frames_within(label: Label, trim: float = 0.0) -> tuple[int, int]:
@@ -161,17 +170,25 @@ def _measure(
         found = in_blocks(demodulate, len(voiced), shapes.BLOCK)
     # With no sound at all, the first frame of the gap gives the arrays their shapes.
     some = frames if len(frames) else np.zeros(1, int)
-    heard = (
-        labelled[some],
-        find_resonances(signal, some, tops[some].clip(1800)),
-        pulses.creak_cues(signal, some),
-    )
+    resonances = find_resonances(signal, some, tops[some].clip(1800))
+    cues = pulses.creak_cues(signal, some)
     measured = []
     for index, span in enumerate(spans):
         own, rows = (slice(*np.searchsorted(a, [span.start, span.stop])) for a in (voiced, frames))
-        whole = timeline.hum[index], float(timeline.gains[index]), channels[index], powers[index]
-        parts = take(found, own), frames[rows] - span.start, *take(heard, rows)
-        measured.append(_Measured._make([take(pitch, span), *whole, *parts]))
+        measured.append(
+            _Measured(
+                pitch=take(pitch, span),
+                hum=timeline.hum[index],
+                gain=float(timeline.gains[index]),
+                channel=channels[index],
+                frame_powers=powers[index],
+                harmonics=take(found, own),
+                sounding=frames[rows] - span.start,
+                labelled=labelled[frames[rows]],
+                resonances=take(resonances, rows),
+                cues=cues[rows],
+            )
+        )
     return measured
 
 
@@ -187,16 +204,20 @@ def _clearest(one: _Measured) -> np.ndarray:
     return np.flatnonzero(voiced if voiced.sum() > 0.1 * loud.sum() else loud)
 
 
-def _tokens(source: Source, one: _Measured, speaker: int, offset: int) -> Iterator[Token]:
+def _tokens(source: Source, one: _Measured, speaker: int, offset: int) -> Iterator[VowelFrames]:
     for label in source.vowels:
         first, last = frames_within(label, TRANSITION)
         rows = np.arange(*np.searchsorted(one.sounding, [first, last + 1]))
         if len(rows):
-            yield Token(speaker, label.text, offset + rows)
+            yield VowelFrames(speaker, label.text, offset + rows)
 
 
 def _number(
-    found: Resonances, f0: np.ndarray, scales: np.ndarray, starts: np.ndarray, tokens: list[Token]
+    found: Resonances,
+    f0: np.ndarray,
+    scales: np.ndarray,
+    starts: np.ndarray,
+    tokens: list[VowelFrames],
 ) -> tuple[numbering.Numbered, dict[tuple[int, str], np.ndarray]]:
     """The numbering without labels gives each speaker's vowels, which then inform it."""
     rivals = numbering.rivals_of(found, f0, scales)
@@ -206,73 +227,104 @@ def _number(
         return numbered, means
     expected = np.full((len(starts), 3), np.nan, np.float32)
     for token in tokens:
-        expected[token.frames] = means.get(token[:2], np.nan)
+        expected[token.frames] = means.get((token.speaker, token.phone), np.nan)
     return numbering.number(rivals, starts, numbering.phone_scores(rivals, expected)), means
 
 
+def _tracts(
+    evidence: Float[np.ndarray, "recordings scales"],
+    speaker: Int[np.ndarray, " recordings"],
+    median_pitches: Sequence[float],
+) -> tuple[list[float], Float[np.ndarray, "recordings 3"]]:
+    """Each speaker's tract length in cm, and the 10%, 50% and 90% points of each recording's log
+    factor on the formants.
+    """
+    lengths, scales = [], np.zeros((len(evidence), 3))
+    for index, median_pitch in enumerate(median_pitches):
+        own = speaker == index
+        scale, scales[own] = speakers.tract_scales(evidence[own], median_pitch)
+        lengths.append(speakers.REFERENCE_LENGTH * float(np.exp(-scale)))
+    return lengths, scales
+
+
+def _fit_voiced(
+    measured: list[_Measured],
+    frames: formants.Sounding,
+    owner: Int[np.ndarray, " sounding"],
+    speaker: Int[np.ndarray, " recordings"],
+    scales: Float[np.ndarray, " recordings"],
+) -> tuple[shapes.Fitted, dict[int, np.ndarray]]:
+    """The source and tract of the voiced frames, and each speaker's mean channel."""
+    voiced = np.isfinite(frames.f0)
+    f0, owner = frames.f0[voiced], owner[voiced]
+    anchor = shapes.anchor_of(take(frames.numbered, voiced), f0, scales[owner])
+    starts = (frames.starts | ~np.roll(voiced, 1))[voiced]
+    amplitudes = joined([one.harmonics for one in measured])
+    channels = jax.tree.map(lambda *own: np.float32(own), *(one.channel for one in measured))
+    known = shapes.Voiced(f0, amplitudes, owner, starts, anchor)
+    learnt = learn_channels(known, channels, speaker[owner])
+    return shapes.fit_shapes(learnt.voiced, channels, learnt.glottal_error), learnt.means
+
+
+def _shapes(measured: list[_Measured], fitted: shapes.Fitted | None) -> Iterator[Shape]:
+    """Each recording's own part of the fit to all the voiced frames."""
+    parts = _slices([len(one.harmonics.noise) for one in measured])
+    for index, one in enumerate(measured):
+        whole: Any = one.frame_powers, one.channel, one.gain
+        if fitted is None:
+            yield Shape.unvoiced(one.harmonics.noise.shape[1], *whole)
+        else:
+            smoothed, powers = take((fitted.smoothed, fitted.powers), parts[index])
+            fields: Any = *smoothed, *one.harmonics, powers, *whole, *fitted.polarities[index]
+            yield Shape(*fields)
+
+
 def _infer(sources: list[Source], measured: list[_Measured]) -> list[Analysis]:
+    """The stages that pool a speaker's recordings, whose sounding frames they lay end to end."""
     names = list(dict.fromkeys(source.speaker for source in sources))
     speaker = np.array([names.index(source.speaker) for source in sources])
-    members = [np.flatnonzero(speaker == index) for index in range(len(names))]
     counts = [len(one.sounding) for one in measured]
     rows, owner = _slices(counts), np.repeat(np.arange(len(sources)), counts)
     f0, labelled, cues, found, own = joined(
         [(one.f0, one.labelled, one.cues, one.resonances, one.own) for one in measured]
     )
     ranges = [speakers.pitch_range(f0[own & (speaker[owner] == i)]) for i in range(len(names))]
+    median_pitches = [median for _, median, _ in ranges]
     clearest = [part.start + _clearest(one) for one, part in zip(measured, rows, strict=True)]
-    evidence, scales, lengths = (
-        speakers.scale_evidence(found, f0, clearest),
-        np.zeros((len(rows), 3)),
-        [],
-    )
-    for recordings, (_, median, _) in zip(members, ranges, strict=True):
-        scale, scales[recordings] = speakers.tract_scales(evidence[recordings], median)
-        lengths.append(speakers.REFERENCE_LENGTH * float(np.exp(-scale)))
+    evidence = speakers.scale_evidence(found, f0, clearest)
+    lengths, scales = _tracts(evidence, speaker, median_pitches)
 
-    voiced, fitted = np.isfinite(f0), None
-    means, channel_means = dict[tuple[int, str], np.ndarray](), dict[int, np.ndarray]()
-    tracks = Formants.absent(0)
+    tracks, fitted = Formants.absent(0), None
+    vowel_means: dict[tuple[int, str], np.ndarray] = {}
+    channel_means: dict[int, np.ndarray] = {}
     if len(f0):
-        starts = np.concatenate([np.diff(one.sounding, prepend=-2) > 1 for one in measured])
+        starts = np.concatenate([stretch_starts(one.sounding) for one in measured])
         tokens = [
             token
             for index, (source, one) in enumerate(zip(sources, measured, strict=True))
             for token in _tokens(source, one, int(speaker[index]), rows[index].start)
         ]
-        numbered, means = _number(found, f0, np.float32(scales[owner]), starts, tokens)
-        if voiced.any():
-            anchor = shapes.anchor_of(take(numbered, voiced), f0[voiced], scales[owner[voiced], 1])
-            breaks = (starts | ~np.roll(voiced, 1))[voiced]
-            amplitudes = joined([one.harmonics for one in measured])
-            frames = shapes.Voiced(f0[voiced], amplitudes, owner[voiced], breaks, anchor)
-            channels = jax.tree.map(lambda *a: np.float32(a), *(one.channel for one in measured))
-            frames, channel_means, error = learn_channels(frames, channels, speaker[frames.owner])
-            fitted = shapes.fit_shapes(frames, channels, error)
-        usual = np.array(ranges)[speaker[owner], 1]
+        numbered, vowel_means = _number(found, f0, np.float32(scales[owner]), starts, tokens)
+        usual_pitch = np.array(median_pitches)[speaker[owner]]
         voicing = joined([one.pitch.voiced_probability[one.sounding] for one in measured])
-        sounding = formants.Sounding(numbered, f0, voicing, starts, labelled, cues, usual)
-        tracks = formants.combine(sounding, fitted)
+        frames = formants.Sounding(numbered, f0, voicing, starts, labelled, cues, usual_pitch)
+        if np.isfinite(f0).any():
+            fitted, channel_means = _fit_voiced(measured, frames, owner, speaker, scales[:, 1])
+        tracks = formants.combine(frames, fitted)
 
-    learnt = [
-        Speaker(
-            name,
-            lengths[index],
-            ranges[index],
-            tuple(np.ravel(channel_means.get(index, [])).tolist()),
-            {key[1]: tuple(np.exp(v).tolist()) for key, v in means.items() if key[0] == index},
-        )
-        for index, name in enumerate(names)
-    ]
-    analyses, parts = [], _slices([len(one.harmonics.noise) for one in measured])
-    for index, (source, one) in enumerate(zip(sources, measured, strict=True)):
-        whole: Any = one.frame_powers, one.channel, one.gain
-        shape = Shape.unvoiced(one.harmonics.noise.shape[1], *whole)
-        if fitted:
-            *smoothed, powers = take((*fitted.smoothed, fitted.powers), parts[index])
-            fields: Any = *smoothed, *one.harmonics, powers, *whole, *fitted.polarities[index]
-            shape = Shape(*fields)
+    learnt = []
+    for index, name in enumerate(names):
+        channel = tuple(channel_means[index].tolist()) if index in channel_means else ()
+        vowels = {
+            phone: tuple(np.exp(logs).tolist())
+            for (who, phone), logs in vowel_means.items()
+            if who == index
+        }
+        learnt.append(Speaker(name, lengths[index], ranges[index], channel, vowels))
+    analyses = []
+    for index, shape in enumerate(_shapes(measured, fitted)):
+        recording, one = sources[index].recording, measured[index]
         track = take(tracks, rows[index]).spread(one.sounding, len(one.frame_powers))
         who = learnt[speaker[index]]
-        analyses.append(Analysis(source.recording, one.pitch, shape, one.hum, track, who))
+        analyses.append(Analysis(recording, one.pitch, shape, one.hum, track, who))
     return analyses

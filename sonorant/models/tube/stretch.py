@@ -52,7 +52,7 @@ def _split(values: Array) -> Columns[Array]:
     return Columns(*jnp.split(values, [1, 1 + COUNT, 1 + COUNT + harmonics], -1))
 
 
-class Harmonics(AbstractProcess):
+class HarmonicFrames(AbstractProcess):
     """The frames of one sequence, given their source and tract.
 
     `misfit` is the log of a factor on the precisions: of the magnitudes, and of the phases.
@@ -130,7 +130,7 @@ class TubeStretch(AbstractModel):
         quotient = OPEN_QUOTIENT_SCALE / jnp.exp(values[:, spectrum.GLOTTAL_FREQUENCY])
         for name, value in zip(QUANTITIES, (f0, *formants[:3], quotient), strict=True):
             numpyro.deterministic(name, value)
-        frames = Sequences(Harmonics(f0, values, jnp.asarray(misfit)), data)
+        frames = Sequences(HarmonicFrames(f0, values, jnp.asarray(misfit)), data)
         numpyro.sample("observations", frames, obs=data.values)
 
     def _drift(self, name: str, persistence: np.ndarray) -> Float[Array, "frames size"]:

@@ -94,6 +94,11 @@ def in_blocks(function: Callable[[np.ndarray], Any], count: int, size: int, marg
     return joined
 
 
+def stretch_starts(frames: Int[np.ndarray, " frames"]) -> Bool[np.ndarray, " frames"]:
+    """Which of some rising frame numbers begin a stretch of consecutive ones."""
+    return np.diff(frames, prepend=-2) > 1
+
+
 def around(starts: Bool[np.ndarray, " frames"], reach: int) -> Int[np.ndarray, "frames window"]:
     """A window around each frame, mirrored at the ends of the frame's own stretch."""
     frames, firsts = np.arange(len(starts))[:, None], np.flatnonzero(np.r_[True, starts[1:]])

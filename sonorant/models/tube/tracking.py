@@ -111,10 +111,8 @@ def measure(
     blocks = np.split(np.arange(count), range(4096, count, 4096))
     levels = np.vstack([comb.band_levels(signal.windows(i, comb.LEVEL_WINDOW)) for i in blocks])
     scores = np.zeros((count, len(grid)), np.float32)
-    cues, audible = (
-        np.zeros((count, _PITCH_CUES + 2 * levels.shape[1]), np.float32),
-        np.zeros(count, bool),
-    )
+    cues = np.zeros((count, _PITCH_CUES + 2 * levels.shape[1]), np.float32)
+    audible = np.zeros(count, bool)
     for span in timeline.spans:
         cues[span, _PITCH_CUES:], audible[span] = _relative_levels(levels[span])
     audible &= levels.sum(1) > 3 * comb.FLOOR

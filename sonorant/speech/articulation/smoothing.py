@@ -21,7 +21,8 @@ def with_velocities(positions: Positions) -> Float[np.ndarray, "frames 2*coordin
     """Velocity is the change per frame over five frames. A missing neighbour is held still."""
     padded = np.pad(positions, [(2, 2), (0, 0)], mode="edge")
     earlier, later = (np.where(np.isnan(p), positions, p) for p in (padded[:-4], padded[4:]))
-    return np.hstack([positions, np.where(np.isnan(positions), np.nan, (later - earlier) / 4)])
+    velocities = np.where(np.isnan(positions), np.nan, (later - earlier) / 4)
+    return np.hstack([positions, velocities])
 
 
 def smooth(beliefs: Filled) -> Filled:

@@ -135,12 +135,12 @@ def _folds(rng: np.random.Generator, pieces: list[np.ndarray], count: int) -> np
     """
     frames = np.concatenate(pieces)
     center, scale = np.nanmean(frames, 0), np.nanstd(frames, 0) + 1e-30
-    outlines = []
+    summaries = []
     for piece in pieces:
         totals = np.nancumsum(np.vstack([0 * center, (piece - center) / scale]), 0)
         edges = np.linspace(0, len(piece), 13).round().astype(int)
-        outlines.append(np.diff(totals[edges], axis=0).ravel() / len(piece))
-    groups = cluster(rng, np.array(outlines), count, runs=10)
+        summaries.append(np.diff(totals[edges], axis=0).ravel() / len(piece))
+    groups = cluster(rng, np.array(summaries), count, runs=10)
     rank = np.argsort(np.argsort(groups, kind="stable"))
     return rank * count // len(pieces)
 

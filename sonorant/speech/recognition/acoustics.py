@@ -25,8 +25,10 @@ def log_total(logs: np.ndarray, axis: int) -> np.ndarray:
 
 def by_state(states: States) -> Iterator[tuple[int, Int[np.ndarray, " _frames"]]]:
     """Each state that occurs, and its frames."""
+    if not len(states):
+        return
     order = np.argsort(states, kind="stable")
-    for first, after in zip(*runs(states[order]), strict=True) if len(order) else ():
+    for first, after in zip(*runs(states[order]), strict=True):
         yield int(states[order[first]]), order[first:after]
 
 
@@ -49,7 +51,9 @@ class Acoustics(NamedTuple):
     def shares(self, frames: Frames, states: States) -> Float[np.ndarray, "frames components"]:
         """The posterior of each frame's component, given its state."""
         shares = np.ones((len(frames), self.means.shape[1]), np.float32)
-        for state, own in by_state(states) if shares.shape[1] > 1 else ():
+        if shares.shape[1] == 1:
+            return shares
+        for state, own in by_state(states):
             offsets, precisions = frames[own] - self.means[state, :, None], self.precisions[state]
             misfit = (offsets @ precisions * offsets).sum(-1).T - np.linalg.slogdet(precisions)[1]
             joint = self.log_weights[state] - misfit / 2

@@ -39,9 +39,8 @@ def vector_posterior(
     occupancy, loadings = counts.occupancy[seen][:, None], model.loadings[seen]
     shape = len(loadings) * loadings.shape[1], rank
     weighted = (model.precisions[seen] @ loadings).reshape(shape)
-    information = weighted.T @ (loadings * occupancy[..., None].astype(loadings.dtype)).reshape(
-        shape
-    )
+    counted = loadings * occupancy[..., None].astype(loadings.dtype)
+    information = weighted.T @ counted.reshape(shape)
     pull = (counts.sums[seen] - occupancy * model.means[seen]).ravel() @ weighted
     covariance = np.linalg.inv(information + strength * np.eye(rank))
     return covariance @ pull, covariance

@@ -57,7 +57,8 @@ class Alignment(NamedTuple):
         """With these edges, each followed by its interval."""
         edges = np.vstack([edges[0], edges[1:-1].round(5), edges[-1]])
         times = dict(zip(self.edges.tolist(), edges[:, 0].tolist(), strict=True))
-        words, phones = ([(times[a], times[b], label) for a, b, label in own] for own in self[:2])
+        words = [(times[start], times[end], word) for start, end, word in self.words]
+        phones = [(times[start], times[end], phone) for start, end, phone in self.phones]
         return Alignment(words, phones, edges[:, 1:], self.verdict)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
@@ -100,7 +101,9 @@ def to_alignment(
                 reached = float(starts[onset])
             intervals.append((reached, float(ends[after - 1]), label))
             reached = intervals[-1][1]
-        return intervals + [(reached, last, "")] * (reached < last)
+        if reached < last:
+            intervals.append((reached, last, ""))
+        return intervals
 
     onsets = route.phone_onsets(network)
     phones = [network.phones[route.nodes[frame]] for frame in onsets]

@@ -46,18 +46,18 @@ class _Spans(NamedTuple):
 
 
 class _Branch:
-    """`outlook` is the best unigram score of the words that lie ahead."""
+    """`lookahead` is the best unigram score of the words that lie ahead."""
 
     def __init__(self, state: int) -> None:
-        self.state, self.outlook = state, -np.inf
+        self.state, self.lookahead = state, -np.inf
         self.children: dict[int, _Branch] = {}
         self.ends: list[tuple[int, float]] = []
 
-    def add(self, states: Sequence[int], word: int, odds: float, outlook: float) -> None:
+    def add(self, states: Sequence[int], word: int, odds: float, lookahead: float) -> None:
         branch = self
         for state in states:
             branch = branch.children.setdefault(state, _Branch(state))
-            branch.outlook = max(branch.outlook, outlook + odds)
+            branch.lookahead = max(branch.lookahead, lookahead + odds)
         branch.ends.append((word, odds))
 
 
@@ -99,19 +99,19 @@ class BeamSearch:
         # After these no word can follow, and tokens in words would only crowd out the pause.
         self.closed = np.array([self._is_closed(history) for history in self.names])
         root, weight = _Branch(0), decoding.lm_weight
-        root.outlook = 0
+        root.lookahead = 0
         root.add(range(units.silence_states), PAUSE, LOG_PAUSE, 0)
         least = min((log for log in model.unigrams.values() if log > -np.inf), default=0)
         for number, word in enumerate(words):
             variants = units.pronunciations(word)
-            outlook = weight * max(model.unigrams[word], least) - decoding.word_penalty
+            lookahead = weight * max(model.unigrams[word], least) - decoding.word_penalty
             for said, odds in zip(variants, log_odds(variants), strict=True):
-                root.add(units.states(said), number, weight * odds, outlook)
+                root.add(units.states(said), number, weight * odds, lookahead)
         nodes = [root]
         for branch in nodes:
             nodes += branch.children.values()
         self.states = np.array([branch.state for branch in nodes])
-        self.outlook = np.array([branch.outlook for branch in nodes])
+        self.lookahead = np.array([branch.lookahead for branch in nodes])
         self.in_words = self.states >= units.silence_states
         self.children = _Spans.of([len(branch.children) for branch in nodes], 1)
         self.ends = _Spans.of([len(branch.ends) for branch in nodes])
@@ -187,9 +187,8 @@ class BeamSearch:
         nodes = tokens.keys & _MASK
         sources, children = self.children.expand(nodes)
         keys = (tokens.keys - nodes)[sources] + children
-        scores = (tokens.scores + leave[nodes] - self.outlook[nodes])[sources] + self.outlook[
-            children
-        ]
+        leaving = tokens.scores + leave[nodes] - self.lookahead[nodes]
+        scores = leaving[sources] + self.lookahead[children]
         if self.closed.any():
             scores[self.closed[keys >> _BITS & _MASK] & self.in_words[children]] = -np.inf
         stayed = tokens._replace(scores=tokens.scores + stay[nodes])
@@ -206,7 +205,7 @@ class BeamSearch:
         asked = ((tokens.keys >> _BITS & _MASK) * choices + words % choices).tolist()
         steps = np.reshape([self.steps.get(key) or self._step(key) for key in asked], (-1, 2))
         scores = (
-            tokens.scores + leave[nodes] - self.outlook[nodes] + self.end_odds[ends] + steps[:, 0]
+            tokens.scores + leave[nodes] - self.lookahead[nodes] + self.end_odds[ends] + steps[:, 0]
         )
         owners = tokens.keys >> 2 * _BITS
         ended = _Tokens(
@@ -230,9 +229,8 @@ class BeamSearch:
         )
         for index in np.flatnonzero(last[roots.keys >> 2 * _BITS]):
             history = self.names[roots.keys[index] >> _BITS & _MASK]
-            lattice.endings[nodes[index]] = self.decoding.lm_weight * self.model.log_prob(
-                history, END
-            )
+            log_end = self.model.log_prob(history, END)
+            lattice.endings[nodes[index]] = self.decoding.lm_weight * log_end
         return roots._replace(origins=nodes)
 
 

@@ -80,7 +80,8 @@ class Estimator:
         self.data, self.parents, self.settings = data, parents, settings
         frames, states = data.frames, data.states
         self.shares = earlier.shares(frames, states) if earlier else np.ones_like(frames[:, :1])
-        self.square = np.zeros((len(parents), self.shares.shape[1], *frames.shape[1:] * 2))
+        size = frames.shape[1]
+        self.square = np.zeros((len(parents), self.shares.shape[1], size, size))
         for state, own in by_state(states):
             values = frames[own].astype(float)
             self.square[state] = (self.shares[own].T[:, None] * values.T) @ values
@@ -113,10 +114,8 @@ class Estimator:
             # Giving the vectors their prior's mean and variance at once saves many iterations.
             whitener = np.linalg.inv(np.linalg.cholesky(moments.mean(0)))
             inputs, moments = inputs @ whitener.T, whitener @ moments @ whitener.T
-            design, cross = (
-                np.tensordot(occupancy, moments, (0, 0)),
-                np.tensordot(sums, inputs, (0, 0)),
-            )
+            design = np.tensordot(occupancy, moments, (0, 0))
+            cross = np.tensordot(sums, inputs, (0, 0))
             return self._model(_Scatter(design, cross, self.square))
 
         model = given(belief["ivector"], belief["ivector_covariances"])
@@ -135,9 +134,8 @@ class Estimator:
         strengths[0] = 1
 
         def shrunk(residual: np.ndarray, count: np.ndarray, prior: np.ndarray) -> np.ndarray:
-            return (residual + _COVARIANCE_TYING * prior) / (count + _COVARIANCE_TYING)[
-                ..., None, None
-            ]
+            total = count + _COVARIANCE_TYING
+            return (residual + _COVARIANCE_TYING * prior) / total[..., None, None]
 
         phones = _Scatter(*(self._pooled(own.sum(1)) for own in scatter))
         centers, residuals = phones.regressed(_shared_loadings(phones, strengths[0]), strengths)

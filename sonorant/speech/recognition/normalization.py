@@ -40,7 +40,8 @@ def find_encoding(manifest: Manifest, by: str | None) -> Encoding:
 def normalized(manifest: Manifest, by: str | None, encoding: Encoding) -> list[np.ndarray]:
     """Frames less each "utterance"'s mean, or with each "speaker"'s mean and variance removed."""
     frames = [encoding.apply(values) for values in _centered(manifest, by)]
-    for members in manifest.groups(by) if by == "speaker" else ():
+    speakers = manifest.groups("speaker") if by == "speaker" else []
+    for members in speakers:
         own = np.concatenate([_prominent(manifest.utterances[i], frames[i]) for i in members])
         count = len(own) + _PRIOR_FRAMES
         mean = own.sum(0) / count

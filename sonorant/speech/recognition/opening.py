@@ -119,12 +119,8 @@ def _structures(description: dict[str, Any], arrays: Arrays) -> StructureRecogni
     features = AudioFeatures.saved(description["features"])
     classifier = _group(Classifier, "classifier", arrays)
     size, count = settings.vector_size(features), len(classifier.examples)
-    if [part.shape for part in classifier] != [
-        (size,),
-        (size,),
-        (count, size),
-        (count, len(texts)),
-    ]:
+    shapes = [(size,), (size,), (count, size), (count, len(texts))]
+    if [part.shape for part in classifier] != shapes:
         raise ValueError("its weights do not fit its words")
     return StructureRecognizer(settings, features, texts, classifier)
 

@@ -206,7 +206,7 @@ class Recognizer(AbstractSearchRecognizer):
             return adaptation.vector_posterior(self.supervector, counts)
 
         _, found = self._decode(manifest.analyzed(self.features), search, progress, summary)
-        names = tuple((by == "speaker" and first.speaker) or first.name for first in firsts)
+        names = tuple(u.speaker if by == "speaker" and u.speaker else u.name for u in firsts)
         return IVectors(names, *map(np.array, zip(*found, strict=True)))
 
     def __repr__(self) -> str:
@@ -229,7 +229,8 @@ class Recognizer(AbstractSearchRecognizer):
         progress: bool | None,
     ) -> list[tuple[str, ...] | None]:
         search = BeamSearch(self.units, model, words, decoding)
-        return [own and own.words for own in self._decode(manifest, search, progress)[0]]
+        sentences, _ = self._decode(manifest, search, progress)
+        return [sentence.words if sentence else None for sentence in sentences]
 
     def _adapter(self, decoding: Decoding) -> tuple[Acoustics, Callable[[Group], None]]:
         """The model for the first pass, and one step of a group's adaptation."""
@@ -282,7 +283,7 @@ class Recognizer(AbstractSearchRecognizer):
             decoder.decode(groups, with_paths=bool(step))
             if step:
                 decoder.adapt(groups, step, decoding.rounds)
-            return [(group.sentences, summary and summary(group)) for group in groups]
+            return [(group.sentences, summary(group) if summary else None) for group in groups]
 
         parts = list(batches([sum(len(frames[i]) for i in own) for own in members], states))
         done = progress_bar(progress, in_threads(decode, parts), desc="decoding", total=len(parts))

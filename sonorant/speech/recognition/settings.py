@@ -19,14 +19,18 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {listing(choices)}, not {value!r}")
 
 
+def are_isolated(manifest: Manifest) -> bool:
+    """Whether the utterances are mostly single words."""
+    return bool(np.mean([len(utterance.words or ()) for utterance in manifest]) < 2)
+
+
 def default_normalization(manifest: Manifest, by_speaker: bool = False) -> str:
     """The mean of an isolated word is much of what identifies it, so it must not be subtracted.
 
     Other speech is normalised `by_speaker` only if the speakers are named.
     """
-    isolated = np.mean([len(utterance.words or ()) for utterance in manifest]) < 2
     named = by_speaker and all(utterance.speaker for utterance in manifest)
-    return "speaker" if isolated or named else "utterance"
+    return "speaker" if are_isolated(manifest) or named else "utterance"
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def _vector(
     speech: extraction.Speech, shares: np.ndarray, settings: StructureTraining, name: str
 ) -> np.ndarray:
     def of(frames: np.ndarray, width: int) -> list[np.ndarray]:
-        orders = [frames, differences(frames)][: 1 + settings.deltas]
+        orders = [frames, differences(frames)] if settings.deltas else [frames]
         return [Events.of([""] * settings.events, f, shares, name).vector(width) for f in orders]
 
     energy = of(np.asarray(speech.levels)[:, None], 1) if settings.energy else []
@@ -178,7 +178,10 @@ class StructureRecognizer(AbstractRecognizer):
         """
         if settings.pop("adapt", None) not in (None, "none"):
             notify("A structure recogniser does not adapt, so adapt has no effect.")
-        if unused := [*settings, *["lm"] * (lm not in (None, "loop"))]:
+        unused = list(settings)
+        if lm not in (None, "loop"):
+            unused.append("lm")
+        if unused:
             raise ValueError(
                 f"structure chooses among whole utterances, and takes no {listing(unused)}"
             )
@@ -231,9 +234,8 @@ def train_structure(
         features = replace(extraction.FEATURES, kind=features or "mfcc")
     extraction.check_features(features)
     manifest = with_transcripts(manifest)
-    if len(manifest) > (
-        most := min(_MOST_EXAMPLES, _MOST_VALUES // settings.vector_size(features))
-    ):
+    most = min(_MOST_EXAMPLES, _MOST_VALUES // settings.vector_size(features))
+    if len(manifest) > most:
         raise ValueError(f"structures of this size allow {most} utterances, not {len(manifest)}")
     said = [" ".join(utterance.words or ()) for utterance in manifest]
     if any(" " in text for text in said):

@@ -2,6 +2,7 @@
 come contexts and a projection, mixtures, each speaker's transform, and the supervectors.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -89,7 +90,8 @@ class _Trainer:
 
     def run(self) -> Recognizer:
         settings, features = self.settings, self.aligner.features
-        turns, columns = -(-settings.iterations // 3), len(replace(features, deltas=0).columns)
+        turns = math.ceil(settings.iterations / 3)
+        columns = len(replace(features, deltas=0).columns)
         begin_stage(self.bar, "contexts", turns)
         for _ in range(turns):
             heard = [own.frames for own in self.pieces]
@@ -97,8 +99,9 @@ class _Trainer:
             frames = list(map(projection.apply, heard))
             model = self._estimator(frames).independent()
             self._realign("contexts", model, frames)
-        while (size := model.means.shape[1]) < settings.components:
-            model = split_gaussians(model, size := min(2 * size, settings.components))
+        while model.means.shape[1] < settings.components:
+            size = min(2 * model.means.shape[1], settings.components)
+            model = split_gaussians(model, size)
             begin_stage(self.bar, f"{size} Gaussians", 1)
             for _ in range(settings.iterations):
                 model = self._estimator(frames, model).independent()
@@ -124,6 +127,11 @@ class _Trainer:
         transcripts = [
             list(filter(self.units.pronunciations, u.words or ())) for u in self.manifest
         ]
+        if rank:
+            supervector = plain.supervector(counts, rank, self.rng)
+            canonical = moved.supervector(moved.group_counts(), rank, self.rng)
+        else:
+            supervector, canonical = independent, moved.independent()
         return Recognizer(
             replace(self.settings, rank=rank),
             self.aligner.features,
@@ -133,10 +141,8 @@ class _Trainer:
             estimate_bigram(list(map(word_key, words)) for words in transcripts),
             projection,
             independent,
-            plain.supervector(counts, rank, self.rng) if rank else independent,
-            moved.supervector(moved.group_counts(), rank, self.rng)
-            if rank
-            else moved.independent(),
+            supervector,
+            canonical,
             eigenvoices(independent, sample, rank, MLLR_STRENGTH),
             self.aligner.phones,
             self.aligner.boundaries,
@@ -190,7 +196,8 @@ class _Trainer:
         by = self.settings.group_by
         groups = np.unique(self._owners(by), return_inverse=True)[1]
         size = len(self.units.parents) * self.settings.components * self.pieces[0].frames.shape[1]
-        if (count := groups.max() + 1) <= (most := max(_MOST_GROUP_CELLS // size, 32)):
+        count, most = groups.max() + 1, max(_MOST_GROUP_CELLS // size, 32)
+        if count <= most:
             return groups
         means = np.array([own.frames.mean(0) for own in self.pieces], float)
         means = np.array([means[members].mean(0) for _, members in by_state(groups)])

@@ -4,12 +4,10 @@ from collections.abc import Callable, Sized
 from dataclasses import replace
 from functools import cache, partial
 
-import numpy as np
-
 from sonorant.data.formats.lexicons import Lexicon, look_up, spelled_out, word_key
 from sonorant.data.utterances import Manifest
 from sonorant.runtime.notices import listing, notify
-from sonorant.speech.recognition.settings import Training
+from sonorant.speech.recognition.settings import Training, are_isolated
 from sonorant.speech.recognition.units import Units
 
 _PHONE_STATES, _WORD_STATES = 3, 10
@@ -24,7 +22,7 @@ def with_transcripts(manifest: Manifest) -> Manifest:
     names = listing([utterance.name for utterance in lacking])
     if len(lacking) == len(manifest) or any(not utterance.recording for utterance in lacking):
         hint = "; a transcript is a .lab, .txt or TextGrid file of the same name"
-        raise ValueError(f"there is no text for {names}" + hint * bool(lacking[0].recording))
+        raise ValueError(f"there is no text for {names}{hint if lacking[0].recording else ''}")
     if lacking:
         notify(f"Left out, for want of a transcript: {names}.")
     return manifest.where(lambda utterance: utterance.words is not None)
@@ -59,10 +57,6 @@ def for_training(manifest: Manifest, lexicon: Lexicon | None) -> tuple[Manifest,
     if not any(utterance.words for utterance in manifest):
         raise ValueError("the transcripts hold no words")
     return manifest, first_uses(check_words(manifest, lexicon, _MOST_UNKNOWN))
-
-
-def are_isolated(manifest: Manifest) -> bool:
-    return bool(np.mean([len(utterance.words or ()) for utterance in manifest]) < 2)
 
 
 def usable(

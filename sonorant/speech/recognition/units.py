@@ -61,7 +61,7 @@ class Units:
         return replace(self, lexicon=self.lexicon | usable)
 
     def pronunciations(self, word: str) -> tuple[Pronunciation, ...]:
-        """None for an unknown word."""
+        """A word's pronunciations, of which an unknown word has none."""
         found = look_up(self.lexicon, word)
         if not found and self.letters:
             found = tuple(filter(set(self.phones).issuperset, look_up(spelled_out([word]), word)))

@@ -141,7 +141,8 @@ def _instrument(rng: np.random.Generator, held: bool) -> Callable[[float, float]
         partials = hertz(note) * orders * np.sqrt(1 + stiffness * orders**2)
         partials = partials[partials < min(7800, 3 * corner + hertz(note))].astype(np.float32)
         gains = timbre[: len(partials)] / (1 + (partials / corner) ** 2)
-        gains *= np.exp(np.interp(np.log2(partials / 40) * 3, np.arange(24), body))
+        third_octaves = np.log2(partials / 40) * 3
+        gains *= np.exp(np.interp(third_octaves, range(24), body))
         gains = (gains / np.linalg.norm(gains)).astype(np.float32)
         fading = np.exp(-np.outer(decay + damping * partials, time))
         sound = np.zeros_like(time)

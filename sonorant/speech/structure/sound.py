@@ -125,7 +125,8 @@ def synthesize(
     if ((track <= 0) | (track >= rate / 2)).any():
         raise ValueError("pitch must be positive and below half the rate, or NaN")
     f0 = track[np.minimum(np.round(clock * 100).astype(int), len(track) - 1)]
-    pulses = np.diff(np.floor(np.nancumsum(f0) / rate), prepend=0) * np.sqrt(rate / f0)
+    cycles = np.floor(np.nancumsum(f0) / rate)
+    pulses = np.diff(cycles, prepend=0) * np.sqrt(rate / f0)
     noise = np.random.default_rng(seed).normal(size=length)
     excitation = np.where(np.isnan(f0), noise, pulses - np.sqrt(f0 / rate))
     starts, ends = np.transpose([label[:2] for label in heard])

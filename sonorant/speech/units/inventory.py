@@ -112,9 +112,8 @@ def _shares[T](items: list[T], weights: list[int]) -> dict[T, float]:
 
 def _described(data: Dataset, visits: list[_Visit]) -> Unit:
     lengths, groups = [int(own.length) for own in visits], data.groups or data.names
-    before, after = (
-        [u for u in side if u >= 0] for side in zip(*(v[3:] for v in visits), strict=True)
-    )
+    before = [visit.before for visit in visits if visit.before >= 0]
+    after = [visit.after for visit in visits if visit.after >= 0]
     frames = np.concatenate([data[own.sequence][own.frames] for own in visits])
     return Unit(
         visits[0].unit,

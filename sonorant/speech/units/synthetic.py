@@ -6,7 +6,7 @@ import numpy as np
 
 from sonorant.data.formats.writers import write_textgrid
 from sonorant.data.recording import write_audio
-from sonorant.speech.synthetic_voices import RATE, vowel
+from sonorant.speech.synthetic_voices import BANDWIDTHS, RATE, UPPER_FORMANTS, vowel
 
 # The first three formants for a tract of 17.5 cm, and the centre and width of each hiss, in hertz.
 _VOWELS = {
@@ -17,10 +17,6 @@ _VOWELS = {
     "u": (310, 800, 2250),
 }
 _HISSES = {"s": (6000, 700), "sh": (3000, 500), "h": (1200, 600)}
-_UPPER_FORMANTS, _BANDWIDTHS = (
-    (3450, 4450, 5450, 6450, 7400),
-    (70, 90, 130, 180, 240, 300, 400, 500),
-)
 # Each speaker's pitch in hertz, and the scale of the formants.
 _SPEAKERS = {"low": (100, 0.95), "middle": (135, 1.02), "high": (195, 1.12)}
 _NOISE = 0.002
@@ -35,9 +31,9 @@ def _sound(rng: np.random.Generator, name: str, pitch: float, scale: float) -> n
         shape = 1 / (1 + ((np.fft.rfftfreq(length, 1 / RATE) - center * scale) / width) ** 2)
         hiss = np.fft.irfft(np.fft.rfft(rng.normal(size=length)) * shape, length)
         return 0.03 * hiss / hiss.std()
-    formants = np.r_[_VOWELS[name], _UPPER_FORMANTS] * scale * np.exp(rng.normal(0, 0.02, 8))
+    formants = np.r_[_VOWELS[name], UPPER_FORMANTS] * scale * np.exp(rng.normal(0, 0.02, 8))
     f0 = pitch * np.exp(np.linspace(rng.normal(0, 0.06), rng.normal(0, 0.06), length))
-    voiced = vowel(rng, f0, np.stack([formants, np.array(_BANDWIDTHS)]))
+    voiced = vowel(rng, f0, np.stack([formants, BANDWIDTHS]))
     return 0.1 * voiced / voiced.std()
 
 

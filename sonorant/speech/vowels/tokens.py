@@ -80,7 +80,7 @@ def find_textgrids(
     uses = Counter(stems)
     for recording, path, stem in zip(recordings, audio, stems, strict=True):
         found = by_stem.get((folder or path.parent, stem), [])
-        if folder and (len(found) > 1 or uses[stem] > 1 or _is_another_s(found, path)):
+        if folder and (len(found) > 1 or uses[stem] > 1 or _is_for_another_folder(found, path)):
             found = _nearest(found, folder, path)
         if len(found) > 1:
             raise ValueError(f"{recording}: could have any of the TextGrids {listing(found)}")
@@ -97,7 +97,7 @@ def find_textgrids(
         notify(f"Passed over {len(lacking)} recordings with no TextGrid: {listing(lacking, 3)}.")
 
 
-def _is_another_s(grids: list[Path], audio: Path) -> bool:
+def _is_for_another_folder(grids: list[Path], audio: Path) -> bool:
     """Whether a TextGrid's folder is named after one that lies beside the audio's."""
     return any((audio.parent.parent / grid.parent.name).is_dir() for grid in grids)
 
@@ -122,14 +122,15 @@ def _tiers(path: Path, wanted: str | None) -> Iterator[_Tier]:
     tiers = read_tiers(path)
     kinds = _PHONE_TIERS if wanted is None else (wanted.casefold(),)
     names = [name for name in tiers if _split(name)[0] and _split(name)[1] in kinds]
-    if wanted in tiers or len(names) < 2:
-        lone = wanted is not None and wanted not in tiers and names
-        names = names if lone else [choose_tier(path, list(tiers), wanted)]
+    # A tier's exact name comes first, and by default a lone speaker's tier is found as any other.
+    if wanted in tiers or not names or (wanted is None and len(names) == 1):
+        names = [choose_tier(path, list(tiers), wanted)]
     for name in names:
         prefix = _split(name)[0]
-        words = (own for own in tiers if _split(own) in [(prefix, kind) for kind in _WORD_TIERS])
+        word_tiers = [(prefix, kind) for kind in _WORD_TIERS]
+        words = next((tiers[own] for own in tiers if _split(own) in word_tiers), [])
         phones = [own._replace(text=unicodedata.normalize("NFC", own.text)) for own in tiers[name]]
-        yield _Tier(prefix, phones, tiers.get(next(words, None), []))  # type: ignore[arg-type]
+        yield _Tier(prefix, phones, words)
 
 
 def _tokens(tier: _Tier, chosen: set[str]) -> Iterator[Token]:
@@ -175,5 +176,6 @@ def read_turns(
                 speaker = own.prefix if named else f"{recording.name}: {own.prefix}"
             else:
                 speaker = own.prefix if named and speakers is None else owner
-            turns += [Turns(recording, name, speaker, tokens)] if tokens else []
+            if tokens:
+                turns.append(Turns(recording, name, speaker, tokens))
     return turns

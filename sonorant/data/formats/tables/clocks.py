@@ -70,7 +70,8 @@ def stretches(times: Times, period: float | None) -> list[tuple[slice, Int[np.nd
     steps = np.diff(times)
     if not len(steps):
         return [(slice(0, 1), np.zeros(1, int))]
-    frames = np.maximum(np.round(steps / (period or np.median(steps))), 1)
+    step = period or np.median(steps)
+    frames = np.maximum(np.round(steps / step), 1)
     cuts = [0, *(np.flatnonzero(frames > LONGEST_GAP + 1) + 1).tolist(), len(times)]
     frames = np.minimum(frames, LONGEST_GAP + 1) if period else np.ones(len(steps))
     numbers = np.r_[0, frames.cumsum()].astype(int)

@@ -13,8 +13,8 @@ from sonorant.runtime.inputs import read_input
 from sonorant.runtime.notices import listing, notify
 
 
-def read_workbook(path: Path, series: bool = True) -> dict[str, Table]:
-    """The table on each sheet, by the sheet's name. Of `series`, a sheet must hold numbers."""
+def read_workbook(path: Path) -> dict[str, Table]:
+    """The table on each sheet that holds numbers, by the sheet's name."""
     from python_calamine import CalamineError
 
     content = io.BytesIO(read_input(path))
@@ -27,11 +27,9 @@ def read_workbook(path: Path, series: bool = True) -> dict[str, Table]:
     tables, notes = {}, []
     for name, sheet in sheets.items():
         rows = {n: [cell.strip() for cell in row] for n, row in enumerate(sheet.to_numpy(), 1)}
-        if any(NUMBER.fullmatch(cell) for row in rows.values() for cell in row) or (
-            rows and not series
-        ):
+        if any(NUMBER.fullmatch(cell) for row in rows.values() for cell in row):
             where = path if len(sheets) == 1 else Path(f"{path}, sheet {name}")
-            tables[name] = table_of_rows(where, rows, series)
+            tables[name] = table_of_rows(where, rows, series=True)
         elif rows:
             notes.append(name)
     if not tables:

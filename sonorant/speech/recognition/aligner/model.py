@@ -19,7 +19,7 @@ from sonorant.runtime.progress import progress_bar
 from sonorant.speech.recognition.acoustics import Frames, log_total
 from sonorant.speech.recognition.aligner.boundaries import BoundaryModel, Segmentation
 from sonorant.speech.recognition.aligner.phones import FRAME_WEIGHT, PhoneModels
-from sonorant.speech.recognition.aligner.trust import judged
+from sonorant.speech.recognition.aligner.trust import verdict_on
 from sonorant.speech.recognition.alignment import Alignment, notify_too_short, to_alignment
 from sonorant.speech.recognition.networks import Network, check_searchable, transcript_network
 from sonorant.speech.recognition.normalization import normalized, normalized_detail
@@ -129,9 +129,8 @@ class Aligner:
         for start in range(0, len(frames), _BLOCK_FRAMES):
             block = scores[start : start + _BLOCK_FRAMES]
             block[:, :trained] = self.phones.scores(frames[start : start + _BLOCK_FRAMES])
-            total = log_total(block[:, silence:trained] / FRAME_WEIGHT, 1) - np.log(
-                trained - silence
-            )
+            speech = block[:, silence:trained] / FRAME_WEIGHT
+            total = log_total(speech, 1) - np.log(trained - silence)
             block[:, trained:] = FRAME_WEIGHT * (total[:, None] + _IN_A_WORD)
             stray = FRAME_WEIGHT * (total[:, None] + _IN_A_PAUSE)
             block[:, :silence] = np.maximum(block[:, :silence], stray)
@@ -169,17 +168,15 @@ class Aligner:
         return BoundaryModel.learnt(segmentations, len(self._spoken.phones) + 1)
 
     def _searched(self, utterance: Utterance, frames: Frames) -> FirstPass | None:
-        network, scores = (
-            transcript_network(self._spoken, utterance.words or ()),
-            self._scores(frames),
-        )
+        network = transcript_network(self._spoken, utterance.words or ())
+        scores = self._scores(frames)
         route, settled = checked_route(network, self._log_durations, scores)
         if not len(route.nodes):
             return None
         if not settled:
             notify(f"{utterance.name}: wider searches kept finding better alignments; cut it up.")
         first = self.first_pass(utterance, network, route)
-        verdict = judged(self._spoken, network, self._log_durations, scores, route)
+        verdict = verdict_on(self._spoken, network, self._log_durations, scores, route)
         verdict = verdict._replace(doubtful=verdict.doubtful or not settled)
         return first._replace(alignment=first.alignment._replace(verdict=verdict))
 
@@ -189,5 +186,6 @@ class Aligner:
         if not any(passes):
             return [None] * len(manifest)
         segmentations = list(self.segmentations(manifest, passes))
-        edges = map((self.boundaries or self.boundary_model(segmentations)).refined, segmentations)
-        return [own and own.alignment.moved_to(next(edges)) for own in passes]
+        boundaries = self.boundaries or self.boundary_model(segmentations)
+        edges = map(boundaries.refined, segmentations)
+        return [own.alignment.moved_to(next(edges)) if own else None for own in passes]

@@ -66,10 +66,8 @@ class AlignmentFolder:
                 tables["scores.csv"].append(_score(name, utterance, found))
             if not found:
                 continue
-            prefix, tiers = (
-                f"{utterance.tier} - " if utterance.tier else "",
-                grids.setdefault(name, {}),
-            )
+            prefix = f"{utterance.tier} - " if utterance.tier else ""
+            tiers = grids.setdefault(name, {})
             for tier, intervals in (("words", found.words), ("phones", found.phones)):
                 tiers.setdefault(prefix + tier, []).extend(intervals)
             about = [as_text(name), as_text(utterance.speaker or "")]
@@ -86,7 +84,8 @@ class AlignmentFolder:
 def _names(folder: Path, manifest: Manifest) -> list[str]:
     """Each utterance's TextGrid, in its recording's subfolder, without the suffix."""
     files = [Path(os.path.abspath(utterance.file)) for utterance in manifest]  # noqa: PTH100
-    root, names, sources = os.path.commonpath([file.parent for file in files]), [], set()
+    root = os.path.commonpath([file.parent for file in files])
+    names, sources = [], set()
     for index, (utterance, file) in enumerate(zip(manifest, files, strict=True)):
         if utterance.recording:
             name = PurePosixPath(utterance.recording).with_suffix("").as_posix()
@@ -115,7 +114,8 @@ def _spanning(tiers: dict[str, Tier], utterance: Utterance) -> dict[str, Tier]:
                 # An utterance is cut at a sample, and may reach a little into the next.
                 spanning[name].append((max(start, reached), stop, label))
                 reached = stop
-        spanning[name] += [(reached, end, "")] * (reached < end)
+        if reached < end:
+            spanning[name].append((reached, end, ""))
     return spanning
 
 

@@ -71,10 +71,8 @@ class PhoneModels(NamedTuple):
         """With the moments of each phone's Gaussians, over its contexts and components."""
         shares = (np.arange(parents.max() + 1)[:, None] == parents).astype(np.float32)
         shares /= shares.sum(1, keepdims=True)
-        weights, variances = (
-            np.exp(model.log_weights)[..., None],
-            1 / model.precisions.diagonal(0, 2, 3),
-        )
+        weights = np.exp(model.log_weights)[..., None]
+        variances = 1 / model.precisions.diagonal(0, 2, 3)
         means = shares @ (weights * model.means).sum(1)
         squares = shares @ (weights * (model.means**2 + variances)).sum(1)
         return cls(np.log(shares @ np.exp(model.log_durations)), means, squares - means**2)

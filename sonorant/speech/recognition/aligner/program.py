@@ -65,10 +65,8 @@ def _program(variance: Float[np.ndarray, " features"], states: int) -> Program:
     prior = Terms(
         np.full((1, 1, 1), MEAN_TYING), np.zeros((len(variance), 1)), VARIANCE_TYING * variance
     )
-    scatter, degrees = (
-        np.tile(prior.packed(), (states, 1, 1, 1)),
-        np.full((states, 1), VARIANCE_TYING + 2),
-    )
+    scatter = np.tile(prior.packed(), (states, 1, 1, 1))
+    degrees = np.full((states, 1), VARIANCE_TYING + 2)
     model = TranscribedHMM(DiagonalRegression(jnp.asarray(scatter), jnp.asarray(degrees)))
     return Program.of(model, identity(len(variance)))
 
@@ -87,7 +85,7 @@ def flat_start(frames: Sequence[Frames], states: int) -> Moments:
     return Moments(count, sums, squares, count / FRAME_WEIGHT * STAY_OR_LEAVE / STAY_OR_LEAVE.sum())
 
 
-class Climber:
+class PhoneAscent:
     """Variational Bayes on some utterances, by the shared ascent."""
 
     def __init__(

@@ -1,6 +1,7 @@
 """From transcripts to an aligner: a flat start, and then the model of boundaries."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +31,7 @@ from sonorant.speech.recognition.aligner.pieces import (
     cut_along,
     cut_by_guess,
 )
-from sonorant.speech.recognition.aligner.program import Climber, flat_start
+from sonorant.speech.recognition.aligner.program import PhoneAscent, flat_start
 from sonorant.speech.recognition.base import check_settings
 from sonorant.speech.recognition.networks import transcript_network
 from sonorant.speech.recognition.normalization import find_encoding, normalized
@@ -147,10 +148,11 @@ class AlignerTraining:
         pieces = self._sample(pieces)
         networks = [transcript_network(self.units, own.words) for own in pieces]
         frames, states = [own.frames for own in pieces], len(self.units.parents)
-        climber = Climber(frames, networks, states, self.resources)
-        for turn in range(1, 1 + -(-2 * self.settings.iterations // _SWEEPS)):
+        ascent = PhoneAscent(frames, networks, states, self.resources)
+        turns = math.ceil(2 * self.settings.iterations / _SWEEPS)
+        for turn in range(1, turns + 1):
             name = f"{title} {turn}"
-            moments, self.traces[name] = climber.climb(moments, _SWEEPS, self.bar, name)
+            moments, self.traces[name] = ascent.climb(moments, _SWEEPS, self.bar, name)
         return moments
 
     def _cut(self, long: list[Piece], moments: Moments) -> Moments:

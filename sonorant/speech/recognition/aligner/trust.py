@@ -18,7 +18,7 @@ _LEAST_SCORE = 0.4
 _STRETCH_WORDS, _LEAST_STRETCH_SCORE = 10, 0.15
 
 
-def judged(
+def verdict_on(
     units: Units,
     network: Network,
     log_durations: Float[np.ndarray, "states 2"],

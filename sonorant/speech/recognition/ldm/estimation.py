@@ -74,10 +74,8 @@ def batch_by_region(
     for block, (region, own) in enumerate(blocks):
         regions[block] = region
         for index, row in enumerate(own):
-            lengths[block, index], cells[block, index, : len(row)] = (
-                len(row),
-                np.reshape(row, (-1, 3)),
-            )
+            lengths[block, index] = len(row)
+            cells[block, index, : len(row)] = np.reshape(row, (-1, 3))
     places, offsets, starts = cells.reshape(-1, width, 3).transpose(2, 0, 1)
     return Batch(
         frames[places], lengths.ravel(), starts > 0, labels=offsets, groups=regions.ravel()

@@ -161,10 +161,8 @@ class SegmentRecognizer(AbstractSearchRecognizer):
         whole = self.transcribed(manifest).spelled_as_in(units.lexicon)
         spoken = with_transcripts(whole)
         check_words(spoken, units.lexicon, source="the lexicon, or using untrained phones")
-        manifest, network_of = (
-            spoken.analyzed(self.features),
-            cache(partial(transcript_network, units)),
-        )
+        manifest = spoken.analyzed(self.features)
+        network_of = cache(partial(transcript_network, units))
         networks = [network_of(utterance.words or ()) for utterance in manifest]
         routes = self._routes(manifest, networks, decoding, progress)
         found = {
