@@ -19,11 +19,11 @@ from sonorant.distributions.emissions import (
     pick,
     regression_scores,
 )
-from sonorant.distributions.process import Assignment
+from sonorant.distributions.process import Assignment, mask_of
 from sonorant.distributions.quadratic import with_ones
 from sonorant.distributions.regression import regression_moments
 from sonorant.kernels.numerics import LOG_2PI, cholesky, einsum, invert_lower, matmul
-from sonorant.kernels.ragged import frame_mask, preceding
+from sonorant.kernels.ragged import preceding
 
 
 def lagged(batch: Batch, lags: int) -> tuple[Array, Bool[Array, "rows frames"]]:
@@ -33,7 +33,7 @@ def lagged(batch: Batch, lags: int) -> tuple[Array, Bool[Array, "rows frames"]]:
     that has just begun repeats its first frame.
     """
     values = jnp.asarray(batch.values)
-    follows = frame_mask(values.shape[:2], batch.lengths, batch.starts).linked
+    follows = mask_of(batch).linked
     if batch.gaps is not None:
         seen = ~jnp.isnan(values)
         latest = jnp.where(
@@ -75,10 +75,7 @@ class Autoregression(AbstractStateEmission):
         """Given the states, gaps are Gaussian. Messages carry what follows each one back into it,
         and it is then drawn forwards.
         """
-        values, mask = (
-            jnp.asarray(batch.values),
-            frame_mask(states.shape, batch.lengths, batch.starts),
-        )
+        values, mask = jnp.asarray(batch.values), mask_of(batch)
         gapped = near_gap = jnp.isnan(values).any(-1)
         for _ in range(self.lags):
             near_gap = gapped | (preceding(near_gap, 1) & mask.linked)
@@ -101,7 +98,7 @@ class Autoregression(AbstractStateEmission):
     ) -> Values:
         """Missing values drawn forwards. Unless told to `keep` a state, it may `choose` one."""
         values, plain = jnp.asarray(batch.values), self._maps(batch.values.dtype)
-        linked = frame_mask(states.shape, batch.lengths, batch.starts).linked
+        linked = mask_of(batch).linked
 
         def row(values: Array, states: Array, keep: Array, linked: Array, *rest: Array) -> Array:
             noise, key = rest
@@ -139,7 +136,7 @@ class Autoregression(AbstractStateEmission):
             known = chances[:, None] * jnp.append(1, history)[None]
             return (history, jnp.where(ahead, moved, known)), jnp.where(ahead, means.sum(0), value)
 
-        linked = frame_mask(batch.starts.shape, batch.lengths, batch.starts).linked
+        linked = mask_of(batch).linked
         frames = values, marginals, linked, linked & ~informative(batch).valid
         start = jnp.zeros(size * self.lags, values.dtype), jnp.zeros_like(weights[:, 0])
         return jax.vmap(lambda row: jax.lax.scan(step, start, row)[1])(frames)

@@ -19,6 +19,11 @@ from sonorant.kernels.numerics import matmul, softmax
 STATE_AXES = ("state", "next_state")
 
 
+def state_axes(labels: tuple[str, ...]) -> list[int]:
+    """The positions of the axes that number states."""
+    return [axis for axis, label in enumerate(labels) if label in STATE_AXES]
+
+
 class AbstractBlock(eqx.Module):
     """`axes` names the leading axes of the block's features and statistics."""
 
@@ -42,9 +47,8 @@ class AbstractBlock(eqx.Module):
 
     def reordered[T: (np.ndarray, Array)](self, features: T, order: T) -> T:
         """Features or statistics in which state i is the former state `order[i]`."""
-        for axis, label in enumerate(self.axes):
-            if label in STATE_AXES:
-                features = features.take(order, axis)
+        for axis in state_axes(self.axes):
+            features = features.take(order, axis)
         return features
 
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import Scores, States
-from sonorant.distributions.process import Assignment, StatePosterior
+from sonorant.distributions.process import Assignment, StatePosterior, with_labels_enforced
 from sonorant.kernels.kalman.switching import Moves
 
 
@@ -65,11 +65,7 @@ class AbstractChain(eqx.Module):
         """The scores with the tilt added, and with known labels enforced."""
         if self.tilt is not None:
             scores = scores + self.tilt.astype(scores.dtype)[None, None]
-        if batch.labels is None:
-            return scores
-        labels = jnp.asarray(batch.labels)[..., None]
-        allowed = (labels < 0) | (labels == jnp.arange(scores.shape[-1])[None, None])
-        return jnp.where(allowed, scores, -jnp.inf)
+        return with_labels_enforced(batch, scores)
 
 
 def sum_where(*terms: tuple[Array, Array]) -> Float[Array, ""]:

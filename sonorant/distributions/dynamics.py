@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from sonorant.data.batch import Batch
 from sonorant.distributions.emissions import Scores, States
+from sonorant.distributions.process import mask_of
 from sonorant.distributions.quadratic import with_ones
 from sonorant.distributions.readout import Latent
 from sonorant.distributions.regression import regression_moments
@@ -17,7 +18,7 @@ from sonorant.kernels.kalman import tridiagonal
 from sonorant.kernels.kalman.switching import Quadratic, Regimes
 from sonorant.kernels.kalman.tridiagonal import Tridiagonal
 from sonorant.kernels.numerics import LOG_2PI, cholesky, einsum, matmul
-from sonorant.kernels.ragged import FrameMask, following, frame_mask, preceding
+from sonorant.kernels.ragged import FrameMask, following, preceding
 from sonorant.kernels.small import apply, identity, rows_first, rows_last, transpose
 
 # The state's path under "latent". A Gaussian belief adds "covariances" and "cross", whose
@@ -30,7 +31,7 @@ type Chooser = Callable[[PRNGKeyArray, Array, Array, Array], Array]
 
 def informative(batch: Batch) -> FrameMask:
     """The frames up to each sequence's last observation. The state after it integrates to one."""
-    mask = frame_mask(batch.starts.shape, batch.lengths, batch.starts)
+    mask = mask_of(batch)
     if batch.gaps is None:
         return mask
     sequence = jnp.cumsum(~mask.linked, 1)
@@ -192,7 +193,7 @@ class LinearDynamics(eqx.Module):
         choose: Chooser | None = None,
     ) -> tuple[States, Latent]:
         """Simulate the state forwards wherever `keep` is false, and with `choose` the regime."""
-        mask = frame_mask(states.shape, batch.lengths, batch.starts)
+        mask = mask_of(batch)
         first, later = (regression_moments(t, self.size) for t in (self.opening, self.steps))
         opening, maps = (
             jnp.concatenate([w, cholesky(c)], -1).astype(latent.dtype) for w, c in (first, later)

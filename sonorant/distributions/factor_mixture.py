@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from sonorant.data.batch import Batch
 from sonorant.distributions import quadratic
-from sonorant.distributions.dynamics import Belief
+from sonorant.distributions.dynamics import Belief, expected_evidence
 from sonorant.distributions.emissions import (
     Scores,
     States,
@@ -19,7 +19,12 @@ from sonorant.distributions.emissions import (
     has_partial_frames,
     pick,
 )
-from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior
+from sonorant.distributions.process import (
+    AbstractProcess,
+    Assignment,
+    StatePosterior,
+    with_labels_enforced,
+)
 from sonorant.distributions.readout import DiagonalReadout
 from sonorant.kernels import small
 from sonorant.kernels.kalman.switching import Quadratic
@@ -99,11 +104,7 @@ class FactorMixture(AbstractProcess):
             joint = quadratic.add_at_gaps(joint, batch.gaps, jnp.where(used, change, 0))
         log_weights = self.log_weights.astype(joint.dtype)[None, None]
         joint = jnp.where(_observed(batch)[..., None], joint, 0) + log_weights
-        if batch.labels is None:
-            return joint
-        labels = jnp.asarray(batch.labels)[..., None]
-        allowed = (labels < 0) | (labels == jnp.arange(joint.shape[-1])[None, None])
-        return jnp.where(allowed, joint, -jnp.inf)
+        return with_labels_enforced(batch, joint)
 
     def _factors(self, batch: Batch, states: States) -> tuple[Array, Array]:
         """The factors' means and covariances, given each frame's component."""
@@ -137,9 +138,7 @@ class FactorMixture(AbstractProcess):
 
     def score(self, batch: Batch, assignment: Assignment) -> Array:
         def density(evidence: Quadratic, states: States, latent: Array) -> Array:
-            square = latent[..., :, None] * latent[..., None, :]
-            scores = evidence.constant + (evidence.linear * latent[:, :, None]).sum(-1)
-            scores += einsum("...kij,...ij->...k", evidence.square, square)
+            scores = expected_evidence(evidence, {"latent": latent})
             scores += self.log_weights.astype(scores.dtype)[None, None]
             return pick(scores, states) - (latent**2 + LOG_2PI).sum(-1) / 2
 

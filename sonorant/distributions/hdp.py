@@ -186,14 +186,11 @@ class HDPRows(AbstractHierarchical):
         """
         settings, tables = self._best(statistics)
         log_weights = self._expected_log_weights(settings, tables)
-        full, total = (
-            self._full(settings, log_weights),
-            settings.concentration + settings.stickiness,
-        )
+        full = self._full(settings, log_weights)
+        total = settings.concentration + settings.stickiness
         totals = total + statistics.sum(1, keepdims=True)
-        rows = (gammaln(full + statistics) - gammaln(full)).sum() - (
-            gammaln(totals) - gammaln(total)
-        ).sum()
+        rows = (gammaln(full + statistics) - gammaln(full)).sum()
+        rows -= (gammaln(totals) - gammaln(total)).sum()
         divergence = weighted(tables, log_weights).sum() - self._top(settings).log_evidence(tables)
         features = digamma(full + statistics) - digamma(totals)
         return features, rows - divergence + self._log_prior(self._logs(settings))
@@ -243,9 +240,9 @@ class HDPRows(AbstractHierarchical):
         def log_density(own: Array) -> Array:
             return evidence(logs.at[part].set(own)) + self._log_prior(logs.at[part].set(own))
 
-        return (
-            logs.at[part].set(metropolis(key, log_density, logs[part])) if logs[part].size else logs
-        )
+        if not logs[part].size:
+            return logs
+        return logs.at[part].set(metropolis(key, log_density, logs[part]))
 
 
 def _count_tables(key: PRNGKeyArray, customers: Array, base: Array, full: Array) -> Array:

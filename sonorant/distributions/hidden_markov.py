@@ -47,9 +47,10 @@ class HiddenMarkov(Distribution):
                 check_probabilities(name, np.exp(values) if log else values)
         logs = (jnp.asarray(initial), jnp.asarray(transition))
         self.chain = MarkovChain(*(logs if log else map(safe_log, logs)))
-        rows = (1, *np.shape(lengths))
-        leading = [(), *((*r, t) for r in [(), *zip(rows, strict=True)] for t in (1, num_frames))]
-        if emission.batch_shape not in [(*first, self.num_states) for first in leading]:
+        shapes: list[tuple[int, ...]] = [(self.num_states,)]
+        for rows in ((), (1,), np.shape(lengths)):
+            shapes += [(*rows, frames, self.num_states) for frames in (1, num_frames)]
+        if emission.batch_shape not in shapes:
             raise ValueError(
                 f"emission has batch shape {emission.batch_shape}, but needs one entry for each "
                 f"of {self.num_states} states, after any axes for the sequences and their "

@@ -7,10 +7,16 @@ from jaxtyping import Array, PRNGKeyArray
 
 from sonorant.data.batch import Batch
 from sonorant.distributions.dynamics import Belief, LinearDynamics, informative
-from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior, one_state
+from sonorant.distributions.process import (
+    AbstractProcess,
+    Assignment,
+    StatePosterior,
+    mask_of,
+    one_state,
+)
 from sonorant.distributions.readout import AbstractReadout
 from sonorant.kernels.kalman.switching import Moves, switching_filter
-from sonorant.kernels.ragged import FrameMask, frame_mask
+from sonorant.kernels.ragged import FrameMask
 
 
 class LinearProcess(AbstractProcess):
@@ -52,7 +58,7 @@ class LinearProcess(AbstractProcess):
         ).sum()
 
     def log_predictive(self, batch: Batch) -> Array:
-        mask = frame_mask(batch.starts.shape, batch.lengths, self._cut(batch).starts)
+        mask = mask_of(self._cut(batch))
         regimes = self.dynamics.regimes(batch.values.dtype)
         stay = Moves(jnp.zeros(1), jnp.zeros((1, 1)))
         scores, _ = switching_filter(stay, regimes, self.emission.evidence(batch), mask.linked)
@@ -62,7 +68,7 @@ class LinearProcess(AbstractProcess):
         return one_state(batch)
 
     def latent(self, batch: Batch) -> Belief:
-        mask = frame_mask(batch.starts.shape, batch.lengths, self._cut(batch).starts)
+        mask = mask_of(self._cut(batch))
         return self._infer(batch, mask)[1]
 
     def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:

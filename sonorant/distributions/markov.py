@@ -10,10 +10,10 @@ from sonorant import kernels
 from sonorant.data.batch import Batch
 from sonorant.distributions.chain import AbstractChain, sum_where
 from sonorant.distributions.emissions import Scores, States
-from sonorant.distributions.process import Assignment, StatePosterior
+from sonorant.distributions.process import Assignment, StatePosterior, mask_of
 from sonorant.kernels.hmm.inference import evidence_and_marginals, evidence_and_sample
 from sonorant.kernels.kalman.switching import Moves
-from sonorant.kernels.ragged import frame_mask, preceding
+from sonorant.kernels.ragged import preceding
 
 
 class MarkovChain(AbstractChain):
@@ -55,7 +55,7 @@ class MarkovChain(AbstractChain):
 
     def path_score(self, batch: Batch, path: Assignment) -> Array:
         states, steps = jnp.asarray(path.states), self.log_transition
-        mask = frame_mask(states.shape, batch.lengths, batch.starts)
+        mask = mask_of(batch)
         rows, frames = np.ogrid[: len(states), : states.shape[1]]
         places: tuple = preceding(states, 1), states
         if steps.ndim > 2:

@@ -15,12 +15,12 @@ from sonorant.distributions.chain import AbstractChain
 from sonorant.distributions.count_readout import READOUT_WEIGHTS, CountReadout
 from sonorant.distributions.dynamics import Belief, expected_evidence, informative
 from sonorant.distributions.emissions import States
-from sonorant.distributions.process import Assignment, with_statistics
+from sonorant.distributions.process import Assignment, mask_of, with_statistics
 from sonorant.distributions.readout import Latent
 from sonorant.distributions.recurrence import MOVE_WEIGHTS, Pairs, RecurrentChain
 from sonorant.distributions.switching import SwitchingProcess
 from sonorant.kernels.kalman.switching import Quadratic, switching_filter
-from sonorant.kernels.ragged import FrameMask, frame_mask
+from sonorant.kernels.ragged import FrameMask
 
 _NEWTON_STEPS = 5
 # A proposal's errors add up over its frames, so the path is proposed in stretches of this many.
@@ -117,11 +117,9 @@ class NonlinearProcess(SwitchingProcess):
         return self._approached(batch, informative(batch), marginals, None)
 
     def latent(self, batch: Batch) -> Belief:
-        mask, belief = (
-            frame_mask(batch.starts.shape, batch.lengths, batch.starts),
-            self._settle(batch),
-        )
-        return self._refitted(batch, mask, *self._regimes(batch, belief)[1:], belief)[1]
+        belief = self._settle(batch)
+        _, marginals, pairs = self._regimes(batch, belief)
+        return self._refitted(batch, mask_of(batch), marginals, pairs, belief)[1]
 
     def _draw_latent(
         self, key: PRNGKeyArray, batch: Batch, states: States, memory: Belief

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sonorant.data.batch import Batch, Gaps
 from sonorant.kernels.numerics import weighted
+from sonorant.kernels.ragged import FrameMask, frame_mask
 
 # What a process with two coupled chains carries from one sweep to the next; otherwise None.
 type Memory = Any
@@ -162,6 +163,21 @@ class AbstractCoupledProcess(AbstractProcess):
 
     def complete(self, key: PRNGKeyArray, batch: Batch) -> Array:
         return self.completions(key, batch, 1, lambda values: values)[0]
+
+
+def mask_of(batch: Batch) -> FrameMask:
+    return frame_mask(batch.starts.shape, batch.lengths, batch.starts)
+
+
+def with_labels_enforced(
+    batch: Batch, scores: Float[Array, "rows frames states"]
+) -> Float[Array, "rows frames states"]:
+    """The scores, with minus infinity wherever a frame is known to be in another state."""
+    if batch.labels is None:
+        return scores
+    labels = jnp.asarray(batch.labels)[..., None]
+    allowed = (labels < 0) | (labels == jnp.arange(scores.shape[-1])[None, None])
+    return jnp.where(allowed, scores, -jnp.inf)
 
 
 def blank(batch: Batch) -> Batch:

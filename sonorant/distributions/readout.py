@@ -100,12 +100,8 @@ class FullReadout(AbstractReadout):
             return result
         # z = basis (1, x), with zeros for the missing values.
         basis = jnp.zeros((batch.gaps.frames.size, features.shape[-1], size + 1), known.dtype)
-        basis = (
-            basis.at[:, state, state]
-            .set(1)
-            .at[:, others, 0]
-            .set(quadratic.at_gaps(known, batch.gaps))
-        )
+        basis = basis.at[:, state, state].set(1)
+        basis = basis.at[:, others, 0].set(quadratic.at_gaps(known, batch.gaps))
         columns = jnp.reshape(batch.gaps.columns, (len(basis), -1))
         extra = quadratic.marginal_corrections(features, basis, columns, size + 1)
         changes = extra[..., 0, 0], 2 * extra[..., 0, 1:], extra[..., 1:, 1:]

@@ -8,9 +8,9 @@ from sonorant.data.batch import Batch
 from sonorant.distributions.autoregressive import Autoregression, lagged
 from sonorant.distributions.dynamics import informative
 from sonorant.distributions.hidden_chain import HiddenChain
-from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior
+from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior, mask_of
 from sonorant.distributions.recurrence import MOVE_WEIGHTS, RecurrentChain
-from sonorant.kernels.ragged import following, frame_mask
+from sonorant.kernels.ragged import following
 
 
 class RecurrentAutoregression(AbstractProcess):
@@ -47,7 +47,7 @@ class RecurrentAutoregression(AbstractProcess):
         return self._given(batch).score(batch, assignment)
 
     def scores_by_cell(self, batch: Batch, assignment: Assignment) -> dict[str, Array]:
-        linked = frame_mask(batch.starts.shape, batch.lengths, batch.starts).linked
+        linked = mask_of(batch).linked
         return {MOVE_WEIGHTS: self.chain.by_origin(self._history(batch), assignment.states, linked)}
 
     def log_predictive(self, batch: Batch) -> Array:

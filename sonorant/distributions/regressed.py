@@ -51,10 +51,8 @@ class RegressedGaussian(AbstractGaussian):
         return (DiagonalReadout if self.diagonal else FullReadout)(self.features)
 
     def scores(self, batch: Batch) -> Scores:
-        (constant, linear, square), inputs = (
-            self._readout.evidence(batch),
-            self.inputs.standard(batch),
-        )
+        constant, linear, square = self._readout.evidence(batch)
+        inputs = self.inputs.standard(batch)
         slopes = linear + einsum("...kij,...j->...ki", square, inputs)
         return constant + (slopes * inputs[:, :, None]).sum(-1)
 

@@ -17,11 +17,11 @@ from sonorant.data.batch import Batch
 from sonorant.distributions.chain import AbstractChain, sum_where
 from sonorant.distributions.emissions import Scores, States
 from sonorant.distributions.markov import MarkovChain
-from sonorant.distributions.process import Assignment, StatePosterior
+from sonorant.distributions.process import Assignment, StatePosterior, mask_of
 from sonorant.kernels import Arcs, Graph
 from sonorant.kernels.kalman.switching import Moves
 from sonorant.kernels.numerics import diagonal, finite_or_zero, logsumexp, weighted
-from sonorant.kernels.ragged import FrameMask, following, frame_mask, preceding
+from sonorant.kernels.ragged import following, preceding
 
 _MOST_HIDDEN_STAYS = 1e12
 
@@ -30,10 +30,6 @@ def _ages(onsets: Array) -> Array:
     """The number of frames since the last onset."""
     frames = jnp.arange(onsets.shape[1])[None]
     return frames - jax.lax.cummax(jnp.where(onsets, frames, 0), 1)
-
-
-def _mask(batch: Batch) -> FrameMask:
-    return frame_mask(batch.starts.shape, batch.lengths, batch.starts)
 
 
 class Visits(NamedTuple):
@@ -106,13 +102,13 @@ class SegmentChain(AbstractChain):
     def _sums(self, batch: Batch, scores: Scores) -> Float[Array, "rows frames longest states"]:
         """The frames' scores in each segment that stays within its sequence."""
         scores = self.constrained(batch, scores)
-        inside = np.arange(self._longest)[None, None] <= _ages(_mask(batch).first)[..., None]
+        inside = np.arange(self._longest)[None, None] <= _ages(mask_of(batch).first)[..., None]
         return jnp.where(inside[..., None], kernels.segment_sums(scores, self._longest), -jnp.inf)
 
     def _potentials(self, batch: Batch, scores: Scores) -> tuple[Any, ...]:
         sums, (durations, longer) = self._sums(batch, scores), jnp.split(self.log_durations.T, [-1])
         longer = jnp.full_like(durations, -jnp.inf).at[-1].set(longer[0])
-        goes_on = following(_mask(batch).linked, 1)[..., None, None]
+        goes_on = following(mask_of(batch).linked, 1)[..., None, None]
         kinds = (goes_on, durations), (goes_on, longer), (~goes_on, self._log_survival())
         table = [
             jnp.where(fits, sums + log.astype(sums.dtype)[None, None], -jnp.inf)
@@ -122,7 +118,7 @@ class SegmentChain(AbstractChain):
 
     def _offsets(self, batch: Batch, states: States) -> tuple[Array, Array]:
         """Which frames continue a visit, and how far each is into its segment."""
-        stays = _mask(batch).linked & (states == preceding(states, 1))
+        stays = mask_of(batch).linked & (states == preceding(states, 1))
         return stays, _ages(~stays) % self._longest
 
     def log_prob(self, batch: Batch, scores: Scores) -> Array:
@@ -149,7 +145,7 @@ class SegmentChain(AbstractChain):
         return Assignment(states, visits=visits), path.log_score.sum()
 
     def path_score(self, batch: Batch, path: Assignment) -> Array:
-        mask, states = _mask(batch), jnp.asarray(path.states)
+        mask, states = mask_of(batch), jnp.asarray(path.states)
         (stays, offsets), earlier = self._offsets(batch, states), preceding(states, 1)
         cut, hidden = path.visits or Visits(offsets, jnp.zeros(states.shape))
         longer = following(stays, 1)

@@ -15,12 +15,18 @@ from sonorant.distributions.dynamics import Belief, LinearDynamics, expected_evi
 from sonorant.distributions.emissions import Scores, States, pick
 from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.prior import map_leading
-from sonorant.distributions.process import AbstractCoupledProcess, Assignment, StatePosterior, blank
+from sonorant.distributions.process import (
+    AbstractCoupledProcess,
+    Assignment,
+    StatePosterior,
+    blank,
+    mask_of,
+)
 from sonorant.distributions.readout import Latent
 from sonorant.kernels.kalman.collapsed import collapsed_sweep
 from sonorant.kernels.kalman.switching import Quadratic, switching_filter
 from sonorant.kernels.numerics import LOG_2PI
-from sonorant.kernels.ragged import FrameMask, frame_mask
+from sonorant.kernels.ragged import FrameMask
 
 _DECODING_SWEEPS = 12
 
@@ -61,7 +67,7 @@ class SwitchingProcess(AbstractCoupledProcess):
     ) -> tuple[States, Latent, Array]:
         regime_key, path_key = jax.random.split(key)
         if isinstance(self.chain, MarkovChain) and self.num_states > 1:
-            mask, dynamics = frame_mask(states.shape, batch.lengths, batch.starts), self.dynamics
+            mask, dynamics = mask_of(batch), self.dynamics
             system = self.chain.moves, dynamics.opening, dynamics.steps, self._allowed(batch)
             states = collapsed_sweep(regime_key, *system, mask, states)
         return states, *self.dynamics.draw(path_key, batch, states, self.emission.evidence(batch))
@@ -109,7 +115,7 @@ class SwitchingProcess(AbstractCoupledProcess):
         return jnp.where(informative(batch).valid, self._filter(batch)[0], 0)
 
     def latent(self, batch: Batch) -> Belief:
-        mask = frame_mask(batch.starts.shape, batch.lengths, batch.starts)
+        mask = mask_of(batch)
         evidence = self.emission.evidence(batch)
         return self.dynamics.infer(mask, self.decode(batch).marginals, evidence)[1]
 
@@ -135,7 +141,6 @@ class SwitchingProcess(AbstractCoupledProcess):
         return self.emission.complete(value_key, blank(batch), path.states, latent)
 
     def sample_sites(self, batch: Batch) -> "SwitchingProcess":
-
         return replace(self, latent_path=numpyro.sample("latent", LatentPath(self, batch)))
 
     def sample_path(self, key: PRNGKeyArray, batch: Batch) -> Latent:
@@ -149,7 +154,7 @@ class SwitchingProcess(AbstractCoupledProcess):
         self, batch: Batch, latent: Latent, evidence: Quadratic | None
     ) -> tuple[AbstractChain, Scores]:
         """The regimes' chain and scores, given the state's path."""
-        mask = frame_mask(batch.starts.shape, batch.lengths, batch.starts)
+        mask = mask_of(batch)
         path = {"latent": latent.astype(batch.values.dtype)}
         return self._chain_given(path, mask), self.dynamics.scores(mask, path, evidence)
 

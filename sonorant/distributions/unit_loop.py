@@ -8,21 +8,24 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from sonorant.data.batch import Batch
 from sonorant.distributions.chain import AbstractChain, sum_where
 from sonorant.distributions.emissions import AbstractStateEmission, Scores, States
-from sonorant.distributions.process import AbstractProcess, Assignment, StatePosterior, blank
+from sonorant.distributions.process import (
+    AbstractProcess,
+    Assignment,
+    StatePosterior,
+    blank,
+    mask_of,
+)
 from sonorant.kernels.kalman.switching import Moves
 from sonorant.kernels.loop import (
     Frames,
     Loop,
+    loop_evidence_and_sample,
     loop_log_likelihood,
     loop_log_predictive,
     loop_path,
     loop_posterior,
 )
-from sonorant.kernels.ragged import FrameMask, following, frame_mask, preceding
-
-
-def _mask(batch: Batch) -> FrameMask:
-    return frame_mask(batch.starts.shape, batch.lengths, batch.starts)
+from sonorant.kernels.ragged import following, preceding
 
 
 class LoopChain(AbstractChain):
@@ -46,7 +49,7 @@ class LoopChain(AbstractChain):
     def _potentials(self, batch: Batch, scores: Scores) -> tuple[Loop, Array, Frames]:
         by_position = scores.reshape(*scores.shape[:2], *self.loop.stay.shape)
         by_unit = self.constrained(batch, jnp.zeros((1, 1, self.num_states), scores.dtype))
-        frames = Frames(_mask(batch), self._cues(batch).astype(scores.dtype))
+        frames = Frames(mask_of(batch), self._cues(batch).astype(scores.dtype))
         return self.loop, by_position + by_unit[:, :, None], frames
 
     def _cues(self, batch: Batch) -> Float[Array, "rows frames"]:
@@ -59,7 +62,7 @@ class LoopChain(AbstractChain):
         if path.visits is not None:
             return path.visits
         units, time = jnp.asarray(path.states), jnp.arange(batch.starts.shape[1])[None]
-        goes_on = _mask(batch).linked & (units == preceding(units, 1))
+        goes_on = mask_of(batch).linked & (units == preceding(units, 1))
         first = jax.lax.cummax(jnp.where(goes_on, 0, time), 1)
         last = jax.lax.cummin(jnp.where(following(goes_on, 1), time.size, time), 1, reverse=True)
         return (2 * (time - first) + 1) * len(self.loop.stay) // (2 * (last - first + 1))
@@ -78,11 +81,11 @@ class LoopChain(AbstractChain):
         return total, marginals.sum(2)
 
     def draw(self, key: PRNGKeyArray, batch: Batch, scores: Scores) -> tuple[Assignment, Array]:
-        positions, units = loop_path(*self._potentials(batch, scores), key)
-        return Assignment(units, visits=positions), self.total(batch, scores)
+        total, (positions, units) = loop_evidence_and_sample(*self._potentials(batch, scores), key)
+        return Assignment(units, visits=positions), total
 
     def path_score(self, batch: Batch, path: Assignment) -> Array:
-        loop, mask, units = self.loop, _mask(batch), jnp.asarray(path.states)
+        loop, mask, units = self.loop, mask_of(batch), jnp.asarray(path.states)
         positions = self.positions(batch, path)
         earlier = preceding(positions, 1), preceding(units, 1)
         entered = (units != earlier[1]) | (positions < earlier[0])

@@ -46,7 +46,7 @@ def effect_table(fit: Posterior, typical: Features, name: str, level: float) -> 
     inputs = np.tile(known.mean(0), (len(grid), 1))
     inputs[:, column] = grid
     # With random effects, the last group stands for a new one.
-    group = np.array([len(data.group_names) * fit.model.takes_new_groups])
+    group = np.array([len(data.group_names) if fit.model.takes_new_groups else 0])
     frames = [np.zeros((len(grid), data.num_features))]
     batch = one_per_row(np.array([len(grid)])).batch(frames, float, inputs=[inputs], groups=group)
     with jax.enable_x64(True):

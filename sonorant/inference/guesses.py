@@ -26,13 +26,13 @@ def guess_states(
         clock = progress * num_states * rng.uniform(0.5, 4) * np.sqrt(points.shape[1])
         found = cluster(rng, np.column_stack([points, clock]), num_states)
         sizes = np.bincount(found, minlength=num_states)
-        rank = np.where(
-            sizes > 0, np.bincount(found, progress, num_states) / np.maximum(sizes, 1), 2
-        )
+        times = np.bincount(found, progress, num_states) / np.maximum(sizes, 1)
+        # Empty clusters come last.
+        ranks = np.where(sizes > 0, times, 2).argsort(kind="stable").argsort()
     else:
         found = cluster(rng, points, num_states)
-        rank = -np.bincount(found, minlength=num_states).astype(float)
-    found = np.argsort(np.argsort(rank, kind="stable"))[found]
+        ranks = ranks_by_size(np.bincount(found, minlength=num_states))
+    found = ranks[found]
     if batch.labels is not None:
         found = agreeing_with(found, np.asarray(batch.labels)[valid], num_states)
     states = np.zeros(valid.shape, np.int32)
@@ -43,9 +43,13 @@ def guess_states(
 def _progress(starts: np.ndarray) -> np.ndarray:
     """How far each frame is through its sequence, from 0 to 1."""
     sequence = np.cumsum(starts) - 1
-    return (np.arange(len(starts)) - np.flatnonzero(starts)[sequence]) / np.bincount(sequence)[
-        sequence
-    ]
+    firsts, lengths = np.flatnonzero(starts), np.bincount(sequence)
+    return (np.arange(len(starts)) - firsts[sequence]) / lengths[sequence]
+
+
+def ranks_by_size(sizes: np.ndarray) -> np.ndarray:
+    """A new number for each cluster: 0 for the largest, and so on."""
+    return np.argsort(-sizes, kind="stable").argsort()
 
 
 def agreeing_with(found: np.ndarray, known: np.ndarray, num_states: int) -> np.ndarray:
@@ -102,10 +106,6 @@ def motion_descriptors(rng: np.random.Generator, values: np.ndarray) -> np.ndarr
     speed = np.log(np.maximum(local_mean(steps**2, width), 0) + 1e-2 * steps.var() + 1e-12)
     groups = [group - group.mean((0, 1)) for group in (level, speed, turning)]
     weights = rng.dirichlet(np.ones(len(groups)))
-    return np.concatenate(
-        [
-            g * np.sqrt(w / ((g**2).sum(-1).mean() + 1e-12))
-            for g, w in zip(groups, weights, strict=True)
-        ],
-        -1,
-    )
+    sizes = [(group**2).sum(-1).mean() + 1e-12 for group in groups]
+    scaled = [own * np.sqrt(w / size) for own, w, size in zip(groups, weights, sizes, strict=True)]
+    return np.concatenate(scaled, -1)

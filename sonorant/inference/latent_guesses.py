@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from sonorant.data.batch import Batch
+from sonorant.inference.guesses import ranks_by_size
 
 type Frames = Float[np.ndarray, "frames features"]
 type Path = Float[np.ndarray, "frames size"]
@@ -59,10 +60,8 @@ def predictive_path(batch: Batch, size: int, horizon: int) -> Path | None:
     stride = -(-horizon * channels // _MOST_WINDOW_VALUES)
     lags, sequence = np.arange(0, horizon, stride), np.cumsum(~follows)
     now = np.arange(len(frames))
-    first, last = (
-        np.searchsorted(sequence, sequence),
-        np.searchsorted(sequence, sequence, "right") - 1,
-    )
+    first = np.searchsorted(sequence, sequence)
+    last = np.searchsorted(sequence, sequence, "right") - 1
     has_past, has_future = now - lags[-1] >= first, now + lags[-1] < last
     whole = np.flatnonzero(has_past & has_future)
     if len(lags) * channels < size or len(whole) < 5 * len(lags) * channels:
@@ -91,7 +90,7 @@ def path_by_regime(batch: Batch, size: int, regimes: Int[np.ndarray, " frames"])
     """Each regime's own principal components, in coordinates that join up where regimes switch."""
     frames, follows = filled_frames(batch), _follows(batch)
     # The largest regime comes first, and its coordinates are kept.
-    regimes = np.argsort(np.argsort(-np.bincount(regimes), kind="stable"))[regimes]
+    regimes = ranks_by_size(np.bincount(regimes))[regimes]
     count, stays = regimes.max() + 1, follows & (regimes == np.roll(regimes, 1))
     own = np.ones((len(frames), size + 1))
     earlier = np.ones_like(own)

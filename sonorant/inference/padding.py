@@ -62,11 +62,9 @@ class Padding(NamedTuple):
     def outcome(self, outcome: Outcome, at_mode: bool, frozen: tuple[str, ...]) -> Outcome:
         if self.real_states is None:
             return outcome
-        idle = (
-            (_STATES - self.real_states) * float(_idle_penalty(self.program, frozen))
-            if at_mode
-            else 0
-        )
+        idle = 0.0
+        if at_mode:
+            idle = (_STATES - self.real_states) * float(_idle_penalty(self.program, frozen))
         return outcome._replace(
             features=self.cut(outcome.features, 2),
             statistics=outcome.statistics and self.cut(outcome.statistics),

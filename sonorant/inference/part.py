@@ -76,9 +76,7 @@ def check_positive(name: str, value: Any, or_zero: bool = False) -> None:
         return
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value.item()
-    if not (
-        isinstance(value, int | float | np.number)
-        and 0 <= value < float("inf")
-        and (or_zero or value)
-    ):
-        raise ValueError(f"{name} must be {'zero or ' * or_zero}positive, not {value!r}")
+    in_range = isinstance(value, int | float | np.number) and 0 <= value < float("inf")
+    if not in_range or (value == 0 and not or_zero):
+        wanted = "zero or positive" if or_zero else "positive"
+        raise ValueError(f"{name} must be {wanted}, not {value!r}")

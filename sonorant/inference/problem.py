@@ -166,9 +166,6 @@ class Problem(eqx.Module):
         """As for a `Stream`, of which this is the case with one part."""
         return [(self, memory)]
 
-    def rows_and_sequences(self, count: int) -> list[tuple[int, np.ndarray]]:
-        return [(len(self.batch.lengths), np.arange(count))]
-
     def placing(self, batch: Batch) -> "Problem":
         """The problem with a batch of NumPy arrays, which goes to its devices."""
         rows, frames = batch.starts.shape
@@ -183,11 +180,9 @@ class Problem(eqx.Module):
 
     def sample(self, rng: np.random.Generator, frames: int | None) -> "Problem":
         """Random rows that hold about `frames`."""
-        count = (
-            -(-frames * self.num_rows // self.num_frames)
-            if frames and self.program.structure.divisible
-            else None
-        )
+        count = self.num_rows
+        if frames and self.program.structure.divisible:
+            count = -(-frames * self.num_rows // self.num_frames)
         rows = np.sort(rng.permutation(self.num_rows)[:count])
         part = self.with_batch(to_host(self.batch)).of_rows(rows)
         return part.with_batch(jax.device_put(part.batch))

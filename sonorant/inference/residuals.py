@@ -12,14 +12,14 @@ from sonorant.data.dataset import Dataset
 from sonorant.distributions.autoregressive import Autoregression
 from sonorant.distributions.hidden_chain import HiddenChain
 from sonorant.distributions.markov import MarkovChain
-from sonorant.distributions.process import blank
+from sonorant.distributions.process import blank, mask_of
 from sonorant.inference.drivers.driver import new_key
 from sonorant.inference.model import Features
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.program.program import Program
 from sonorant.kernels import hmm_filter
 from sonorant.kernels.numerics import einsum
-from sonorant.kernels.ragged import frame_mask, preceding
+from sonorant.kernels.ragged import preceding
 from sonorant.runtime.compiled import compiled
 
 # A forecast is known by its draws, so that any emission has one. They resolve about 3.3 deviations.
@@ -47,10 +47,7 @@ def _ranks(program: Program, features: Features, batch: Batch, key: PRNGKeyArray
         raise ValueError(
             "pseudo-residuals need an emission that does not regress on earlier frames"
         )
-    chain, linked = (
-        process.chain,
-        frame_mask(batch.starts.shape, batch.lengths, batch.starts).linked,
-    )
+    chain, linked = process.chain, mask_of(batch).linked
     steps = jnp.exp(chain.log_transition)
     if steps.ndim > 2 and steps.shape[-3] not in (1, linked.shape[1]):
         steps = jnp.concatenate([steps[..., :1, :, :], steps], -3)

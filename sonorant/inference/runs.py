@@ -15,10 +15,7 @@ from sonorant.runtime.store import FIT
 
 def fit_into(out: Path, job: Job, resources: Resources, overwrite: bool) -> Fit | None:
     """The saved fit, in the process that saves it. Until then, checkpoints lie beside `out`."""
-    folder, sharding = (
-        folder_beside(out),
-        resources.sharding,
-    )
+    folder, sharding = folder_beside(out), resources.sharding
     earlier = None
     if sharding.leads and not overwrite and saved_job(out) == job.digest:
         try:

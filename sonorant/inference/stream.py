@@ -14,7 +14,6 @@ from numpy.typing import DTypeLike
 
 from sonorant.data.batch import Packing, padded
 from sonorant.data.dataset import Dataset
-from sonorant.distributions.prior import AbstractPrior
 from sonorant.inference.model import Features, Statistics
 from sonorant.inference.problem import Problem, expected_statistics
 from sonorant.inference.program.program import Program
@@ -35,12 +34,11 @@ def divide(program: Program, data: Dataset, most_frames: int) -> list[tuple[np.n
     frames = max(1, most_frames // _PARTS_IN_MEMORY)
     owners = program.owners(data)
     lengths = np.bincount(owners, data.lengths)
-    # Short sequences lie end to end, so they need no buckets of their own.
-    buckets = (
-        np.log2(lengths)
-        if program.structure.grouped
-        else np.log2(np.maximum(lengths * 32 / frames, 1)) / 2
-    )
+    if program.structure.grouped:
+        buckets = np.log2(lengths)
+    else:
+        # Short sequences lie end to end, so they need no buckets of their own.
+        buckets = np.log2(np.maximum(lengths * 32 / frames, 1)) / 2
     buckets, parts = np.ceil(buckets), []
     for bucket in np.unique(buckets):
         members = np.random.default_rng(0).permutation(np.flatnonzero(buckets == bucket))
@@ -57,10 +55,8 @@ def divide(program: Program, data: Dataset, most_frames: int) -> list[tuple[np.n
 
 def in_parts(program: Program, data: Dataset) -> list[tuple[np.ndarray, Packing]]:
     """`divide` for the default memory, unless the data fits in it whole."""
-    most_frames, packing = (
-        int(Resources().bytes // bytes_per_frame(program.structure)),
-        program.pack(data),
-    )
+    most_frames = int(Resources().bytes // bytes_per_frame(program.structure))
+    packing = program.pack(data)
     # Queries work in float64, which doubles the room.
     if 2 * math.prod(packing.shape) <= most_frames:
         return [(np.arange(len(data)), packing)]
@@ -86,8 +82,8 @@ class Stream:
         self.pinned = (
             bool(template.frozen) or labels is not None or not self.program.structure.exchangeable
         )
-        self.batches, self.divisions = Spool(), divide(template.program, data, most_frames)
-        for indices, packing in self.divisions:
+        self.batches = Spool()
+        for indices, packing in divide(template.program, data, most_frames):
             known = labels and [labels[index] for index in indices]
             batch = self.program.batch(data[indices], packing, dtype, known)
             self.batches.append(padded(batch, packing.shape))
@@ -97,14 +93,6 @@ class Stream:
         other = copy.copy(self)
         other.program, other.without_frames = program, self.without_frames.with_program(program)
         return other
-
-    def rows_and_sequences(self, count: int) -> list[tuple[int, np.ndarray]]:
-        """For each part, the rows of its batch, and which of the `count` sequences it holds."""
-        rows_for = self.without_frames.sharding.rows_for
-        return [(rows_for(packing.shape[0]), indices) for indices, packing in self.divisions]
-
-    def priors(self) -> dict[str, AbstractPrior]:
-        return self.without_frames.priors()
 
     def parts(
         self, memory: Spool | None, rng: np.random.Generator | None = None
@@ -151,10 +139,9 @@ class Stream:
         order = rng.permutation(len(self.data))
         sizes = np.minimum(self.data.lengths[order], max(2048, frames // min(16, len(order))))
         order = order[: np.searchsorted(sizes.cumsum(), frames) + 1]
-        firsts = rng.integers(self.data.lengths[order] - sizes[: len(order)] + 1)
-        cuts = list(
-            zip(order.tolist(), map(slice, firsts, firsts + sizes[: len(order)]), strict=True)
-        )
+        sizes = sizes[: len(order)]
+        firsts = rng.integers(self.data.lengths[order] - sizes + 1)
+        cuts = list(zip(order.tolist(), map(slice, firsts, firsts + sizes), strict=True))
         sequences = tuple(self.data[index][cut] for index, cut in cuts)
         inputs = self.data.inputs and tuple(self.data.inputs[index][cut] for index, cut in cuts)
         sample = replace(self.data[order], sequences=sequences, times=None, inputs=inputs)

@@ -19,6 +19,8 @@ from sonorant.kernels.numerics import einsum, logsumexp, matmul, weighted
 from sonorant.kernels.ragged import FrameMask, following
 
 type Scores = Float[Array, "rows frames positions units"]
+# Each frame's position, and its unit.
+type Path = tuple[Int[Array, "rows frames"], Int[Array, "rows frames"]]
 
 
 class Frames(NamedTuple):
@@ -158,13 +160,25 @@ def _log_likelihood_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return total, sum((weighted(*pair).sum() for pair in pairs), jnp.zeros_like(total))
 
 
-def loop_path(
-    loop: Loop, scores: Scores, frames: Frames, key: PRNGKeyArray | None = None
-) -> tuple[Int[Array, "rows frames"], Int[Array, "rows frames"]]:
-    """Each frame's position and unit on the best path, or given a `key` on a drawn one."""
-    loop, mask = _finite(loop, scores.dtype), frames.mask
-    forward = _forward(loop, scores, frames, best=key is None)
-    rows, (positions, units) = jnp.arange(len(scores)), loop.stay.shape
+def loop_path(loop: Loop, scores: Scores, frames: Frames, key: PRNGKeyArray | None = None) -> Path:
+    """The best path, or given a `key` a drawn one."""
+    loop = _finite(loop, scores.dtype)
+    return _trace_back(loop, _forward(loop, scores, frames, best=key is None), frames, key)
+
+
+def loop_evidence_and_sample(
+    loop: Loop, scores: Scores, frames: Frames, key: PRNGKeyArray
+) -> tuple[Float[Array, ""], Path]:
+    """`loop_log_likelihood`, and from the same pass a drawn `loop_path`."""
+    loop = _finite(loop, scores.dtype)
+    forward = _forward(loop, scores, frames)
+    total = _increments(forward, frames.mask).astype(float).sum()
+    return total, _trace_back(loop, forward, frames, key)
+
+
+def _trace_back(loop: Loop, forward: _Forward, frames: Frames, key: PRNGKeyArray | None) -> Path:
+    mask, (positions, units) = frames.mask, loop.stay.shape
+    rows = jnp.arange(len(mask.valid))
 
     def choose(key: PRNGKeyArray | None, logits: Array) -> Array:
         chosen = logits.argmax(-1) if key is None else jax.random.categorical(key, logits)
@@ -181,7 +195,7 @@ def loop_path(
         earlier = jnp.where(position > 0, cell - units, (positions - 1) * units + source)
         return (jnp.where(came, earlier, cell), before), (position, unit)
 
-    keys = None if key is None else jax.random.split(key, scores.shape[1])
+    keys = None if key is None else jax.random.split(key, len(forward.before))
     inputs = forward.before, forward.entries + frames.cues.T[..., None], _ends(mask).T, keys
     start = jnp.zeros(len(rows), jnp.int32), forward.last
     position, unit = lax.scan(step, start, inputs, reverse=True)[1]

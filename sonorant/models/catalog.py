@@ -37,8 +37,9 @@ def options_of(name: str) -> dict[str, str]:
     if name not in MODELS:
         raise ValueError(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
     keywords = {field.name: field.name for field in dataclasses.fields(MODELS[name])}
-    for size in keywords.keys() & {"num_states", "max_states"}:
-        keywords["states"] = size
+    for size in ("num_states", "max_states"):
+        if size in keywords:
+            keywords["states"] = size
     if "groups" in keywords:
         keywords["rank"] = keywords.pop("groups")
     if "priors" in keywords:
@@ -54,8 +55,9 @@ def build_model(name: str, **options: Any) -> AbstractModel:
     keywords = options_of(name)
     fields = {field.name: field for field in dataclasses.fields(MODELS[name])}
     given = {option: value for option, value in options.items() if value is not None}
-    for option in given.keys() - keywords:
-        raise ValueError(f"{name} does not take {_flag(option)}")
+    for option in given:
+        if option not in keywords:
+            raise ValueError(f"{name} does not take {_flag(option)}")
     arguments = {keywords[option]: value for option, value in given.items()}
     for keyword, field in fields.items():
         if field.default is dataclasses.MISSING and keyword not in arguments:

@@ -68,9 +68,8 @@ class FactorDensity(NamedTuple):
 
     @property
     def covariances(self) -> Float[np.ndarray, "components features features"]:
-        return self.loadings @ self.loadings.mT + self.noise[..., None] * np.eye(
-            self.noise.shape[1]
-        )
+        unit = np.eye(self.noise.shape[1])
+        return self.loadings @ self.loadings.mT + self.noise[..., None] * unit
 
     def principal_axes(self) -> tuple[np.ndarray, np.ndarray]:
         """For each component, the orthonormal axes that its loadings span, as columns, and the
@@ -96,7 +95,8 @@ class FactorDensity(NamedTuple):
         whole.means[:] = np.asarray(frames)[:, None]
 
         def use(rows: np.ndarray, given: _Given, found: _Inferred) -> None:
-            whole.log_density[rows], whole.responsibilities[rows] = found[0], found.shares.T
+            whole.log_density[rows] = found.log_density
+            whole.responsibilities[rows] = found.shares.T
             places = np.ix_(rows, np.arange(len(self.weights)), given.missing)
             whole.means[places] = given.estimates(found).transpose(2, 0, 1) + given.missing_origin
             whole.variances[places] = given.variances
@@ -153,10 +153,11 @@ class FactorDensity(NamedTuple):
 def _by_pattern(missing: Bool[np.ndarray, "frames features"]) -> list[np.ndarray]:
     """The rows that share each pattern."""
     if (missing == missing[:1]).all():
-        return [np.arange(len(missing))][: len(missing)]
+        return [np.arange(len(missing))] if len(missing) else []
     packed = np.ascontiguousarray(np.packbits(missing, axis=1))
     kinds = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_inverse=True)[1]
-    return np.split(np.argsort(kinds, kind="stable"), np.cumsum(np.bincount(kinds)))[:-1]
+    ends = np.bincount(kinds).cumsum()
+    return np.split(np.argsort(kinds, kind="stable"), ends[:-1])
 
 
 class _Inferred(NamedTuple):

@@ -41,6 +41,7 @@ class ProbabilisticPCA(AbstractLinearModel):
         return self, _one_scale(standardize(data))
 
     def program(self, data: ProgramData) -> None:
+        # x ~ N(0, I), and y ~ N(emission x + emission_bias, one variance times I).
         readout = sample_readout({}, data.encoding, self.state_dim, "isotropic")
         process = FactorMixture(jnp.zeros(1), readout)  # type: ignore[arg-type]
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
@@ -71,8 +72,11 @@ class MixtureOfFactorAnalyzers(AbstractLinearModel):
         return self, _one_scale(encoding) if self.emission == "isotropic" else encoding
 
     def program(self, data: ProgramData) -> None:
+        # z ~ weights.
         prior = Probabilities(Dirichlet(jnp.ones(self.num_states)), ("state",))
         weights = numpyro.sample("weights", prior)
+
+        # x ~ N(0, I), and y ~ N(emission[z] x + emission_bias[z], diag(emission_variances[z])).
         states = {"state": self.num_states}
         readout = sample_readout(states, data.encoding, self.state_dim, self.emission)
         process = FactorMixture(safe_log(weights), readout)  # type: ignore[arg-type]
@@ -103,7 +107,8 @@ def _local_components(
     factors = 0.3 * rng.normal(size=(len(frames), size))
     for state in np.unique(found):
         members = frames[found == state]
-        center = np.nansum(members, 0) / np.maximum((~np.isnan(members)).sum(0), 1)
+        seen = (~np.isnan(members)).sum(0)
+        center = np.nansum(members, 0) / np.maximum(seen, 1)
         members = np.nan_to_num(members - center)
         variances, axes = np.linalg.eigh(members.T @ members / len(members))
         scores = (members @ axes / np.sqrt(abs(variances) + 1e-6))[:, ::-1][:, :size]

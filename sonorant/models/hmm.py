@@ -19,10 +19,12 @@ from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding, with_input_moments
 from sonorant.distributions import HiddenChain, Sequences
+from sonorant.distributions.autoregressive import Autoregression
 from sonorant.distributions.blocks import Space
 from sonorant.distributions.chain import AbstractChain
 from sonorant.distributions.groups import GroupedProcess
 from sonorant.distributions.process import AbstractProcess, Assignment, Memory
+from sonorant.distributions.recurrence import RecurrentChain
 from sonorant.distributions.recurrent_autoregression import RecurrentAutoregression
 from sonorant.distributions.regressed import Inputs
 from sonorant.distributions.sequences import ProgramData
@@ -60,6 +62,7 @@ from sonorant.models.parts.transitions import (
 )
 
 _MOST_GROWTH, _GROWTH_BUDGET = 160, 4_000_000
+_CHAIN_SITES = frozenset({"initial", "transition"})
 
 
 class AbstractHMM(AbstractChainModel):
@@ -92,26 +95,38 @@ class AbstractHMM(AbstractChainModel):
         return self.emission.loading | loading_of(self.emission_inputs + self.transition_inputs)
 
     def program(self, data: ProgramData) -> None:
-        numpyro.sample("observations", Sequences(self.sample_process(data), data), obs=data.values)
+        process = self.sample_process(data)
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def sample_process(self, data: ProgramData) -> AbstractProcess:
-        transitions, states = self.transitions, {"state": self.num_states}
-        if isinstance(transitions, RecurrentTransitions) and isinstance(
-            self.emission, Autoregressive
-        ):
-            steered = transitions.sample_on(self.num_states, Space.observed(data.encoding))
-            return RecurrentAutoregression(steered, self.emission.sample(states, data))
-        if driving := Inputs.of(data.encoding, self.transition_inputs):
-            chain: AbstractChain = sample_driven_chain(
-                self.transitions, self.num_states, driving, data.batch
-            )
-        else:
-            chain = self.transitions.sample(self.num_states, self.durations)
-        inputs = Inputs.of(data.encoding, self.emission_inputs)
+        """Sample the parameters, and return the distribution of the sequences given them."""
+        # z_1 ~ initial, and z_t ~ transition[z_{t-1}].
+        chain = self.sample_chain(data)
+
+        # y_t ~ emission[z_t], whose mean may follow covariates and a group's vector.
+        states = {"state": self.num_states}
+        covariates = Inputs.of(data.encoding, self.emission_inputs)
         shifts = [self.groups.regressor()] if self.groups else []
-        emission = self.emission.sample(states, data, *shifts, inputs=inputs)
+        emission = self.emission.sample(states, data, *shifts, inputs=covariates)
+
+        if isinstance(chain, RecurrentChain) and isinstance(emission, Autoregression):
+            # Each move also depends on the frame before it.
+            return RecurrentAutoregression(chain, emission)
         process = HiddenChain(chain, emission)
-        return GroupedProcess.of(process, self.groups.rank) if self.groups else process
+        if self.groups:
+            # w_g ~ N(0, I), for each group g.
+            return GroupedProcess.of(process, self.groups.rank)
+        return process
+
+    def sample_chain(self, data: ProgramData) -> AbstractChain:
+        """Sample the parameters of the states' chain."""
+        transitions, count = self.transitions, self.num_states
+        autoregressive = isinstance(self.emission, Autoregressive)
+        if autoregressive and isinstance(transitions, RecurrentTransitions):
+            return transitions.sample_on(count, Space.observed(data.encoding))
+        if covariates := Inputs.of(data.encoding, self.transition_inputs):
+            return sample_driven_chain(transitions, count, covariates, data.batch)
+        return transitions.sample(count, self.durations)
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         emission, encoding = self.emission.adapt(data)
@@ -128,13 +143,8 @@ class AbstractHMM(AbstractChainModel):
 
     def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         descriptors = self.descriptors(rng, batch, None)
-        states = guess_states(
-            rng,
-            batch,
-            descriptors,
-            self.transitions.usable(self.num_states),
-            self.transitions.one_way(),
-        )
+        count = self.transitions.usable(self.num_states)
+        states = guess_states(rng, batch, descriptors, count, self.transitions.one_way())
         if not self.groups:
             return Assignment(states, self.emission.components(rng, batch, states))  # type: ignore[arg-type]
         components = self.emission.components(rng, without_group_means(batch), states)
@@ -190,7 +200,7 @@ class HMM(AbstractHMM):
     def __check_init__(self) -> None:
         if self._restated and self.groups:
             raise ValueError("priors, shared and random_effects cannot be combined with groups")
-        if {"initial", "transition"} & {*self.random_effects} and self.durations:
+        if self.durations and _CHAIN_SITES.intersection(self.random_effects):
             raise ValueError("with durations, the transitions cannot have random effects")
 
     @property
@@ -218,9 +228,11 @@ class HMM(AbstractHMM):
     def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
         """Where emissions differ by group, some restarts put each sequence on its own scale."""
         own = super().descriptors(rng, batch, memory)
-        if not {*self.random_effects} - {"initial", "transition"} or rng.random() < 0.3:
+        in_emission = set(self.random_effects) - _CHAIN_SITES
+        if not in_emission or rng.random() < 0.3:
             return own
-        frames = np.ma.masked_invalid(np.where(np.asarray(batch.valid)[..., None], own, np.nan))
+        valid = np.asarray(batch.valid)[..., None]
+        frames = np.ma.masked_invalid(np.where(valid, own, np.nan))
         spread = frames.std(1, keepdims=True) + 1e-9
         return ((frames - frames.mean(1, keepdims=True)) / spread).filled(0)
 
@@ -248,15 +260,16 @@ class AbstractNonparametricHMM(AbstractHMM):
 
     max_states: eqx.AbstractVar[int | None]
 
+    def __check_init__(self) -> None:
+        if self.max_states is not None:
+            check_count("max_states", self.max_states, most=MAX_STATES)
+
     @property
     def transition_inputs(self) -> Chosen:
         return ()
 
     @property
     def num_states(self) -> int:
-        check_count(
-            "max_states", 1 if self.max_states is None else self.max_states, most=MAX_STATES
-        )
         return self.max_states or 20
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:

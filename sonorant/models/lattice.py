@@ -139,15 +139,17 @@ class LatticeHMM(AbstractModel):
         return self.emission.loading
 
     def program(self, data: ProgramData) -> None:
-        # Samplers renumber the axes called "state", but a cell's number is its place.
-        opening, rows = self.lattice.priors(self.num_states, stays=True)
-        initial = numpyro.sample("initial", Probabilities(opening, ("cell",)))
-        transition = numpyro.sample("transition", Probabilities(rows, ("cell", "next_cell")))
+        # z_1 ~ uniform, and z_t ~ uniform over the neighbours of z_{t-1}. Neither is learnt.
+        # The axis is not called "state", which samplers renumber: a cell's number is its place.
+        anywhere, neighbours = self.lattice.priors(self.num_states, stays=True)
+        initial = numpyro.sample("initial", Probabilities(anywhere, ("cell",)))
+        transition = numpyro.sample("transition", Probabilities(neighbours, ("cell", "next_cell")))
         chain = MarkovChain(safe_log(initial), safe_log(transition))
+
+        # y_t ~ emission[z_t].
         emission = self.emission.sample({"cell": self.num_states}, data)
-        numpyro.sample(
-            "observations", Sequences(HiddenChain(chain, emission), data), obs=data.values
-        )
+        process = HiddenChain(chain, emission)
+        numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def identified_quantities(self, draws: Draws) -> Draws:
         """A map is as good turned or mirrored."""

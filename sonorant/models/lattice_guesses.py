@@ -21,7 +21,8 @@ def place_frames(
     found = np.zeros(len(frames), int)
     for axis in scores.T:
         sizes = np.bincount(found)
-        rank = np.argsort(np.lexsort((axis, found))) - (np.cumsum(sizes) - sizes)[found]
+        firsts = np.cumsum(sizes) - sizes
+        rank = np.lexsort((axis, found)).argsort() - firsts[found]
         found = found * side + rank * side // sizes[found]
     return found
 

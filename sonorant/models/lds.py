@@ -60,7 +60,7 @@ class AbstractLinearModel(AbstractModel):
     @property
     def counts(self) -> Family | None:
         """The family of its observations, unless they are Gaussian."""
-        return COUNTS.get(getattr(self, "emission", ""))
+        return None
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         return self, summarize(data) if self.counts else standardize(data)
@@ -108,6 +108,10 @@ class LDS(AbstractLinearModel):
             raise ValueError(f"an LDS of {self.emission} values takes no other settings")
 
     @property
+    def counts(self) -> Family | None:
+        return COUNTS.get(self.emission)
+
+    @property
     def _conjugate(self) -> bool:
         return not (
             self.priors or self.random_effects or self.dynamics_inputs or self.emission_inputs
@@ -137,8 +141,10 @@ class LDS(AbstractLinearModel):
             dynamics_inputs=positions_of(self.dynamics_inputs, data),
             emission_inputs=positions_of(self.emission_inputs, data),
         )
-        takes_inputs = self.dynamics_inputs or self.emission_inputs
-        return model, with_input_moments(summarize(data), data) if takes_inputs else summarize(data)
+        encoding = summarize(data)
+        if self.dynamics_inputs or self.emission_inputs:
+            encoding = with_input_moments(encoding, data)
+        return model, encoding
 
     def identified_quantities(self, draws: Draws) -> Draws:
         """A fixed readout that shows the whole state leaves its coordinates no freedom."""
@@ -159,16 +165,24 @@ class LDS(AbstractLinearModel):
 
     def program(self, data: ProgramData) -> None:
         if not self._conjugate:
+            # With covariates, priors or random effects, each parameter is a site of its own.
             return self._program_by_name(data)
+
+        # x_t ~ N(dynamics x_{t-1} + dynamics_bias, dynamics_covariance).
         dynamics = sample_dynamics({}, data.encoding, self.state_dim)
+
+        process: AbstractProcess
         if self.counts:
+            # y_t ~ Poisson or Bernoulli, given emission x_t + emission_bias.
             counts = sample_count_readout(data.encoding, self.state_dim, self.emission)
             one_regime = MarkovChain(jnp.zeros(1), jnp.zeros((1, 1)))
-            process: AbstractProcess = NonlinearProcess(one_regime, dynamics, counts)
+            process = NonlinearProcess(one_regime, dynamics, counts)
         else:
+            # y_t ~ N(emission x_t + emission_bias, noise).
             readout = sample_readout({}, data.encoding, self.state_dim, self.emission, self.groups)
             process = LinearProcess(dynamics, readout)
         if self.groups:
+            # w_g ~ N(0, I), and group g adds loadings w_g to its frames.
             process = GroupedProcess.of(process, self.groups.rank)
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
@@ -177,13 +191,17 @@ class LDS(AbstractLinearModel):
             return None
         states = np.zeros(batch.starts.shape, np.int32)
         vectors = self.groups and self.groups.guess(rng, batch, states)
-        batch, path = without_group_means(batch) if vectors else self.as_gaussian(rng, batch), None
+        batch = without_group_means(batch) if vectors else self.as_gaussian(rng, batch)
+        path = None
         # A state that single frames cannot show is sought in windows, whose length restarts vary.
         if batch.values.shape[-1] < self.state_dim or rng.random() < 0.5:
-            horizon = int(np.exp(rng.uniform(*np.log(_HORIZONS))))
+            log_horizon = rng.uniform(*np.log(_HORIZONS))
+            horizon = int(np.exp(log_horizon))
             while path is None and horizon > 1:
-                path, horizon = predictive_path(batch, self.state_dim, horizon), horizon // 2
-        path = principal_path(batch, self.state_dim) if path is None else path
+                path = predictive_path(batch, self.state_dim, horizon)
+                horizon //= 2
+        if path is None:
+            path = principal_path(batch, self.state_dim)
         latent = belief_around(rng, batch, path)
         if self.counts:
             return Assignment(states, memory=latent)  # type: ignore[arg-type]
@@ -202,10 +220,15 @@ class FactorAnalyzer(AbstractLinearModel):
 
     def program(self, data: ProgramData) -> None:
         size = self.state_dim
+
+        # x_t ~ N(0, I), whatever came before it.
         opening = regression_features(jnp.zeros((size, 1)), jnp.eye(size))
         steps = regression_features(jnp.zeros((size, size + 1)), jnp.eye(size))
+        factors = LinearDynamics(opening, steps[None])
+
+        # y_t ~ N(emission x_t + emission_bias, diag(emission_variances)).
         readout = sample_readout({}, data.encoding, size, "diagonal")
-        process = LinearProcess(LinearDynamics(opening, steps[None]), readout, static=True)
+        process = LinearProcess(factors, readout, static=True)
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:

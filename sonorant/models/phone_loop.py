@@ -95,14 +95,20 @@ class PhoneLoop(AbstractModel):
         if not (self.max_states and self.positions and self.weight):
             raise ValueError("with no data, a phone loop needs max_states, positions and weight")
         shape = {"state": self.max_states, "position": self.positions}
-        between = self.transitions.sample(self.max_states)
-        if type(between) is not MarkovChain:
+
+        # u_1 ~ initial, and the unit after u ~ transition[u].
+        units = self.transitions.sample(self.max_states)
+        if type(units) is not MarkovChain:
             raise ValueError("a phone loop's units have durations of their own")
-        chances = Dirichlet(jnp.ones((*shape.values(), 2)))
-        steps = safe_log(numpyro.sample("steps", Probabilities(chances, (*shape, "step"))))
-        chain = LoopChain(
-            Loop(between.log_initial, between.log_transition, *steps.T), self.cue_weight or 0.0
-        )
+
+        # At each frame, a unit stays at its position or leaves it, by that position's `steps`.
+        chances = Dirichlet(jnp.ones((self.max_states, self.positions, 2)))
+        steps = numpyro.sample("steps", Probabilities(chances, ("state", "position", "step")))
+        log_stay, log_leave = safe_log(steps).T
+        loop = Loop(units.log_initial, units.log_transition, log_stay, log_leave)
+        chain = LoopChain(loop, self.cue_weight or 0.0)
+
+        # y_t ~ N(means[u_t, p_t] + loadings[u_t, p_t] w_g, diag(variances[u_t, p_t])).
         gaussians = RegressionBlock.of(
             ("means", "variances"),
             shape,
@@ -114,11 +120,14 @@ class PhoneLoop(AbstractModel):
             noise_strength=_VARIANCE_STRENGTH,
         )
         terms = jnp.asarray(numpyro.sample("emission", Regressions(gaussians)))
-        cells = terms.swapaxes(0, 1).reshape(-1, *terms.shape[2:])
-        # What noise of variance `blur` would be expected to cost.
-        penalty = self.blur * cells[..., -1, -1].sum(-1)
-        loop = UnitLoop(chain, DiagonalGaussian(cells), penalty, self.weight)
-        process = NormalizedGroups.of(loop, self.groups.rank)
+        by_position = terms.swapaxes(0, 1).reshape(-1, *terms.shape[2:])
+
+        # A frame counts `weight` times, and pays what noise of variance `blur` would cost it.
+        penalty = self.blur * by_position[..., -1, -1].sum(-1)
+        speech = UnitLoop(chain, DiagonalGaussian(by_position), penalty, self.weight)
+
+        # w_g ~ N(0, I), for each speaker g.
+        process = NormalizedGroups.of(speech, self.groups.rank)
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def read(self, source: Any) -> Dataset:

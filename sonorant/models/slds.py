@@ -37,8 +37,10 @@ from sonorant.models.hmm import HMM
 from sonorant.models.lds import AbstractLinearModel
 from sonorant.models.parts.durations import Durations, as_durations
 from sonorant.models.parts.emissions import Autoregressive
+from sonorant.models.parts.family import Family
 from sonorant.models.parts.groups import GroupVector, as_groups, without_group_means
 from sonorant.models.parts.linear import (
+    COUNTS,
     check_linear_settings,
     sample_count_readout,
     sample_dynamics,
@@ -78,6 +80,10 @@ class SwitchingLDS(AbstractChainModel, AbstractLinearModel):
             raise ValueError(f"{self.emission} values need a shared emission, and no groups")
 
     @property
+    def counts(self) -> Family | None:
+        return COUNTS.get(self.emission)
+
+    @property
     def _recurrent(self) -> bool:
         return isinstance(self.transitions, RecurrentTransitions)
 
@@ -87,25 +93,39 @@ class SwitchingLDS(AbstractChainModel, AbstractLinearModel):
 
     def program(self, data: ProgramData) -> None:
         regimes, size = {"state": self.num_states}, self.state_dim
+
+        # z_t ~ transition[z_{t-1}], which under recurrence also depends on x_{t-1}.
+        chain: AbstractChain
         if isinstance(self.transitions, RecurrentTransitions):
-            chain: AbstractChain = self.transitions.sample_on(self.num_states, Space.latent(size))
+            chain = self.transitions.sample_on(self.num_states, Space.latent(size))
         else:
             chain = self.transitions.sample(self.num_states, self.durations)
+
+        # x_t ~ N(dynamics[z_t] x_{t-1} + dynamics_bias[z_t], dynamics_covariance[z_t]).
         dynamics = sample_dynamics(regimes, data.encoding, size)
+
+        # y_t is a count or a Gaussian, given emission x_t + emission_bias.
+        readout: Any
         if self.counts:
-            readout: Any = sample_count_readout(data.encoding, size, self.emission)
+            readout = sample_count_readout(data.encoding, size, self.emission)
         else:
-            readers = {} if self.shared_emission else regimes
-            readout = sample_readout(readers, data.encoding, size, self.emission, self.groups)
-        kind = NonlinearProcess if self.counts or self._recurrent else SwitchingProcess
-        process: AbstractProcess = kind(chain, dynamics, readout)
+            axes = {} if self.shared_emission else regimes
+            readout = sample_readout(axes, data.encoding, size, self.emission, self.groups)
+
+        process: AbstractProcess
+        if self.counts or self._recurrent:
+            process = NonlinearProcess(chain, dynamics, readout)
+        else:
+            process = SwitchingProcess(chain, dynamics, readout)
         if self.groups:
+            # w_g ~ N(0, I), and group g adds loadings w_g to its frames.
             process = GroupedProcess.of(process, self.groups.rank)
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
         """Principal components as the state, segmented by an autoregressive HMM."""
-        vectors, size, batch = {}, self.state_dim, self.as_gaussian(rng, batch)
+        batch = self.as_gaussian(rng, batch)
+        vectors, size = {}, self.state_dim
         if self.groups:
             vectors = self.groups.guess(rng, batch, np.zeros(batch.starts.shape, int))
             batch = without_group_means(batch)

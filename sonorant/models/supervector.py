@@ -38,11 +38,13 @@ class SupervectorHMM(AbstractHMM):
     emission_inputs: ClassVar[tuple] = ()
     transition_inputs: ClassVar[tuple] = ()
 
+    def __check_init__(self) -> None:
+        check_positive("group_spread", self.group_spread)
+
     @property
     def emission(self) -> AbstractEmission:
         return GaussianMixture(self.num_components)
 
     @property
     def groups(self) -> GroupVector:
-        check_positive("group_spread", self.group_spread)
         return GroupVector(self.rank, self.group_spread)

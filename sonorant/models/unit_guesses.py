@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sonorant.data.batch import Batch
 from sonorant.data.clustering import cluster
+from sonorant.inference.guesses import ranks_by_size
 
 # Change has to pass its surroundings by this log ratio in order to favour a boundary.
 _NEUTRAL_CHANGE, _LEAST_CUE = 0.12, -0.07
@@ -30,9 +31,8 @@ def boundary_cues(
 ) -> Float[np.ndarray, " frames"]:
     """How far the change into each frame stands out from that around it; zero near gaps."""
     reach = positions - 1
-    weighted = np.pad(
-        frames * lasting_features(frames, positions), ((reach, reach), (0, 0)), "edge"
-    )
+    weighted = frames * lasting_features(frames, positions)
+    weighted = np.pad(weighted, ((reach, reach), (0, 0)), "edge")
     means = sliding_window_view(weighted, reach, axis=0).mean(-1)
     change = np.linalg.norm(means[reach:-1] - means[: -reach - 1], axis=1) + 1e-3
     around = sliding_window_view(np.pad(change, positions, "edge"), 2 * positions + 1).mean(-1)
@@ -56,7 +56,7 @@ def guess_units(
     means = np.add.reduceat(frames, begins) / sizes[:, None] * lasting_features(frames, positions)
     count = min(most_units, max(len(peaks) // _SEGMENTS_PER_UNIT, 2))
     found = _shared_clusters(rng, means, np.nonzero(valid)[0][begins], count)
-    rank = np.argsort(np.argsort(-np.bincount(found, sizes), kind="stable"))
+    rank = ranks_by_size(np.bincount(found, sizes))
     units = np.zeros(valid.shape, np.int32)
     units[valid] = np.repeat(rank[found], sizes)
     return units
@@ -93,7 +93,8 @@ def _shared_clusters(
             expected = len(own) * sizes / len(points)
             for _ in range(_BALANCING_STEPS):
                 joint = likelihoods[own] * weights
-                shares[own] = joint = joint / joint.sum(1, keepdims=True)
+                joint = joint / joint.sum(1, keepdims=True)
+                shares[own] = joint
                 weights *= (expected + 0.5) / (joint.sum(0) + 0.5)
     return shares.argmax(1)
 

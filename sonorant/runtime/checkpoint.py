@@ -90,7 +90,8 @@ class Checkpoint:
                 raise
             notify(f"No checkpoint could be written in {self.folder}: {error.strerror}.")
         now = time.monotonic()
-        self.due = now + max(self.seconds, bool(self.seconds) * _WRITING_SHARE * (now - began))
+        wait = max(self.seconds, _WRITING_SHARE * (now - began)) if self.seconds else 0
+        self.due = now + wait
 
     def _read(self) -> None:
         try:

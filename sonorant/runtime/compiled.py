@@ -129,11 +129,8 @@ def _machine() -> str:
 def _is_ours(tree: Any) -> bool:
     """Whether all its classes are covered by the digests of our code and of the libraries."""
     node = tree.node_data()
-    known = node is None or node[0].__module__.split(".")[0] in (
-        "builtins",
-        "sonorant",
-        *_LIBRARIES,
-    )
+    packages = "builtins", "sonorant", *_LIBRARIES
+    known = node is None or node[0].__module__.split(".")[0] in packages
     return known and all(map(_is_ours, tree.children()))
 
 

@@ -25,11 +25,10 @@ def is_stream(path: Path) -> bool:
 
 def _check_free(path: Path, overwrite: bool) -> None:
     """Raise if something that is not empty is at `path` and may not be replaced."""
-    if (
-        not overwrite
-        and path.exists()
-        and (any(path.iterdir()) if path.is_dir() else path.stat().st_size)
-    ):
+    if overwrite or not path.exists():
+        return
+    holds_something = any(path.iterdir()) if path.is_dir() else path.stat().st_size > 0
+    if holds_something:
         raise FileExistsError(
             f"{path}: already exists; choose another name, or overwrite it (--overwrite)"
         )

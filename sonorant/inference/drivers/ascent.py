@@ -83,12 +83,17 @@ class Position(NamedTuple):
 def _advance(*arguments: Any) -> tuple[Position, Array, Array, Features]:
     """`_sweeps`, which compiles the kernels' rescue only once it is needed."""
     result = _sweeps(*arguments, True)
-    return _sweeps(*arguments, False) if np.isnan(np.asarray(result[0].objective)) else result
+    needs_rescue = np.isnan(np.asarray(result[0].objective))
+    return _sweeps(*arguments, False) if needs_rescue else result
 
 
 @heavy_step
 def _sweeps(
-    problem: Problem, estimator: Estimator, position: Position, limits: np.ndarray, hasty: bool
+    problem: Problem,
+    estimator: Estimator,
+    position: Position,
+    limits: np.ndarray,
+    without_rescue: bool,
 ) -> tuple[Position, Array, Array, Features]:
     """Sweep until a limit is met. Returns the objectives, their number, and the last features."""
     steps, least_gain, target, horizon = limits
@@ -113,7 +118,7 @@ def _sweeps(
     for name in problem.gradient_blocks:
         features[name] = estimator(priors[name], features[name])[0]
     start = position, jnp.zeros(_MOST_STEPS_PER_CALL), jnp.int32(0), features
-    with WITHOUT_RESCUE(hasty):
+    with WITHOUT_RESCUE(without_rescue):
         return jax.lax.while_loop(unfinished, sweep, start)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from sonorant.distributions.blocks import STATE_AXES
+from sonorant.distributions.blocks import state_axes
 from sonorant.inference.draws import describe_draws, in_use
 from sonorant.inference.program.program import Program
 
@@ -48,9 +48,9 @@ def _of_states(
     """Under a nonparametric prior, components and states that come and go have no identity."""
     for name, values in named.items():
         by_state = values.shape[2:3] == lasting.shape
-        axes = dims.get(name, ("state",) * by_state)
+        axes = dims.get(name, ("state",) if by_state else ())
         if "component" not in axes:
-            for axis in (axis for axis, label in enumerate(axes) if label in STATE_AXES):
+            for axis in state_axes(axes):
                 values = values.compress(lasting, 2 + axis)
             yield values
 
@@ -72,8 +72,10 @@ def effective_draws(quantities: Quantities) -> float:
     from arviz_stats.base import array_stats
 
     least = float(np.prod(quantities.shape[:2]))
+    if not quantities.size:
+        return least
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        for method, prob in (("bulk", None), ("tail", (0.05, 0.95))) if quantities.size else ():
+        for method, prob in (("bulk", None), ("tail", (0.05, 0.95))):
             each = array_stats.ess(quantities, 0, 1, method=method, prob=prob)
             least = float(np.fmin.reduce(each, initial=least))
     return least
@@ -84,15 +86,13 @@ def chains_by_mode(quantities: Quantities) -> list[list[int]]:
     low, high = np.quantile(quantities, [0.025, 0.975], axis=1)
     modes: list[list[int]] = []
     for chain in range(len(quantities)):
-        near = (
-            m
-            for m in modes
-            if (np.maximum(low[m[0]], low[chain]) <= np.minimum(high[m[0]], high[chain])).all()
-        )
-        if (mode := next(near, None)) is None:
-            modes.append([chain])
+        for mode in modes:
+            pair = [mode[0], chain]
+            if (low[pair].max(0) <= high[pair].min(0)).all():
+                mode.append(chain)
+                break
         else:
-            mode.append(chain)
+            modes.append([chain])
     return modes
 
 
@@ -104,7 +104,8 @@ def diagnose(quantities: Quantities, per_draw: dict[str, np.ndarray]) -> dict[st
     }
     if (report["r_hat"] or 1) > 1.2 and quantities.shape[1] >= 100:
         modes = chains_by_mode(quantities)
-        report |= {"chains_by_mode": modes} if len(modes) > 1 else {}
+        if len(modes) > 1:
+            report["chains_by_mode"] = modes
     if "diverging" in per_draw:
         report["divergences"] = int(per_draw["diverging"].sum())
         report["reached_max_treedepth"] = int(per_draw["reached_max_treedepth"].sum())

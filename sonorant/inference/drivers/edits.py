@@ -3,15 +3,16 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from sonorant.distributions.blocks import STATE_AXES, reorder_states
+from sonorant.distributions.blocks import reorder_states, state_axes
 from sonorant.inference.drivers.ordering import swap_neighbours
 from sonorant.inference.drivers.search import Incumbent
 from sonorant.inference.model import Statistics
 from sonorant.inference.problem import Problem
 from sonorant.runtime.compiled import compiled
 
+# A state or component with no more expected frames than this is unused.
 EMPTY = 0.5
 # How many nats, on top of its labels' entropy, the transitions might repay a merge.
 _MERGE_ALLOWANCE = 100
@@ -32,7 +33,8 @@ def pairs_to_merge(best: Incumbent) -> tuple[list[np.ndarray], np.ndarray]:
     )
     promise = np.asarray(gains) + entropy + entropy.T
     used = best.occupancy > EMPTY
-    pairs = np.argwhere(np.triu(used[:, None] & used[None] & (promise > -_MERGE_ALLOWANCE), 1))
+    hopeful = used[:, None] & used[None] & (promise > -_MERGE_ALLOWANCE)
+    pairs = np.argwhere(np.triu(hopeful, 1))
     pairs = pairs[np.argsort(-promise[*pairs.T], kind="stable")]
     disjoint: list[np.ndarray] = []
     for pair in pairs[promise[*pairs.T] > 0]:
@@ -45,7 +47,11 @@ def merged(best: Incumbent, pairs: list[np.ndarray]) -> Statistics:
     target = np.arange(len(best.occupancy))
     for keep, drop in pairs:
         target[drop] = keep
-    return tidy(best, map_states(best, np.eye(len(target))[:, target]))
+    return tidy(best, _map_states(best, np.eye(len(target))[:, target]))
+
+
+def without_states(best: Incumbent, dropped: Bool[np.ndarray, " states"]) -> Statistics:
+    return tidy(best, _map_states(best, np.diag(~dropped)))
 
 
 def take_states(best: Incumbent, new: Statistics, states: list[int]) -> Statistics:
@@ -55,17 +61,17 @@ def take_states(best: Incumbent, new: Statistics, states: list[int]) -> Statisti
     for name, block in best.blocks.items():
         old = best.statistics[name]
         involved = np.zeros(old.shape, bool)
-        for axis in (axis for axis, label in enumerate(block.axes) if label in STATE_AXES):
+        for axis in state_axes(block.axes):
             np.moveaxis(involved, axis, 0)[chosen] = True
         edited[name] = np.where(involved, new[name], old)
     return edited
 
 
-def map_states(best: Incumbent, shares: Float[np.ndarray, "new old"]) -> Statistics:
+def _map_states(best: Incumbent, shares: Float[np.ndarray, "new old"]) -> Statistics:
     """Statistics in which each new state has the given share of each old one."""
     edited = dict(best.statistics)
     for name, block in best.blocks.items():
-        for axis in (axis for axis, label in enumerate(block.axes) if label in STATE_AXES):
+        for axis in state_axes(block.axes):
             edited[name] = np.moveaxis(np.tensordot(shares, edited[name], (1, axis)), 0, axis)
     return edited
 
@@ -92,11 +98,11 @@ def tidy(best: Incumbent, statistics: Statistics) -> Statistics:
             statistics[name] = statistics[name][np.arange(len(order))[:, None], order]
     if best.problem.pinned or not program.structure.ordered:
         return statistics
-    by_size = np.argsort(-np.round(np.asarray(program.occupancy(statistics)), 1), kind="stable")
+    sizes = np.asarray(program.occupancy(statistics)).round(1)
+    by_size = np.argsort(-sizes, kind="stable")
     statistics = reorder_states(best.blocks, statistics, by_size)
-    return reorder_states(
-        best.blocks, statistics, np.asarray(_preferred_order(best.problem, statistics))
-    )
+    preferred = np.asarray(_preferred_order(best.problem, statistics))
+    return reorder_states(best.blocks, statistics, preferred)
 
 
 @compiled

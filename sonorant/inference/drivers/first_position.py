@@ -69,8 +69,10 @@ def _numbered(
 ) -> np.ndarray:
     """Programs that tell their states apart mostly number them from low to high."""
     valid = np.asarray(batch.valid)
-    levels = np.bincount(states[valid], np.nan_to_num(standard_frames(batch)[valid, 0]), count)
-    rising = (levels / np.bincount(states[valid], minlength=count).clip(1)).argsort().argsort()
+    first_feature = np.nan_to_num(standard_frames(batch)[valid, 0])
+    sums = np.bincount(states[valid], first_feature, count)
+    sizes = np.bincount(states[valid], minlength=count)
+    rising = (sums / sizes.clip(1)).argsort().argsort()
     return (rising if rng.random() < 0.6 else rng.permutation(count))[states]
 
 
@@ -89,7 +91,7 @@ def _smoothed(program: Program, statistics: Statistics) -> Statistics:
             share = _SMOOTHING_OF_DURATIONS
         elif last == ("symbol",):
             # A map's cells start in rough places, but clusters of symbols are good as they are.
-            share = _SMOOTHING_OF_MAPS * (site.axes[0] == "cell")
+            share = _SMOOTHING_OF_MAPS if site.axes[0] == "cell" else 0.0
         smoothed[site.name] = (1 - share) * counts + share * counts.sum(-1, keepdims=True) * chance
     return smoothed
 

@@ -84,9 +84,9 @@ class Guide(AbstractDriver):
             if not np.isfinite(bounds).all():
                 step = len(windows) * _WINDOW + np.isfinite(bounds).argmin() + 1
                 raise NonFiniteError(f"the guide's bound was not finite at step {step}")
-            cuts += bool(
-                windows and bounds.mean() - windows[-1].mean() < bounds.std() / _WINDOW**0.5
-            )
+            standard_error = bounds.std() / _WINDOW**0.5
+            if windows and bounds.mean() - windows[-1].mean() < standard_error:
+                cuts += 1
             bar.set_postfix(objective=f"{bounds.mean():.1f}", refresh=False)
             bar.update(_WINDOW)
             return state, cuts, [*windows, bounds]

@@ -28,11 +28,12 @@ def leap(structure: Structure, earlier: Any, later: Any) -> tuple[Statistics, Me
         return (new + reach * (new - old)).astype(new.dtype)
 
     statistics = dict(later.statistics)
-    for name, *_, probabilities in structure.updated("conjugate"):
+    for site in structure.updated("conjugate"):
+        name = site.name
         ends = earlier.statistics[name], later.statistics[name]
         if name in structure.fitted_locally:
             statistics[name] = _with_peak(ends[1], onward(*map(_peak_of, ends)))
-        elif not probabilities:
+        elif not site.probabilities:
             statistics[name] = _scatter_of(onward(*map(_coordinates_of, ends)))
     return statistics, jax.tree.map(onward, earlier.memory, later.memory)
 

@@ -84,10 +84,8 @@ class AbstractSampler(AbstractDriver):
 
         def lengthen(so_far: tuple[list[_Chain], dict]) -> tuple[list[_Chain], dict]:
             chains, diagnostics = so_far
-            draws = min(
-                most, 2 * diagnostics["draws"] if diagnostics else self.draws or _FIRST_DRAWS
-            )
-            total = self.warmup + draws
+            wanted = 2 * diagnostics["draws"] if diagnostics else self.draws or _FIRST_DRAWS
+            total = self.warmup + min(wanted, most)
             begin_stage(bar, self.name, self.chains * (total - chains[0].steps))
             chains = independently(
                 [

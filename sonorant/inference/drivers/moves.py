@@ -8,16 +8,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sonorant.data.batch import runs
 from sonorant.data.clustering import cluster
 from sonorant.inference.drivers.edits import (
     EMPTY,
-    map_states,
     merged,
     pairs_to_merge,
     pool_components,
     take_states,
     tidy,
+    without_states,
 )
 from sonorant.inference.drivers.search import Incumbent, Move
 from sonorant.inference.drivers.unit_moves import delete_units, join_units, merge_units, split_units
@@ -50,15 +49,17 @@ def reorder(best: Incumbent) -> Iterator[Statistics]:
 def merge(best: Incumbent) -> Iterator[Statistics]:
     """Join states that emit alike: all likely pairs at once, and then single pairs."""
     disjoint, pairs = pairs_to_merge(best)
-    for group in [disjoint] * (len(disjoint) > 1) + [[pair] for pair in pairs[:_TRIES]]:
-        yield merged(best, group)
+    if len(disjoint) > 1:
+        yield merged(best, disjoint)
+    for pair in pairs[:_TRIES]:
+        yield merged(best, [pair])
 
 
 def delete(best: Incumbent) -> Iterator[Statistics]:
     """Forget a little-used state, so that its frames go elsewhere."""
     used = np.flatnonzero(best.occupancy > EMPTY)
     for state in used[np.argsort(best.occupancy[used])][: min(_TRIES, len(used) - 1)]:
-        yield tidy(best, map_states(best, np.diag(np.arange(len(best.occupancy)) != state)))
+        yield without_states(best, np.arange(len(best.occupancy)) == state)
 
 
 def split(best: Incumbent) -> Iterator[Statistics]:
@@ -78,7 +79,7 @@ def split_by_context(best: Incumbent) -> Iterator[Statistics]:
     for state, empty in _splittable(best):
         valid = np.asarray(best.batch.valid)
         flat, opening = best.path[valid], np.asarray(best.batch.starts)[valid]
-        begins, ends = runs(flat + len(best.occupancy) * np.cumsum(opening))
+        begins, ends = best.visits
         sources = np.where(opening[begins] | (flat[begins] != state), -1, flat[begins - 1])
         counts = np.bincount(sources[sources >= 0], minlength=len(best.occupancy))
         second = np.argsort(counts)[-2]
@@ -91,8 +92,10 @@ def split_by_context(best: Incumbent) -> Iterator[Statistics]:
 def merge_components(best: Incumbent) -> Iterator[Statistics]:
     """Reduce mixtures to one Gaussian: all at once, and then state by state."""
     mixed = np.flatnonzero((best.statistics["weights"] > EMPTY).sum(1) > 1)
-    for states in [mixed] * (len(mixed) > 1) + [[state] for state in mixed[::-1][:_TRIES]]:
-        yield pool_components(best, best.statistics, states)
+    if len(mixed) > 1:
+        yield pool_components(best, best.statistics, mixed)
+    for state in mixed[::-1][:_TRIES]:
+        yield pool_components(best, best.statistics, [state])
 
 
 def split_components(best: Incumbent) -> Iterator[Statistics]:
@@ -113,7 +116,9 @@ def split_components(best: Incumbent) -> Iterator[Statistics]:
 def _splittable(best: Incumbent) -> Iterator[tuple[int, int]]:
     """States large enough to split, largest first, each with the empty state to use."""
     empty = np.flatnonzero(best.occupancy <= EMPTY)
-    for state in np.argsort(-best.occupancy) if len(empty) else ():
+    if not len(empty):
+        return
+    for state in np.argsort(-best.occupancy):
         if best.occupancy[state] > EMPTY and (best.path == state).sum() >= _LEAST_FRAMES_TO_SPLIT:
             yield state, int(empty[0])
 

@@ -77,7 +77,7 @@ class AbstractAscent(AbstractDriver):
     def _best_of(self, problem: Problem, rng: np.random.Generator, bar: tqdm) -> Attempt:
         small = problem.num_values <= SMALL_DATA_VALUES
         restarts = self.restarts or (4 if small and not problem.start else 1)
-        begin_stage(bar, self.name + f", {restarts} starts" * (restarts > 1))
+        begin_stage(bar, f"{self.name}, {restarts} starts" if restarts > 1 else self.name)
         attempts = repeated(partial(self.attempt, problem, bar), restarts, rng)
         for result, _ in attempts:
             check_rounding(problem, result)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from sonorant.data.batch import Batch
+from sonorant.data.batch import Batch, runs
 from sonorant.distributions.blocks import AbstractBlock
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.inference.drivers.ascent import Climb, Position, climb, mean_field
@@ -51,6 +51,13 @@ class Incumbent:
         return problem.trimmed(
             decode(problem.program, self.best.features, problem.batch, memory).states
         )
+
+    @cached_property
+    def visits(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each run of one state begins and ends, among the frames that are not padding."""
+        valid = np.asarray(self.batch.valid)
+        sequence = np.asarray(self.batch.starts)[valid].cumsum()
+        return runs(self.path[valid] + len(self.occupancy) * sequence)
 
     def statistics_of(self, states: np.ndarray, components: np.ndarray | None = None) -> Statistics:
         states = np.maximum(states, 0).astype(np.int32)

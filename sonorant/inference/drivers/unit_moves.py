@@ -5,22 +5,24 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Bool
 
-from sonorant.data.batch import runs
 from sonorant.data.clustering import cluster
 from sonorant.inference.drivers.edits import (
     EMPTY,
     entries_of,
     evidence_by_state,
-    map_states,
     merged,
     pairs_to_merge,
     take_states,
     tidy,
+    without_states,
 )
 from sonorant.inference.drivers.search import Incumbent
 from sonorant.inference.model import Statistics
 
-_RARE, _INSEPARABLE = 0.2, 0.6
+# A unit is rare if it is entered less than this share as often as the median one.
+_RARE = 0.2
+# Two units are inseparable if one leads to the other in over this share of the visits of each.
+_INSEPARABLE = 0.6
 
 
 def merge_units(best: Incumbent) -> Iterator[Statistics]:
@@ -46,8 +48,9 @@ def join_units(best: Incumbent) -> Iterator[Statistics]:
 def delete_units(best: Incumbent) -> Iterator[Statistics]:
     """Forget all the units that are entered far less often than the usual one."""
     used, entries = best.occupancy > EMPTY, entries_of(best.statistics)
-    if (rare := used & (entries < _RARE * np.median(entries[used]))).any():
-        yield tidy(best, map_states(best, np.diag(~rare)))
+    rare = used & (entries < _RARE * np.median(entries[used]))
+    if rare.any():
+        yield without_states(best, rare)
 
 
 def split_units(best: Incumbent) -> Iterator[Statistics]:
@@ -57,6 +60,7 @@ def split_units(best: Incumbent) -> Iterator[Statistics]:
         return
     path, second = best.path, np.zeros_like(valid)
     second[valid] = _second_halves(best)
+    # Frames of the other half are parked in an empty unit.
     halves = [best.statistics_of(np.where(half, path, empty[0])) for half in (~second, second)]
     whole = {name: halves[0][name] + halves[1][name] for name in halves[0]}
     first, other, both = (evidence_by_state(best.problem, own) for own in (*halves, whole))
@@ -72,10 +76,10 @@ def split_units(best: Incumbent) -> Iterator[Statistics]:
 
 
 def _second_halves(best: Incumbent) -> Bool[np.ndarray, " frames"]:
-    valid, count = np.asarray(best.batch.valid), len(best.occupancy)
+    """Which frames lie in the second of two clusters of their unit's visits."""
+    valid = np.asarray(best.batch.valid)
     descriptors = best.problem.program.model.descriptors(best.rng, best.batch, best.memory)
-    states, opening = best.path[valid], np.asarray(best.batch.starts)[valid]
-    begins, ends = runs(states + count * np.cumsum(opening))
+    states, (begins, ends) = best.path[valid], best.visits
     means = np.add.reduceat(np.nan_to_num(descriptors[valid]), begins) / (ends - begins)[:, None]
     rows, second = np.nonzero(valid)[0][begins], np.zeros(len(begins), bool)
     for state in np.unique(states):

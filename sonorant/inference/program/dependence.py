@@ -72,7 +72,12 @@ def _follow(jaxpr: Any, inputs: list[Sources]) -> list[Sources]:
             results = _follow(equation.params["jaxpr"].jaxpr, arguments)
         else:
             widens = name == "convert_element_type" and equation.params["new_dtype"] == np.float64
-            kept = len(arguments) if name in _REARRANGING or widens else int(name in _INDEXING)
+            # How many of the first arguments pass through with their entries unchanged.
+            kept = 0
+            if name in _REARRANGING or widens:
+                kept = len(arguments)
+            elif name in _INDEXING:
+                kept = 1
             copied = frozenset().union(*(own.copied for own in arguments[:kept]))
             logged = frozenset().union(*(own.logged for own in arguments[:kept]))
             mixed = frozenset().union(

@@ -66,15 +66,15 @@ def inspect(program: Callable, data: Dataset, training: ProgramData) -> Structur
         program, training, structure, values, other_values
     ):
         sites = _all_joint(sites)
-    shapes_hold = _same_on_more_data(program, training)
+    sites_hold, arrays_hold = _same_on_more_data(program, training)
     reads = (likelihood | priors) & {_VALUES, _GROUPS, _INPUTS, _LENGTHS}
     return structure._replace(
         sites=sites,
         cells=cells_of(sites),
         entering=(),
         exchangeable=axes is not None,
-        packs=structure.packs and not reads and shapes_hold[1],
-        divisible=shapes_hold[0],
+        packs=structure.packs and not reads and arrays_hold,
+        divisible=sites_hold,
         reads_values=_VALUES in likelihood,
         reads_groups=_GROUPS in likelihood,
     )
@@ -302,11 +302,8 @@ def _check_causal(
     So the later half of one sequence is changed where the program reads it, and not where observed.
     """
     batch = training.batch
-    row, changed, half = (
-        int(batch.lengths.argmax()),
-        np.array(batch.values),
-        training.num_frames // 2,
-    )
+    row, half = int(batch.lengths.argmax()), training.num_frames // 2
+    changed = np.array(batch.values)
     swings = 10 * (1 + np.nanmax(abs(changed))) * (-2.0) ** (np.arange(len(changed[row])) % 2)
     changed[row, half:, list(structure.columns)] += swings[half:]
     before, after = (

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
-from sonorant.distributions.blocks import STATE_AXES, AbstractBlock
+from sonorant.distributions.blocks import AbstractBlock, state_axes
 from sonorant.distributions.gradient_sites import AbstractGradientSites, Normals, Unpacked, Vectors
 from sonorant.distributions.sequences import ProgramData, ProgramError
 from sonorant.inference.program.running import Message, Trace, log_densities, run, stand_in
@@ -187,7 +187,7 @@ class SitesBlock(AbstractBlock):
         places, moved = group.split(np.arange(len(features))), []
         for site in group.sites:
             own = places[site.name]
-            for axis in (axis for axis, label in enumerate(site.axes) if label in STATE_AXES):
+            for axis in state_axes(site.axes):
                 own = own.take(order, axis)
             moved.append(own.ravel())
         return features[np.concatenate(moved)]

@@ -133,7 +133,8 @@ def structure_of(trace: Trace) -> Structure:
     rows, mixtures = by_axis.get("next_state"), by_axis.get("component")
     emissions = [own.distribution for own in parts_of(process, DistributionEmission)]
     gaussians = (process.num_states or 1) * sizes.get("component", 1) * sizes.get("position", 1)
-    values = width + gaussians * (1 + process.state_dim + width * bool(emissions))
+    # NumPyro's distributions score each feature apart.
+    values = width + gaussians * (1 + process.state_dim + (width if emissions else 0))
     values += 3 * process.state_dim**2
     values += sum(
         _VALUES_PER_SEGMENT * c.log_durations.size for c in parts_of(process, SegmentChain)
@@ -180,7 +181,7 @@ def cells_of(sites: tuple[Site, ...]) -> tuple[int, ...]:
     if not by_state:
         return ()
     by_feature = all(site.axes[1:2] == ("feature",) for site in by_state)
-    return by_state[0].shape[: 1 + by_feature]
+    return by_state[0].shape[: 2 if by_feature else 1]
 
 
 def _site_of(site: Message) -> Site:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from sonorant.distributions.blocks import STATE_AXES
+from sonorant.distributions.blocks import state_axes
 from sonorant.distributions.hidden_chain import HiddenChain
 from sonorant.distributions.sequences import ProgramData
 from sonorant.distributions.sites import AbstractConjugateSite
@@ -87,7 +87,7 @@ def find_state_axes(
 
 
 def _choices(site: Site, num_states: int) -> list[tuple[int, ...]]:
-    named = tuple(axis for axis, label in enumerate(site.axes) if label in STATE_AXES)
+    named = state_axes(site.axes)
     axes = [axis for axis, size in enumerate(site.shape) if size == num_states]
     found = [own for count in (1, 2, 0) for own in itertools.combinations(axes, count)]
     return [own for own in found if set(named) <= set(own)]

@@ -168,7 +168,8 @@ def _call(
         )
     lengths = check_lengths(emission.shape[:-1], lengths)
     arguments = kernel, parallel, initial, transition, emission, lengths, starts
-    return rescued_on_demand(_run, *arguments, *[key] * (key is not None))
+    keys = () if key is None else (key,)
+    return rescued_on_demand(_run, *arguments, *keys)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -264,9 +265,8 @@ def _log_normalizer_jvp(parallel: bool, pooled: bool, primals: tuple, tangents: 
     value = _total(normalizers, chains, pooled)
     scores = change._replace(valid=chains.valid, linked=chains.linked).scores()
     emission = weighted(marginals, scores).sum((1, 2))
-    transition = weighted(counts, jnp.broadcast_to(change.log_transition, counts.shape)).sum(
-        (1, 2, 3)
-    )
+    steps = jnp.broadcast_to(change.log_transition, counts.shape)
+    transition = weighted(counts, steps).sum((1, 2, 3))
     tangent = emission.sum() + transition.sum() if pooled else emission + transition
     return (value, marginals), (tangent.astype(value.dtype), jnp.zeros_like(marginals))
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from sonorant.kernels.numerics import einsum, matmul
 
 # Rows that lie last are padded to fill whole vector registers, since leftovers are slow.
-_LANES = 8
+_VECTOR_WIDTH = 8
 _REDUCTIONS: dict[Callable, Callable] = {
     jnp.add: jnp.sum,
     jnp.maximum: jnp.max,
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
     def inward(self, values: Float[Array, "rows frames states"]) -> Array:
         if not self.wide:
             return values.swapaxes(0, 1)
-        spare = -self.rows % _LANES if len(values) == self.rows else 0
+        spare = -self.rows % _VECTOR_WIDTH if len(values) == self.rows else 0
         return jnp.pad(values.transpose(1, 2, 0), ((0, 0), (0, 0), (0, spare)))
 
     def outward(self, values: Array) -> Float[Array, "rows frames states"]:
@@ -90,7 +90,7 @@ class Layout(NamedTuple):
         """As (frames, states, ...), where each of the first states has a message: its row."""
         if not self.wide:
             return matrices.transpose(1, 2, 0, 3)
-        spare = -self.rows % _LANES if len(matrices) == self.rows else 0
+        spare = -self.rows % _VECTOR_WIDTH if len(matrices) == self.rows else 0
         return jnp.pad(matrices.transpose(1, 2, 3, 0), ((0, 0),) * 3 + ((0, spare),))
 
     def matrices_outward(self, matrices: Array) -> Float[Array, "rows frames states states"]:

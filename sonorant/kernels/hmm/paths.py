@@ -27,9 +27,8 @@ def _walk_back(
         return (choose(later, *frame),) * 2
 
     last = jnp.zeros(linked.shape[1:], jnp.int32)
-    return layout.outward(lax.scan(step, last, (following(linked), *frames), reverse=True)[1])[
-        ..., 0
-    ]
+    _, states = lax.scan(step, last, (following(linked), *frames), reverse=True)
+    return layout.outward(states)[..., 0]
 
 
 def viterbi(chains: Chains) -> tuple[Paths, Float[Array, "rows frames"]]:

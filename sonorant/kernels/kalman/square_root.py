@@ -44,11 +44,8 @@ def _forward(data: Observed) -> _Frames:
     names = ("initial_cov", "dynamics_cov", "emission_cov")
     roots = {name: covariance_root(getattr(data.system, name)) for name in names}
     factored = data._replace(system=data.system._replace(**roots))
-    size, observed, dtype = (
-        data.system.initial_mean.shape[-1],
-        data.values.shape[-1],
-        data.values.dtype,
-    )
+    size, observed = data.system.initial_mean.shape[-1], data.values.shape[-1]
+    dtype = data.values.dtype
 
     def step(state: tuple[Array, Array], frame: Array) -> tuple[tuple[Array, Array], _Frames]:
         (mean, root), now, seen = state, factored.frame(frame), data.seen[frame]
@@ -126,6 +123,6 @@ def smooth(data: Observed, noise: Array | None = None) -> tuple[KalmanSmoothed, 
         matmul(roots, roots.mT),
         matmul(roots[1:], carried.mT),
     )
-    return result, None if noise is None else substitute(
-        shift + matmul(rest, noise[..., None])[..., 0]
-    )
+    if noise is None:
+        return result, None
+    return result, substitute(shift + matmul(rest, noise[..., None])[..., 0])

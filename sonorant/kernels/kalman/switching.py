@@ -94,14 +94,12 @@ def switching_filter(
 
     def step(state: tuple[Array, ...], frame: Array) -> tuple[tuple, tuple]:
         log_weights, means, covariances, ages = state
-        constant, linear, square = (
-            pairs(
-                jnp.moveaxis(part[:, frame if part.shape[1] > 1 else 0], (0, 1), (-1, -2))[
-                    ..., None, :, :
-                ]
-            )
-            for part in evidence
-        )
+
+        def by_pair(part: Array) -> Array:
+            now = part[:, frame if part.shape[1] > 1 else 0]
+            return pairs(jnp.moveaxis(now, (0, 1), (-1, -2))[..., None, :, :])
+
+        constant, linear, square = map(by_pair, evidence)
         follows = pairs(linked[None, None, :, frame])
         steps, older = by_age(ages)
         earlier = means[..., None, :]

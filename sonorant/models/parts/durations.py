@@ -32,8 +32,10 @@ class Durations(Part):
     def sample(self, exits: Bool[np.ndarray, " states"]) -> Float[Array, "states outcomes"]:
         """The log histograms. A state that has no exit lasts for ever."""
         longer = np.arange(self.max_duration + 1) == self.max_duration
-        prior = Dirichlet(jnp.asarray((exits[:, None] | longer) * self.concentration, float))
-        return safe_log(numpyro.sample("durations", Probabilities(prior, ("state", "duration"))))
+        possible = exits[:, None] | longer
+        prior = Dirichlet(jnp.asarray(possible * self.concentration, float))
+        durations = numpyro.sample("durations", Probabilities(prior, ("state", "duration")))
+        return safe_log(durations)
 
     def check(self, frames: int, num_states: int) -> None:
         """Raise if so many `frames`, which cannot be divided, would take too much memory."""

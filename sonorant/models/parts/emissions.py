@@ -191,9 +191,8 @@ class Categorical(AbstractEmission):
     concentration: float = 0.5
 
     def __check_init__(self) -> None:
-        check_count(
-            "num_symbols", 1 if self.num_symbols is None else self.num_symbols, 1, MAX_SYMBOLS
-        )
+        if self.num_symbols is not None:
+            check_count("num_symbols", self.num_symbols, most=MAX_SYMBOLS)
         check_positive("concentration", self.concentration)
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
@@ -309,29 +308,28 @@ class Autoregressive(AbstractEmission):
             strength = min(size * self.lags, _MOST_COEFFICIENT_STRENGTH)
         center = data.encoding.autoregression
         if center is None:
-            center = (0 if self.persistence is None else self.persistence) * np.eye(
-                size, size * self.lags
-            )
+            persistence = 0 if self.persistence is None else self.persistence
+            center = persistence * np.eye(size, size * self.lags)
         elif center.size == math.prod(shape.values()) == 1 and self.coefficient_strength is None:
             # Least squares finds too little persistence, by (1 + 3r) / frames (Kendall, 1954), and
             # near 1 intervals then miss. With one state r is known, so the prior leans back.
             strength = _LEANING_STRENGTH
             center = center + jnp.clip((1 + 3 * center) / (strength * noise[0]), -1, 1)
+        frame = Space.observed(data.encoding)
         history = Space(
-            "regressor", *(jnp.tile(v, self.lags) for v in Space.observed(data.encoding)[1:])
+            "regressor", jnp.tile(frame.center, self.lags), jnp.tile(frame.scale, self.lags)
         )
         prior = RegressionBlock.of(
             ("biases", "covariances"),
             shape,
-            Space.observed(data.encoding),
+            frame,
             noise,
             *regressors,
             Regressor("coefficients", history, strength, center),
             bias_strength=strength,
         )
-        return Autoregression(
-            jnp.asarray(numpyro.sample("emission", Regressions(prior))), self.lags
-        )
+        terms = jnp.asarray(numpyro.sample("emission", Regressions(prior)))
+        return Autoregression(terms, self.lags)
 
     def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
         return motion_descriptors(rng, np.asarray(batch.values))

@@ -132,8 +132,8 @@ class AbstractSizes(Family):
     def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
         values = np.asarray(batch.values)
         least = np.where(values > 0, values, values.max(initial=1, where=values > 0)).min((0, 1))
-        logs = standard_frames(batch._replace(values=np.log(np.maximum(values, least))))
-        return _smoothed(rng, logs, [1, 3])
+        logs = np.log(np.maximum(values, least))
+        return _smoothed(rng, standard_frames(batch._replace(values=logs)), [1, 3])
 
 
 class Gamma(AbstractSizes):

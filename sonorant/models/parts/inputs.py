@@ -34,7 +34,10 @@ def as_inputs(value: Any) -> Chosen:
     """From a name or a position, several of them, or names separated by commas."""
     if isinstance(value, str):
         return tuple(name.strip() for name in value.split(","))
-    return () if value is None else tuple(np.atleast_1d(np.asarray(value, object)).tolist())
+    if value is None:
+        return ()
+    several = np.atleast_1d(np.asarray(value, object))
+    return tuple(several.tolist())
 
 
 def loading_of(chosen: Chosen) -> dict[str, Any]:
@@ -46,10 +49,11 @@ def loading_of(chosen: Chosen) -> dict[str, Any]:
 def positions_of(chosen: Chosen, data: Dataset) -> tuple[int, ...]:
     """A text column's name stands for all of its indicators."""
     names, positions = data.input_names, []
+    keys = [
+        {index, column_key(name), column_key(name.partition("=")[0])}
+        for index, name in enumerate(names)
+    ]
     for wanted in chosen:
-        keys = [
-            {index, column_key(n), column_key(n.partition("=")[0])} for index, n in enumerate(names)
-        ]
         key = column_key(wanted) if isinstance(wanted, str) else wanted
         if not (found := [index for index, own in enumerate(keys) if key in own]):
             raise ValueError(

@@ -40,6 +40,7 @@ EMISSIONS: dict[str, AbstractEmission] = {
     "beta": Beta(),
     "von-mises": VonMises(),
 }
+_GAUSSIAN_PARAMETERS = frozenset({"means", "variances", "covariances", "slopes"})
 
 
 def as_emission(value: Any) -> AbstractEmission:
@@ -47,8 +48,8 @@ def as_emission(value: Any) -> AbstractEmission:
     if isinstance(value, AbstractEmission):
         return value
     if isinstance(value, str) and "=" in value:
-        pairs = [[word.strip() for word in own.rpartition("=")[::2]] for own in value.split(",")]
-        value = {column: family for column, family in pairs if column}
+        pairs = [own.rpartition("=") for own in value.split(",")]
+        value = {column.strip(): family.strip() for column, _, family in pairs if column.strip()}
         if len(value) < len(pairs):
             raise ValueError("write the emission as COLUMN=FAMILY,..., with each column once")
     if isinstance(value, Mapping):
@@ -66,9 +67,7 @@ def with_sites_named(emission: AbstractEmission, names: Collection[str]) -> Abst
             for column, part in zip(emission.columns, emission.parts, strict=True)
         )
         return ByColumn(emission.columns, tuple(parts))
-    if isinstance(emission, Gaussian) and {"means", "variances", "covariances", "slopes"} & {
-        *names
-    }:
+    if isinstance(emission, Gaussian) and _GAUSSIAN_PARAMETERS.intersection(names):
         diagonal = emission.covariance == "diagonal" or "variances" in names
         return Normal() if diagonal else MultivariateNormal()
     return emission

@@ -52,12 +52,8 @@ class _Restating(Messenger):
     def __init__(
         self, data: ProgramData, priors: dict[str, Stated], shared: tuple, random_effects: tuple
     ) -> None:
-        self.data, self.priors, self.shared, self.random_effects = (
-            data,
-            priors,
-            shared,
-            random_effects,
-        )
+        self.data, self.priors = data, priors
+        self.shared, self.random_effects = shared, random_effects
         self.seen: list[str] = []
         self.defaults: dict[str, dist.Distribution] = {}
         super().__init__()
@@ -118,7 +114,8 @@ def _restate(site: Message, stated: Stated) -> None:
         if event_dim < support.event_dim or not _broadcasts(own_shape, shape):
             raise ValueError(f"{name} has shape {shape}, but what is stated of it has {own_shape}")
         values = given if stated.family is None else _extremes(given)
-        if not support(np.broadcast_to(values, np.broadcast_shapes(values.shape, shape))).all():
+        values = np.broadcast_to(values, np.broadcast_shapes(values.shape, shape))
+        if not support(values).all():
             raise ValueError(f"what is stated of {name} reaches beyond its range, {support}")
     if stated.family is None:
         site["type"], site["value"] = "deterministic", jnp.broadcast_to(given, shape)
@@ -150,8 +147,9 @@ def _by_group(site: Message, default: dist.Distribution, data: ProgramData) -> A
     # Any prefix is added again.
     name, axes = site["name"].rpartition(".")[2], _axes(site, default)
     typical = _SPREAD_OF_NORMALS * base.scale if isinstance(base, dist.Normal) else _SPREAD_OF_LOGS
-    prior = dist.LogNormal(jnp.log(typical), 1).expand(value.shape[: value.ndim - shares])
-    own_axes = axes[: len(axes) - shares]
+    # The probabilities of one row have one spread among them.
+    shape, own_axes = (value.shape[:-1], axes[:-1]) if shares else (value.shape, axes)
+    prior = dist.LogNormal(jnp.log(typical), 1).expand(shape)
     spread = numpyro.sample(
         f"{name}_spread", prior.to_event(len(own_axes)), infer={"axes": own_axes}
     )

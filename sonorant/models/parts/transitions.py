@@ -53,13 +53,18 @@ class AbstractTransitions(Part):
     def sample(self, num_states: int, durations: Durations | None = None) -> AbstractChain:
         """Sample the sites "initial" and "transition", and any "durations"."""
         opening, rows = self.priors(num_states, stays=durations is None)
+        # With durations, the HDP's rows keep a hidden chance of staying, which is not reported.
         jumps = durations is not None and isinstance(rows, HDPRows)
+
+        # z_1 ~ initial, and the state after z ~ transition[z].
         initial = numpyro.sample("initial", Probabilities(opening, ("state",)))
         transition = numpyro.sample("transition", Probabilities(rows, STATE_AXES, jumps))
-        logs = safe_log(initial), safe_log(transition)
         if durations is None:
-            return MarkovChain(*logs)
-        return SegmentChain(*logs, durations.sample(self.exits(num_states)))
+            return MarkovChain(safe_log(initial), safe_log(transition))
+
+        # A visit to z lasts n ~ durations[z] frames, and then the state changes.
+        log_durations = durations.sample(self.exits(num_states))
+        return SegmentChain(safe_log(initial), safe_log(transition), log_durations)
 
 
 def _frozen_mask(mask: Any) -> Any:
@@ -86,9 +91,8 @@ class DirichletTransitions(AbstractTransitions):
 
     def __check_init__(self) -> None:
         check_positive("concentration", self.concentration)
-        check_positive(
-            "stickiness", 0 if self.stickiness is None else self.stickiness, or_zero=True
-        )
+        if self.stickiness is not None:
+            check_positive("stickiness", self.stickiness, or_zero=True)
         if isinstance(self.topology, str) and self.topology != "left-to-right":
             raise ValueError(f"topology must be 'left-to-right' or a matrix, not {self.topology!r}")
 
@@ -114,8 +118,10 @@ class DirichletTransitions(AbstractTransitions):
         return (self.allowed(num_states)[1] & ~np.eye(num_states, dtype=bool)).any(1)
 
     def one_way(self) -> bool:
-        if self.topology is None or self.topology == "left-to-right":
-            return self.topology is not None
+        if self.topology is None:
+            return False
+        if self.topology == "left-to-right":
+            return True
         return not np.tril(self.topology, -1).any()
 
     def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
@@ -145,9 +151,8 @@ class WithSpareStates(AbstractTransitions):
     def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
         real, to_first = jnp.asarray(self.real), np.arange(num_states) == 0
         moves = jnp.where(real[:, None], real[None], to_first[None])
-        return Dirichlet(
-            real.astype(float) * self.transitions.concentration
-        ), self.transitions.rows(moves)
+        initial = Dirichlet(real.astype(float) * self.transitions.concentration)
+        return initial, self.transitions.rows(moves)
 
 
 def sample_rows_for_gradients(rows: Dirichlet) -> Array:
