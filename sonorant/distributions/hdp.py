@@ -1,4 +1,8 @@
-"""The sticky hierarchical Dirichlet process in its weak limit (Fox et al., 2008)."""
+"""The sticky hierarchical Dirichlet process in its weak limit (Fox et al., 2008).
+
+A point holds the logarithms of the settings that are learnt, the logits of the shared weights β,
+and then the logits of each row.
+"""
 
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
@@ -39,10 +43,23 @@ class Settings(NamedTuple):
 
 
 class HDPRows(AbstractHierarchical):
-    """β ~ Dir(top_concentration / L); row j ~ Dir(concentration · β + stickiness · δ_j).
+    """The sticky HDP's prior on a transition matrix, for a `Probabilities` site.
 
-    A setting that is None has a gamma prior, and is learnt. A point holds the logarithms of those,
-    the logits of β, and then the logits of each row.
+    This is its weak limit (Fox et al., 2008). Shared weights β are Dirichlet(top_concentration /
+    num_states), and row j is Dirichlet(concentration · β + stickiness · δ_j). A setting that is
+    None is learnt, under a gamma prior that is given below by shape and rate.
+
+    Attributes:
+        num_states: Where the prior is truncated.
+        top_concentration: More expects more states. Its prior is Gamma(2, 0.4).
+        concentration: How closely each row follows β. Its prior is Gamma(2, 0.2).
+        stickiness: Extra pseudo-counts for staying in a state. Its prior is Gamma(1, 0.02).
+
+    Example:
+        ```py
+        rows = HDPRows(20, stickiness=50.0)
+        transition = numpyro.sample("transition", Probabilities(rows, ("state", "next_state")))
+        ```
     """
 
     nonparametric: ClassVar[bool] = True

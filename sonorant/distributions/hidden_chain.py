@@ -13,7 +13,23 @@ from sonorant.distributions.process import AbstractProcess, Assignment, StatePos
 
 
 class HiddenChain(AbstractProcess):
-    """z ~ chain; y_t ~ emission[z_t]. The emission may be a NumPyro distribution for each state."""
+    """A chain of discrete states together with what they emit, for `Sequences` to observe.
+
+    Attributes:
+        chain: The result of a transitions part's `sample`, with any explicit durations.
+        emission: A NumPyro distribution whose batch shape ends with the states, or the result of an
+            emission part's `sample`.
+
+    Example:
+        ```py
+        def bursts(data):
+            chain = DirichletTransitions().sample(2, Durations(max_duration=12))
+            with numpyro.plate("state", 2):
+                rates = numpyro.sample("rates", dist.Gamma(2, 0.2))
+            process = HiddenChain(chain, dist.Poisson(rates))
+            numpyro.sample("counts", Sequences(process, data), obs=data.values)
+        ```
+    """
 
     chain: AbstractChain
     emission: AbstractStateEmission = eqx.field(converter=as_state_emission)

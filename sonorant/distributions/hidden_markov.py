@@ -20,14 +20,37 @@ from sonorant.kernels.ragged import check_lengths
 
 
 class HiddenMarkov(Distribution):
-    """Sequences from a hidden Markov model, with the states summed out.
+    """Sequences from a hidden Markov model, as a NumPyro distribution with the states summed out.
 
-    `initial` and `transition` are probabilities, or their logarithms if `log` is set, in any shape
-    that `sonorant.kernels` takes. `emission` is any NumPyro distribution whose batch shape is
-    (states,), (frames, states) or (sequences, frames, states), where 1 stands for all. A value is
-    (num_frames, ...) or, given `lengths`, (sequences, num_frames, ...), in which case `log_prob` is
-    per sequence. NaN is missing: whole frames for any emission, and single features for independent
-    ones, multivariate normals and mixtures of those.
+    A value has the shape (num_frames, ...), or given `lengths` (sequences, num_frames, ...), where
+    the last axes are the emission's event shape. NaN is missing. Whole frames may be missing under
+    any emission, and single features under independent ones, multivariate normals and mixtures of
+    those.
+
+    Args:
+        initial: The first state's probabilities, of shape (states,) or (sequences, states).
+        transition: Probabilities from row to column, of shape (states, states). There may be a
+            leading frames axis, or sequences and frames axes, and matrix t leads into frame t.
+        emission: Any NumPyro distribution with the batch shape (states,), (frames, states) or
+            (sequences, frames, states), where a size of 1 stands for all frames or sequences. Use
+            `to_event(1)` for vectors.
+        num_frames: The frames in a value, padding included.
+        lengths: The frames in each sequence, of shape (sequences,).
+        log: Whether `initial` and `transition` are logarithms.
+
+    Example:
+        ```python
+        import numpy as np
+        import numpyro.distributions as dist
+
+        from sonorant.distributions import HiddenMarkov
+
+        transition = np.array([[0.9, 0.1], [0.1, 0.9]])
+        emission = dist.Normal(np.array([0.0, 5.0]))
+        chain = HiddenMarkov(np.full(2, 0.5), transition, emission, num_frames=4)
+        states = chain.most_likely_states(np.array([0.2, -0.4, 5.3, 4.1]))
+        assert states.tolist() == [0, 0, 1, 1]
+        ```
     """
 
     pytree_data_fields = ("chain", "emission", "lengths")
@@ -64,6 +87,7 @@ class HiddenMarkov(Distribution):
 
     @property
     def num_states(self) -> int:
+        """The number of states."""
         return self.chain.log_initial.shape[-1]
 
     @constraints.dependent_property
@@ -86,6 +110,15 @@ class HiddenMarkov(Distribution):
         return result.reshape(self.batch_shape + result.shape[1:])
 
     def log_prob(self, value: Any, intermediates: None = None) -> Float[Array, " *sequences"]:
+        """The log-likelihood of each sequence.
+
+        Args:
+            value: The observations, in this distribution's shape after any axes of samples.
+            intermediates: Unused. NumPyro may pass it.
+
+        Returns:
+            A number, or given `lengths` the shape (sequences,), after those axes.
+        """
         return map_leading(
             lambda one: self._apply(kernels.hmm_log_likelihood, one),
             value,
@@ -93,21 +126,59 @@ class HiddenMarkov(Distribution):
         )
 
     def log_predictive(self, value: Any) -> Float[Array, "*sequences frames"]:
-        """log p(frame | earlier frames)."""
+        """The log density of each frame given the frames before it.
+
+        Args:
+            value: The observations, in this distribution's shape.
+
+        Returns:
+            Shape (frames,) or (sequences, frames), with zero on padding.
+        """
         return self._apply(lambda **chain: kernels.hmm_filter(**chain).log_predictive, value)
 
     def marginals(self, value: Any) -> Float[Array, "*sequences frames states"]:
+        """The probability of each state in each frame, given the whole sequence.
+
+        Args:
+            value: The observations, in this distribution's shape.
+
+        Returns:
+            Shape (frames, states) or (sequences, frames, states), with zero on padding.
+        """
         return self._apply(lambda **chain: kernels.hmm_posterior(**chain).marginals, value)
 
     def most_likely_states(self, value: Any) -> Int[Array, "*sequences frames"]:
+        """The Viterbi path.
+
+        Args:
+            value: The observations, in this distribution's shape.
+
+        Returns:
+            States of shape (frames,) or (sequences, frames), with -1 on padding.
+        """
         return self._apply(kernels.hmm_viterbi, value)
 
     def sample_states(self, key: PRNGKeyArray, value: Any) -> Int[Array, "*sequences frames"]:
-        """A path from the posterior given `value`."""
+        """Draw a path from the posterior.
+
+        Args:
+            key: A JAX random key.
+            value: The observations, in this distribution's shape.
+
+        Returns:
+            States of shape (frames,) or (sequences, frames), with -1 on padding.
+        """
         return self._apply(lambda **chain: kernels.hmm_sample(key, **chain), value)
 
     def sample_with_states(self, key: PRNGKeyArray) -> tuple[Array, Array]:
-        """A value and the path that made it, which is -1 on padding."""
+        """Simulate observations together with the path that made them.
+
+        Args:
+            key: A JAX random key.
+
+        Returns:
+            A value, and states of shape (frames,) or (sequences, frames) with -1 on padding.
+        """
         path_key, value_key = jax.random.split(key)
         shape = (*self.batch_shape, self.event_shape[0])
         silent = jnp.zeros((*shape, self.num_states))
@@ -117,5 +188,14 @@ class HiddenMarkov(Distribution):
         return DistributionEmission(self.emission).draws(value_key, states), states
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        """Simulate observations.
+
+        Args:
+            key: A JAX random key.
+            sample_shape: The leading axes of the draws.
+
+        Returns:
+            Values in this distribution's shape, after those axes.
+        """
         keys = jax.random.split(key, sample_shape)
         return map_leading(lambda one: self.sample_with_states(one)[0], keys, len(sample_shape))

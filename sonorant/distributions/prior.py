@@ -21,14 +21,16 @@ class AbstractPosterior(eqx.Module):
     """A belief about one block."""
 
     @abc.abstractmethod
-    def expected_features(self) -> Array: ...
+    def expected_features(self) -> Array:
+        """The mean of the features, which for probabilities are their logarithms."""
 
     @abc.abstractmethod
     def mean(self) -> Array:
         """The point at the mean of the parameters as users know them."""
 
     @abc.abstractmethod
-    def sample(self, key: PRNGKeyArray) -> Array: ...
+    def sample(self, key: PRNGKeyArray) -> Array:
+        """Draw a point."""
 
 
 class AbstractPrior(eqx.Module):
@@ -42,23 +44,29 @@ class AbstractPrior(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def point_shape(self) -> tuple[int, ...]: ...
+    def point_shape(self) -> tuple[int, ...]:
+        """The shape of a point, which is a value in unconstrained coordinates."""
 
     @property
     @abc.abstractmethod
-    def feature_shape(self) -> tuple[int, ...]: ...
+    def feature_shape(self) -> tuple[int, ...]:
+        """The shape of the features, and of their statistics."""
 
     @abc.abstractmethod
-    def features(self, point: Array) -> Array: ...
+    def features(self, point: Array) -> Array:
+        """The terms at this point in which the log-likelihood is affine."""
 
     @abc.abstractmethod
-    def sample(self, key: PRNGKeyArray) -> Array: ...
+    def sample(self, key: PRNGKeyArray) -> Array:
+        """Draw a point."""
 
     @abc.abstractmethod
-    def log_prob(self, point: Array) -> Float[Array, ""]: ...
+    def log_prob(self, point: Array) -> Float[Array, ""]:
+        """The log density of a point, in its own coordinates."""
 
     @abc.abstractmethod
-    def update(self, statistics: Array) -> AbstractPosterior: ...
+    def update(self, statistics: Array) -> AbstractPosterior:
+        """The posterior, given the coefficients of the features in the log-likelihood."""
 
     @abc.abstractmethod
     def log_evidence(self, statistics: Array) -> Float[Array, " *independent"]:
@@ -99,10 +107,12 @@ class AbstractConjugate(AbstractPrior, AbstractPosterior):
     """A prior whose posterior is of its own family."""
 
     @abc.abstractmethod
-    def update(self, statistics: Array) -> Self: ...
+    def update(self, statistics: Array) -> Self:
+        """The prior of the same family with the statistics added."""
 
     @abc.abstractmethod
-    def log_normalizer(self) -> Float[Array, " *independent"]: ...
+    def log_normalizer(self) -> Float[Array, " *independent"]:
+        """The log of the normalising constant, for each of the block's independent parts."""
 
     def log_evidence(self, statistics: Array) -> Float[Array, " *independent"]:
         return self.update(statistics).log_normalizer() - self.log_normalizer()

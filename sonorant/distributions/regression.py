@@ -3,6 +3,9 @@
 With z = (u, o), the log density is z'tz for one symmetric matrix t, the features. The statistics
 are Σ zz', whose first entry is the count. A plain Gaussian is the case u = (1), and a diagonal
 covariance is a batch of regressions with one output each.
+
+A point lists B, then the logarithms of the diagonal of a lower triangle R with Σ⁻¹ = R'R, then
+R's other entries, each divided by the diagonal of its row.
 """
 
 import math
@@ -50,10 +53,24 @@ def regression_moments(
 
 
 class Regression(AbstractConjugate):
-    """The matrix-normal inverse-Wishart, as a scatter matrix of pseudo-observations of z.
+    """The conjugate matrix-normal inverse-Wishart prior of a Gaussian regression.
 
-    A point lists B, then the logarithms of the diagonal of a lower triangle R with Σ⁻¹ = R'R, then
-    R's other entries, each divided by the diagonal of its row.
+    The regression is outputs ~ N(B inputs, Σ), and its first input is the constant 1, so a plain
+    Gaussian is the case with no other. The prior is kept as pseudo-observations of z =
+    (inputs, outputs). `Regression.of` makes one from its moments.
+
+    Attributes:
+        scatter: The sum of their outer products, of shape (..., size, size), where size counts the
+            inputs and the outputs.
+        degrees: The inverse Wishart's degrees of freedom, with the shape of the leading axes.
+        num_outputs: How many of the last entries of z are outputs.
+
+    Example:
+        ```py
+        prior = Regression.of(np.zeros((1, 2)), input_precision=np.ones(2), noise=np.ones(1))
+        z = np.column_stack([np.ones(len(x)), x, y])
+        posterior = prior.update(z.T @ z)
+        ```
     """
 
     scatter: Float[Array, "*batch size size"]
@@ -68,8 +85,17 @@ class Regression(AbstractConjugate):
         noise: Float[Array | np.ndarray, "*#batch outputs"],
         noise_strength: float = 1.0,
     ) -> Self:
-        """The prior with E[Σ] = diag(`noise`), as sure of that as after `noise_strength` frames.
-        Column j of B has covariance Σ divided by `input_precision[j]`.
+        """The prior with given moments.
+
+        Args:
+            mean: The mean of B, of shape (..., outputs, inputs).
+            input_precision: Column j of B has the covariance Σ divided by entry j of this, of shape
+                (..., inputs).
+            noise: The mean of Σ is diagonal with these variances, of shape (..., outputs).
+            noise_strength: As how many frames that belief about Σ counts.
+
+        Returns:
+            The prior.
         """
         *batch, outputs, inputs = mean.shape
         size = inputs + outputs
@@ -150,6 +176,15 @@ class Regression(AbstractConjugate):
         return _quadratic(jnp.concatenate(scaled, -2), log_root, outputs)
 
     def update(self, statistics: Array) -> Self:
+        """The posterior after some frames.
+
+        Args:
+            statistics: The sum of the outer products of their z, of shape (..., size, size). Its
+                first entry is their number.
+
+        Returns:
+            A prior of the same family.
+        """
         scatter = self.scatter + (statistics + statistics.mT) / 2
         return type(self)(scatter, self.degrees + statistics[..., 0, 0], self.num_outputs)
 

@@ -20,7 +20,16 @@ class ProgramError(ValueError):
 
 
 class ProgramData(eqx.Module):
-    """The argument of a program. `num_groups` is how many groups the training data has."""
+    """The argument of a program: the sequences, padded to one length.
+
+    A program reads `values`, `lengths`, `num_frames`, `num_features`, `inputs`, `groups` and
+    `num_groups`.
+
+    Attributes:
+        batch: The frames as the drivers hold them.
+        encoding: The map from the data's units to those of the batch.
+        num_groups: How many groups the training data has. Without groups, each sequence is its own.
+    """
 
     batch: Batch
     encoding: Encoding
@@ -35,7 +44,10 @@ class ProgramData(eqx.Module):
 
     @property
     def values(self) -> Float[Array, "sequences frames features"]:
-        """The frames in the data's own units, with NaN where missing and as padding."""
+        """The frames in the data's own units, of shape (sequences, frames, features).
+
+        NaN is missing or padding.
+        """
         center, scale = self.units
         values = self.batch.values * scale + center
         # Known data stays in NumPy, so that it keeps its precision and its gaps can be found.
@@ -44,34 +56,51 @@ class ProgramData(eqx.Module):
 
     @property
     def lengths(self) -> Int[Array, " sequences"]:
+        """The frames in each sequence, of shape (sequences,)."""
         return jnp.asarray(self.batch.lengths)
 
     @property
     def inputs(self) -> Float[Array, "sequences frames inputs"]:
-        """The covariates of each frame, with zeros as padding."""
+        """The covariates, of shape (sequences, frames, inputs), with zeros as padding."""
         inputs = self.batch.inputs
         return jnp.asarray(self.batch.values[..., :0] if inputs is None else inputs)
 
     @property
     def groups(self) -> Int[Array, " sequences"]:
-        """Each sequence's group, numbered as in the training data."""
+        """Each sequence's group, numbered as in the training data, of shape (sequences,)."""
         groups = self.batch.groups
         return jnp.zeros_like(self.lengths) if groups is None else jnp.asarray(groups)
 
     @property
     def num_frames(self) -> int:
-        """Those of the longest sequence."""
+        """The length to which the sequences are padded."""
         return self.batch.values.shape[1]
 
     @property
     def num_features(self) -> int:
+        """The features in each frame."""
         return self.batch.values.shape[2]
 
 
 class Sequences(Distribution):
-    """All of `data.values`, as a process such as a `HiddenChain` gives them.
+    """The NumPyro distribution through which a program built from parts observes all its data.
 
-    `log_prob` is per sequence, or per group if the process has a vector for each.
+    A value has the shape of `data.values`. `log_prob` is in the data's own units, for each
+    sequence, or for each group if the process has a vector for each.
+
+    Args:
+        process: The latent variables and what they emit, such as a `HiddenChain`.
+        data: The program's argument.
+
+    Example:
+        ```py
+        def bursts(data):
+            chain = DirichletTransitions().sample(2, Durations(max_duration=12))
+            with numpyro.plate("state", 2):
+                rates = numpyro.sample("rates", dist.Gamma(2, 0.2))
+            process = HiddenChain(chain, dist.Poisson(rates))
+            numpyro.sample("counts", Sequences(process, data), obs=data.values)
+        ```
     """
 
     pytree_data_fields = ("process", "data")

@@ -71,9 +71,21 @@ class AbstractConjugateSite(Distribution):
 
 
 class Probabilities(AbstractConjugateSite):
-    """Probabilities along the last of the named `axes`, from a `Dirichlet`, `Sticks` or `HDPRows`.
+    """A NumPyro distribution over probabilities that have one of the conjugate priors.
 
-    With `jumps` they are square, and a fit reports each row given that the state changes.
+    A value sums to one along its last axis. The drivers update such a site by expected counts.
+
+    Args:
+        prior: A `Dirichlet`, `Sticks` or `HDPRows`.
+        axes: A name for each axis of the value. Those called "state" and "next_state" are
+            renumbered with the states.
+        jumps: Whether a fit reports each row of a square matrix given that the state changes.
+
+    Example:
+        ```py
+        rows = Sticks.of(1.0, (20, 20))
+        transition = numpyro.sample("transition", Probabilities(rows, ("state", "next_state")))
+        ```
     """
 
     pytree_aux_fields = ("axes", "jumps")

@@ -33,10 +33,31 @@ def _applied(matrices: Any, vectors: Array) -> Array:
 
 
 class LinearStateSpace(Distribution):
-    """Observations of a `LinearGaussian` system, with the states integrated out.
+    """Observations of a linear Gaussian system, as a NumPyro distribution with the states
+    integrated out.
 
-    A value is (num_frames, observed) or, given `lengths`, (sequences, num_frames, observed), in
-    which case `log_prob` is per sequence. NaN is missing.
+    A value has the shape (num_frames, observed), or given `lengths`
+    (sequences, num_frames, observed). NaN is missing.
+
+    Args:
+        system: The parameters, as a `sonorant.kernels.LinearGaussian`.
+        num_frames: The frames in a value, padding included.
+        lengths: The frames in each sequence, of shape (sequences,).
+
+    Example:
+        ```py
+        def local_level(data):
+            step = numpyro.sample("step", dist.HalfNormal(50))
+            noise = numpyro.sample("noise", dist.HalfNormal(200))
+            one = jnp.eye(1)
+            steps, errors = step**2 * one, noise**2 * one
+            system = LinearGaussian(jnp.zeros(1), 1e7 * one, one, steps, one, errors)
+            chain = LinearStateSpace(system, data.num_frames, data.lengths)
+            numpyro.sample("flow", chain, obs=data.values)
+
+
+        fit = sonorant.fit(local_level, "nile.csv", "nuts")
+        ```
     """
 
     pytree_data_fields = ("system", "lengths")
@@ -50,26 +71,66 @@ class LinearStateSpace(Distribution):
         super().__init__(np.shape(lengths), event_shape, validate_args=False)
 
     def log_prob(self, value: Any, intermediates: None = None) -> Float[Array, " *sequences"]:
+        """The log-likelihood of each sequence.
+
+        Args:
+            value: The observations, in this distribution's shape after any axes of samples.
+            intermediates: Unused. NumPyro may pass it.
+
+        Returns:
+            A number, or given `lengths` the shape (sequences,), after those axes.
+        """
+
         def density(one: Any) -> Array:
             return kernels.kalman_log_likelihood(self.system, one, self.lengths)
 
         return map_leading(density, value, value.ndim - len(self.shape()))
 
     def log_predictive(self, value: Any) -> Float[Array, "*sequences frames"]:
-        """log p(frame | earlier frames)."""
+        """The log density of each frame given the frames before it.
+
+        Args:
+            value: The observations, in this distribution's shape.
+
+        Returns:
+            Shape (frames,) or (sequences, frames), with zero on padding.
+        """
         return kernels.kalman_filter(self.system, value, self.lengths).log_predictive
 
     def smooth(self, value: Any) -> KalmanSmoothed:
+        """The posterior of the states, given the whole sequence.
+
+        Args:
+            value: The observations, in this distribution's shape.
+
+        Returns:
+            The result of `sonorant.kernels.kalman_smoother`.
+        """
         return kernels.kalman_smoother(self.system, value, self.lengths)
 
     def sample_states(
         self, key: PRNGKeyArray, value: Any
     ) -> Float[Array, "*sequences frames state"]:
-        """A path from the posterior given `value`."""
+        """Draw a path from the posterior.
+
+        Args:
+            key: A JAX random key.
+            value: The observations, in this distribution's shape.
+
+        Returns:
+            States of shape (frames, state) or (sequences, frames, state), with zero on padding.
+        """
         return kernels.kalman_sample(key, self.system, value, self.lengths)
 
     def sample_with_states(self, key: PRNGKeyArray) -> tuple[Array, Array]:
-        """A value and the path that made it."""
+        """Simulate observations together with the path that made them.
+
+        Args:
+            key: A JAX random key.
+
+        Returns:
+            A value, and states of shape (frames, state) or (sequences, frames, state).
+        """
         path_key, noise_key = jax.random.split(key)
         states = self.sample_states(path_key, np.full(self.shape(), np.nan, np.float32))
         return self.emit(noise_key, states), states
@@ -85,6 +146,15 @@ class LinearStateSpace(Distribution):
         return agreeing_with(values, jnp.asarray(system.emission_cov), known)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        """Simulate observations.
+
+        Args:
+            key: A JAX random key.
+            sample_shape: The leading axes of the draws.
+
+        Returns:
+            Values in this distribution's shape, after those axes.
+        """
         keys = jax.random.split(key, sample_shape)
         return map_leading(lambda one: self.sample_with_states(one)[0], keys, len(sample_shape))
 

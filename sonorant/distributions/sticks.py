@@ -111,7 +111,24 @@ class AbstractSticks(AbstractConjugate):
 
 
 class Dirichlet(AbstractSticks):
-    """A Dirichlet over the last axis. A concentration of zero forbids its item exactly."""
+    """The conjugate Dirichlet prior on probabilities, for a `Probabilities` site.
+
+    It works with logarithms, so tiny concentrations do not underflow.
+
+    Attributes:
+        concentration: Pseudo-counts of shape (..., size), with one Dirichlet along the last axis.
+            Zero forbids its item exactly.
+
+    Example:
+        ```python
+        import jax.numpy as jnp
+
+        from sonorant.distributions import Dirichlet
+
+        posterior = Dirichlet(jnp.array([1.0, 1.0, 0.0])).update(jnp.array([6.0, 2.0, 0.0]))
+        assert posterior.concentration.tolist() == [7, 3, 0]
+        ```
+    """
 
     concentration: Float[Array, "*batch size"]
 
@@ -119,11 +136,37 @@ class Dirichlet(AbstractSticks):
         return self.concentration[..., :-1], _tails(self.concentration)
 
     def update(self, statistics: Array) -> Self:
+        """The posterior after some counts.
+
+        Args:
+            statistics: How often each item occurred, of shape (..., size).
+
+        Returns:
+            A prior of the same family.
+        """
         return type(self)(jnp.where(self.concentration > 0, self.concentration + statistics, 0))
 
 
 class Sticks(AbstractSticks):
-    """The truncated stick-breaking prior, and its posteriors."""
+    """The truncated stick-breaking prior on probabilities, for a `Probabilities` site.
+
+    Each item takes a Beta share of what the earlier ones left, and the last takes the rest.
+    `Sticks.of` makes the usual prior.
+
+    Attributes:
+        taken: The first parameter of each Beta, of shape (..., size - 1).
+        left: The second, likewise.
+
+    Example:
+        ```python
+        import jax.numpy as jnp
+
+        from sonorant.distributions import Sticks
+
+        posterior = Sticks.of(1.0, (3,)).update(jnp.array([6.0, 2.0, 0.0]))
+        assert posterior.taken.tolist() == [7, 3] and posterior.left.tolist() == [3, 1]
+        ```
+    """
 
     nonparametric: ClassVar[bool] = True
     ordered: ClassVar[bool] = True
@@ -133,7 +176,15 @@ class Sticks(AbstractSticks):
 
     @classmethod
     def of(cls, concentration: float | Array, shape: tuple[int, ...]) -> Self:
-        """Beta(1, `concentration`) fractions, for probabilities of the given shape."""
+        """The prior whose shares are all Beta(1, `concentration`).
+
+        Args:
+            concentration: More spreads the mass over more items.
+            shape: That of the probabilities, which sum to one along the last axis.
+
+        Returns:
+            The prior.
+        """
         ones = jnp.ones((*shape[:-1], shape[-1] - 1))
         return cls(ones, concentration * ones)
 
@@ -147,5 +198,13 @@ class Sticks(AbstractSticks):
         return self.taken, self.left
 
     def update(self, statistics: Array) -> Self:
+        """The posterior after some counts.
+
+        Args:
+            statistics: How often each item occurred, of shape (..., size).
+
+        Returns:
+            A prior of the same family.
+        """
         taken = jnp.where(self.taken > 0, self.taken + statistics[..., :-1], 0)
         return type(self)(taken, jnp.where(self.left > 0, self.left + _tails(statistics), 0))

@@ -27,23 +27,34 @@ _RANKED_DRAWS = 39
 
 
 class Calibration(NamedTuple):
-    """Where the truth fell among the draws, from 0 to 1, for each of `QUANTITIES`.
+    """Where the true parameters fell among the posterior's draws, in each simulated study.
 
-    Those are log-likelihoods, which ignore state labels and coordinates and depend on every
-    parameter. Under right inference each column is uniform.
+    Three log-likelihoods are ranked: of the data, of unrelated data, and of the first frames of
+    that. They depend on every parameter, but not on how states are numbered. Under right inference,
+    the ranks of each are uniform.
+
+    Attributes:
+        ranks: From 0 to 1, of shape (replicates, 3).
     """
 
     ranks: Float[np.ndarray, "replicates quantities"]
 
     @property
     def p_value(self) -> float:
-        """Of uniformity: the least over the quantities, with Bonferroni's correction."""
+        """That of uniform ranks: the least of three Kolmogorov-Smirnov tests, times three."""
         from scipy.stats import kstest
 
         return float(min(1, len(QUANTITIES) * kstest(self.ranks, "uniform").pvalue.min()))
 
     def coverage(self, level: float = 0.9) -> Float[np.ndarray, " quantities"]:
-        """How often a central interval held the truth."""
+        """How often a central posterior interval held the truth.
+
+        Args:
+            level: The interval's probability.
+
+        Returns:
+            The share of replicates, for each of the three quantities.
+        """
         return (abs(self.ranks - 0.5) < level / 2).mean(0)
 
 
@@ -59,11 +70,34 @@ def calibrate(
     limit: float = np.inf,
     **settings: Any,
 ) -> Calibration:
-    """Draw parameters from the prior, simulate sequences of `lengths`, fit, and rank the truth.
+    """Check a method of inference by simulation-based calibration (Talts et al., 2018).
 
-    The priors are those for data of unit scale. `distort` changes the data before it is fitted,
-    which plants an error that the check should find. Data with a value beyond `limit` is drawn
-    again, which leaves the ranks uniform, since the choice depends on the data alone.
+    It draws parameters from the prior, simulates data, fits it, and ranks the truth among the
+    posterior's draws. The priors are those for data of unit scale. A function, or a model that
+    takes covariates or sizes from its data, needs `calibrate_like`.
+
+    Args:
+        model: One of `sonorant.models`, or any other `AbstractModel`.
+        num_features: The features in each frame.
+        lengths: The frames in each sequence.
+        method: Any method but "em", which has no posterior.
+        replicates: How many data sets to simulate and fit.
+        seed: The random seed.
+        distort: A function of the simulated values, of shape (sequences, frames, features), to
+            apply before each fit. It plants an error that the check should find.
+        limit: A data set with a larger absolute value is drawn again, which leaves the ranks
+            uniform. It and `distort` see the units in which the model works, which are standard
+            ones for Gaussian emissions.
+        **settings: Those of the method, such as `chains` and `draws`.
+
+    Returns:
+        The `ranks` of the truth, with their `p_value` and `coverage`.
+
+    Example:
+        ```py
+        check = calibrate(GaussianHMM(2), 1, [8, 8], "gibbs", chains=1, draws=100, limit=10)
+        print(check.p_value, check.coverage(0.9))
+        ```
     """
     if not isinstance(model, AbstractModel):
         raise ValueError("a function has to be checked on data; give it some with calibrate_like")
@@ -84,8 +118,30 @@ def calibrate_like(
     limit: float = np.inf,
     **settings: Any,
 ) -> Calibration:
-    """`calibrate` for a study's own design: the lengths, columns, inputs and groups of its `data`,
-    with the priors that a fit to it would have. Simulations miss no values.
+    """`calibrate` for a study's own design, with the priors that a fit to its data would have.
+
+    Args:
+        model: Anything that `sonorant.fit` takes as a sequence model, a function included.
+        data: The study, whose lengths, columns, covariates and groups the simulations take. They
+            miss no values. Under a `GroupVector`, each sequence is simulated as a group of its own.
+        method: Any method but "em", which has no posterior.
+        replicates: How many data sets to simulate and fit.
+        seed: The random seed.
+        distort: A function of the simulated values, of shape (sequences, frames, features), to
+            apply before each fit. It plants an error that the check should find.
+        limit: A data set with a larger absolute value is drawn again, which leaves the ranks
+            uniform. It and `distort` see the units in which the model works, which are standard
+            ones for Gaussian emissions.
+        **settings: Those of the method, such as `chains` and `draws`.
+
+    Returns:
+        The `ranks` of the truth, with their `p_value` and `coverage`.
+
+    Example:
+        ```py
+        model = HMM(2, {"count": "poisson"}, transition_inputs="dose")
+        check = calibrate_like(model, "study.csv", "gibbs", chains=1, draws=100, limit=200)
+        ```
     """
     job = make_job(model, data, method, seed, **settings)
     return _calibrated(job.program, job.data, method, replicates, seed, distort, limit, settings)

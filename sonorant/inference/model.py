@@ -25,7 +25,36 @@ type Draws = dict[str, np.ndarray]
 
 
 class AbstractModel(Part):
-    """A subclass writes `program`, and every driver runs that. The other methods are optional."""
+    """The base of every model: a NumPyro program, with its settings as fields.
+
+    A subclass writes `program`, which every method of inference runs. Its other methods are
+    optional. A plain function is a model too, but a subclass is saved with its fit, so its fields
+    must be plain values. Define or import the class before `sonorant.load_fit`.
+
+    Example:
+        ```python
+        import numpyro
+        import numpyro.distributions as dist
+
+        from sonorant.distributions import HiddenChain, Sequences
+        from sonorant.inference import AbstractModel
+        from sonorant.models import DirichletTransitions
+
+
+        class Bursts(AbstractModel):
+            num_states: int
+
+            def program(self, data):
+                chain = DirichletTransitions().sample(self.num_states)
+                with numpyro.plate("state", self.num_states):
+                    rates = numpyro.sample("rates", dist.Gamma(2, 0.1))
+                process = HiddenChain(chain, dist.Poisson(rates))
+                numpyro.sample("counts", Sequences(process, data), obs=data.values)
+
+
+        model = Bursts(num_states=2)
+        ```
+    """
 
     # The model's name on the command line and in summaries.
     name: ClassVar[str] = "custom"
@@ -39,7 +68,12 @@ class AbstractModel(Part):
 
     @abc.abstractmethod
     def program(self, data: ProgramData) -> None:
-        """Sample the parameters, and observe `data.values`."""
+        """Sample the parameters with `numpyro.sample`, and observe the data through one chain.
+
+        Args:
+            data: The sequences. Its `values` have the shape (sequences, frames, features), and it
+                also has `lengths`, `num_frames`, `inputs`, `groups` and `num_groups`.
+        """
 
     @property
     def loading(self) -> dict[str, Any]:
@@ -69,24 +103,56 @@ class AbstractModel(Part):
         return load(source, **self.loading) if self.loading and is_table else as_dataset(source)
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
-        """The model with any size that depends on the data settled, and the data's encoding."""
+        """Settle whatever depends on the training data, before a fit begins.
+
+        Args:
+            data: The training data.
+
+        Returns:
+            The model with any such sizes filled in, and the encoding from the data's units to those
+            in which it works. By default the data keeps its own.
+        """
         return self, summarize(data)
 
     def check(self, data: Dataset, encoding: Encoding) -> None:
-        """Raise if the model cannot take these sequences."""
+        """Raise `ValueError` if the model cannot take these sequences.
+
+        Args:
+            data: The training data, or new data for a fit.
+            encoding: The one that `adapt` gave.
+        """
 
     def inputs_for(self, data: Dataset, frames: list[np.ndarray]) -> Sequence[np.ndarray] | None:
         """The batch's inputs, which a model may derive from the encoded `frames`."""
         return data.inputs
 
     def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment | None:
-        """Latent variables from which to start. By default, the `descriptors` are clustered."""
+        """Guess the latent variables from which a fit starts. Each restart asks again.
+
+        Args:
+            rng: The source of any randomness.
+            batch: The encoded frames, whose `values` have the shape (rows, frames, features).
+
+        Returns:
+            The guess, whose `states` have the shape (rows, frames); or None, to cluster the
+            `descriptors`.
+        """
         return None
 
     def descriptors(
         self, rng: np.random.Generator, batch: Batch, memory: Memory
     ) -> Float[np.ndarray, "rows frames size"]:
-        """A vector for each frame, such that frames of one state tend to lie together."""
+        """A vector for each frame, such that frames of one state tend to lie together.
+
+        Args:
+            rng: The source of any randomness.
+            batch: The encoded frames, whose `values` have the shape (rows, frames, features).
+            memory: The current belief about a continuous state or groups' vectors, if there is one.
+
+        Returns:
+            Shape (rows, frames, size). The default is the frames, scaled so that features which
+            change slowly count most.
+        """
         return steady_descriptors(standard_frames(batch), np.asarray(batch.valid))
 
     def inputs_along(self, axis: str) -> tuple[Any, ...]:
@@ -98,17 +164,36 @@ class AbstractModel(Part):
         return None
 
     def identified_quantities(self, draws: Draws) -> Draws:
-        """The parameters, and any functions of them, whose draws can be averaged and diagnosed."""
+        """Choose the quantities whose draws can be averaged, and on which convergence is judged.
+
+        Args:
+            draws: The parameters by name, each of shape (chains, draws, ...) in the data's units.
+
+        Returns:
+            Those that are identified, and any functions of the others that are. By default, all of
+            them.
+        """
         return draws
 
     @property
     def title(self) -> str:
+        """What messages and reports call the model."""
         return type(self).__name__
 
     def __call__(self, data: Any, *, observe: bool = True) -> None:
-        """Run the program on anything that `sonorant.load` takes, as NumPyro's own tools do.
+        """Run the program, so that NumPyro's own samplers and handlers can take the model.
 
-        With `observe=False` the data gives only the shape and scale, as `Predictive` needs.
+        Args:
+            data: Anything that `sonorant.load` takes or returns. It sets the priors' scale, so it
+                cannot be traced.
+            observe: If False, the data gives only the shape and scale, as `Predictive` needs.
+
+        Example:
+            ```py
+            kernel = numpyro.infer.NUTS(GaussianHMM(3))
+            sampler = numpyro.infer.MCMC(kernel, num_warmup=200, num_samples=200)
+            sampler.run(jax.random.key(0), frames)
+            ```
         """
         if isinstance(data, ProgramData):
             return self.program(data)

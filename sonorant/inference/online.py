@@ -36,14 +36,27 @@ def _advanced(program: Program, draws: Features, batch: Batch, last: Array | Non
 
 
 class OnlineFilter:
-    """It follows one sequence. A fit with random effects may be told that sequence's `group`."""
+    """Follows the states of one sequence as its frames arrive. `Fit.online` makes one.
+
+    Args:
+        fit: A fit of an HMM with no durations, group vectors or autoregression.
+        group: The sequence's group, if the fit has random effects.
+    """
 
     def __init__(self, fit: Posterior, group: str | None = None) -> None:
         self._fit, self._group, self._logs = fit, group, None
         self._draws = jax.tree.map(lambda *own: np.stack(own), *fit.thinned())
 
     def update(self, frame: Any, inputs: Any = None) -> Float[np.ndarray, " states"]:
-        """The probability of each state now. The `frame` has a number or NaN for each feature."""
+        """Take the next frame.
+
+        Args:
+            frame: A number for each feature, in the data's units, with NaN where one is missing.
+            inputs: A number for each covariate, if the data has any.
+
+        Returns:
+            The probability of each state given the frames so far, of shape (states,).
+        """
         fit, training = self._fit, self._fit.data
         frame = _row("frame", frame, training.num_features)
         inputs = _row("inputs", () if inputs is None else inputs, training.num_inputs)

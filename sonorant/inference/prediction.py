@@ -27,7 +27,13 @@ _MOST_VALUES_AT_ONCE = 20_000_000
 
 
 class Prediction(NamedTuple):
-    """A predictive mean and a central interval, in the data's units."""
+    """A predictive mean and a central interval, in the data's units.
+
+    Attributes:
+        mean: Shape (frames, features).
+        low: The interval's lower end, likewise.
+        high: Its upper end.
+    """
 
     mean: Float[np.ndarray, "frames features"]
     low: Float[np.ndarray, "frames features"]
@@ -35,6 +41,13 @@ class Prediction(NamedTuple):
 
 
 class Trajectory(NamedTuple):
+    """The posterior of one sequence's continuous state.
+
+    Attributes:
+        means: Shape (frames, state_dim).
+        covariances: Shape (frames, state_dim, state_dim).
+    """
+
     means: Float[np.ndarray, "frames state"]
     covariances: Float[np.ndarray, "frames state state"]
 

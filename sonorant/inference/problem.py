@@ -27,7 +27,14 @@ from sonorant.runtime.parallel import heavy_step
 
 
 class NonFiniteError(FloatingPointError):
-    """A fit reached a NaN or an infinity. `features` are the parameters at which it did."""
+    """Raised when a fit reaches a NaN or an infinity.
+
+    Its message names the iteration, and where possible the parameter or frame at fault.
+
+    Args:
+        message: What went wrong, and where.
+        features: The parameters at that point in the drivers' own form, if they are known.
+    """
 
     def __init__(self, message: str, features: Features | None = None) -> None:
         super().__init__(message)

@@ -26,16 +26,25 @@ _MOST_LANES = 256
 
 @dataclass(frozen=True)
 class Resources:
-    """Options of `fit` and `fit_many` that say how to work, and not what to find.
+    """What a fit may use: memory, devices, and a place for checkpoints.
+
+    They say how to work, and not what to find. Pass them to `sonorant.fit` or `sonorant.fit_many`
+    as keywords.
 
     Attributes:
-        memory: Gigabytes for a pass over the data, past which it is visited in parts. By default
-            2 on a CPU, and half of an accelerator's.
-        devices: "all", a number or a list of the devices among which to share the sequences.
+        memory: Gigabytes for a pass over the data, past which it is visited in parts. The default
+            is 2 on a CPU, and half of an accelerator's.
+        devices: The devices among which to share the sequences: "all", a number, or a list of JAX's
+            devices.
         lanes: The most restarts, chains and fits to run as one `vmap`; 1 runs them in turn. By
             default an accelerator takes as many as fit, and a CPU gives each a core.
-        checkpoint: A folder in which to record progress every `checkpoint_seconds`, and from
-            which the same call resumes.
+        checkpoint: A folder in which to record progress, and from which the same call resumes.
+        checkpoint_seconds: The least time between two records.
+
+    Example:
+        ```py
+        fit = sonorant.fit(model, "corpus/", memory=8, devices="all", checkpoint="progress/")
+        ```
     """
 
     memory: float | None = None

@@ -31,7 +31,25 @@ CURRENT = jax.make_user_context(_checked(os.environ.get("SONORANT_KERNELS", "sca
 
 
 def strategy(name: str) -> Any:
-    """A context in which kernels and fits use one of `STRATEGIES`."""
+    """Choose which form of the HMM and Kalman recursions runs, in kernels and in fits.
+
+    All forms give the same results, up to rounding. Those other than "scan" are meant for
+    accelerators. The environment variable `SONORANT_KERNELS` sets the default.
+
+    Args:
+        name: "scan", the default, takes one step for each frame. "parallel" uses trees over time.
+            "fused" makes each pass of an HMM one GPU kernel, given one transition matrix of up to
+            128 states. "by-shape" chooses among them on an accelerator, and is "scan" on a CPU.
+
+    Returns:
+        A context manager, within which the choice holds.
+
+    Example:
+        ```py
+        with strategy("by-shape"):
+            fit = sonorant.fit(GaussianHMM(16), data)
+        ```
+    """
     return CURRENT(_checked(name))
 
 

@@ -1,12 +1,4 @@
-"""Exact inference on sparse graphs, in log space, at a cost per frame of nodes plus arcs.
-
-A *node* emits one frame each time it is visited. A *junction* emits nothing, and joins any nodes
-to any others between two frames, so a loop over W words needs 2W arcs and not W². A path starts
-and ends at a junction. Weights need not be normalised and may be minus infinity.
-
-`log_emission` is (frames, nodes) or (sequences, frames, nodes), and `lengths` gives the frames of
-each sequence. The sequences share one graph, or have one each from `stack_graphs`.
-"""
+"""Exact inference on sparse graphs, in log space, at a cost per frame of nodes plus arcs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,16 +19,52 @@ type AnyArray = Array | np.ndarray
 
 
 class Arcs(NamedTuple):
+    """A list of weighted arcs, for the `entries` or `exits` of a `Graph`.
+
+    Attributes:
+        sources: The number of the junction or node that each arc leaves, of shape (arcs,).
+        targets: That of the one that it reaches, likewise.
+        log_weights: Each arc's log weight, likewise.
+    """
+
     sources: Int[AnyArray, "*sequences arcs"]
     targets: Int[AnyArray, "*sequences arcs"]
     log_weights: Float[AnyArray, "*sequences arcs"]
 
 
 class Graph(NamedTuple):
-    """`entries` lead from junctions to nodes, and `exits` from nodes to junctions.
+    """A sparse chain of states, such as a word's phones or a loop over words.
 
-    Most arcs of a speech graph stay at a node or advance to the next, and these need no indexing:
-    `log_advance[n]` leads from node n to n + 1.
+    A *node* emits one frame each time it is visited. A *junction* emits nothing, and joins any
+    nodes to any others between two frames, so a loop over W words needs 2W arcs and not W². A path
+    begins and ends at a junction. Weights need not be normalised, and may be minus infinity.
+
+    Attributes:
+        log_initial: The log weight of beginning at each junction, of shape (junctions,).
+        log_final: That of ending at each, likewise.
+        log_stay: That of staying at each node, of shape (nodes,).
+        log_advance: That of going from each node to the next in number, likewise.
+        entries: The arcs from junctions to nodes.
+        exits: The arcs from nodes to junctions.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.kernels import Arcs, Graph, graph_viterbi
+
+        # A loop over one word of two nodes.
+        loop = Graph(
+            log_initial=np.zeros(1),
+            log_final=np.zeros(1),
+            log_stay=np.log([0.5, 0.5]),
+            log_advance=np.array([np.log(0.5), -np.inf]),
+            entries=Arcs(np.array([0]), np.array([0]), np.zeros(1)),
+            exits=Arcs(np.array([1]), np.array([0]), np.log([0.5])),
+        )
+        path = graph_viterbi(loop, np.log([[0.9, 0.1], [0.8, 0.2], [0.1, 0.9]]))
+        assert path.nodes.tolist() == [0, 0, 1]
+        ```
     """
 
     log_initial: Float[AnyArray, "*sequences junctions"]
@@ -48,7 +76,14 @@ class Graph(NamedTuple):
 
 
 class GraphPosterior(NamedTuple):
-    """`counts` is the graph with each weight replaced by the expected number of its uses."""
+    """The result of `graph_posterior`. For a single sequence there is no sequences axis.
+
+    Attributes:
+        log_likelihood: In nats, of shape (sequences,).
+        marginals: Each node's probability, of shape (sequences, frames, nodes).
+        counts: Each sequence's graph, with every weight replaced by the expected number of its
+            uses.
+    """
 
     log_likelihood: Float[Array, " *sequences"]
     marginals: Float[Array, "*sequences frames nodes"]
@@ -56,7 +91,13 @@ class GraphPosterior(NamedTuple):
 
 
 class GraphPath(NamedTuple):
-    """`nodes` is -1 on padding and if there is no path. `entered` marks steps from a junction."""
+    """The result of `graph_viterbi`. For a single sequence there is no sequences axis.
+
+    Attributes:
+        log_score: The path's log weight, of shape (sequences,).
+        nodes: Shape (sequences, frames), with -1 on padding and if there is no path.
+        entered: True at the frames that are reached from a junction, likewise.
+    """
 
     log_score: Float[Array, " *sequences"]
     nodes: Int[Array, "*sequences frames"]
@@ -64,7 +105,20 @@ class GraphPath(NamedTuple):
 
 
 def stack_graphs(graphs: Sequence[Graph]) -> Graph:
-    """Graphs of any sizes as one batch, padded with nodes and arcs that no path can use."""
+    """Make one batch of graphs of any sizes, so that each sequence can have its own.
+
+    Args:
+        graphs: One for each sequence, of NumPy arrays.
+
+    Returns:
+        A graph whose arrays have a leading sequences axis, padded with nodes and arcs that no path
+        can use.
+
+    Example:
+        ```py
+        paths = graph_viterbi(stack_graphs([first, second]), log_emission, lengths=[80, 120])
+        ```
+    """
 
     def stack(*parts: np.ndarray) -> np.ndarray:
         dtype = np.asarray(parts[0]).dtype
@@ -107,7 +161,25 @@ def with_durations(graph: Graph, log_durations: Float[AnyArray, "nodes 2"]) -> G
 def graph_posterior(
     graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None
 ) -> GraphPosterior:
-    """Forward-backward. A sequence with no path has likelihood minus infinity and no mass."""
+    """Forward-backward on a sparse graph, in log space, at a cost per frame of nodes plus arcs.
+
+    A sequence with no path has the log-likelihood minus infinity and no posterior mass.
+
+    Args:
+        graph: One that all sequences share, or one for each from `stack_graphs`.
+        log_emission: The log density of each frame at each node, of shape (frames, nodes) or
+            (sequences, frames, nodes).
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+
+    Returns:
+        The `log_likelihood` of each sequence, `marginals` in the shape of `log_emission`, and the
+        expected `counts` of the arcs, as a graph.
+
+    Example:
+        ```py
+        stays = graph_posterior(graph, log_emission).counts.log_stay  # (nodes,)
+        ```
+    """
     return _call(_posterior, graph, log_emission, lengths)
 
 
@@ -115,7 +187,22 @@ def graph_posterior(
 def graph_log_likelihood(
     graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None
 ) -> Float[Array, " *sequences"]:
-    """The log of the sum over all paths. Its gradient is the posterior."""
+    """The log of the sum over all paths of a sparse graph. Its gradient is the posterior.
+
+    Args:
+        graph: One that all sequences share, or one for each from `stack_graphs`.
+        log_emission: The log density of each frame at each node, of shape (frames, nodes) or
+            (sequences, frames, nodes).
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+
+    Returns:
+        Shape (sequences,), or a number for one sequence.
+
+    Example:
+        ```py
+        marginals = jax.grad(graph_log_likelihood, 1)(graph, log_emission)
+        ```
+    """
     return _call(_log_likelihood, graph, log_emission, lengths)
 
 
@@ -123,7 +210,18 @@ def graph_log_likelihood(
 def graph_viterbi(
     graph: Graph, log_emission: ArrayLike, lengths: ArrayLike | None = None
 ) -> GraphPath:
-    """The best path and its score."""
+    """The best path through a sparse graph. `Graph` has an example.
+
+    Args:
+        graph: One that all sequences share, or one for each from `stack_graphs`.
+        log_emission: The log density of each frame at each node, of shape (frames, nodes) or
+            (sequences, frames, nodes).
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+
+    Returns:
+        Its `log_score`, each frame's node in `nodes`, and which frames were `entered` from a
+        junction.
+    """
     return _call(_viterbi, graph, log_emission, lengths)
 
 

@@ -1,12 +1,4 @@
-"""Exact inference when each visit to a node emits a whole segment of frames.
-
-The paths are those of a `Graph`, but an arc is taken once per segment, so `log_stay` leads to
-another segment of the same node. `log_segment[t, d, k]` scores the d + 1 frames that *end* at
-frame t, duration included, and is ignored where d > t. It may have a leading sequences axis, and
-`lengths` gives the frames of each sequence. Node n reads column `columns[n]`, by default n.
-
-A frame costs durations times nodes, plus arcs. Weights may be minus infinity.
-"""
+"""Exact inference when each visit to a node of a `Graph` emits a whole segment of frames."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,8 +18,13 @@ from sonorant.kernels.ragged import check_lengths
 
 
 class SegmentPosterior(NamedTuple):
-    """`segments` is the probability of each entry of `log_segment`, and `marginals` their sum over
-    the segments that cover a frame.
+    """The result of `semi_markov_posterior`. For a single sequence there is no sequences axis.
+
+    Attributes:
+        log_likelihood: In nats, of shape (sequences,).
+        marginals: The probability that a segment of each column covers a frame, of shape
+            (sequences, frames, columns).
+        segments: The probability of each entry of `log_segment`, in its shape.
     """
 
     log_likelihood: Float[Array, " *sequences"]
@@ -36,8 +33,14 @@ class SegmentPosterior(NamedTuple):
 
 
 class SegmentPath(NamedTuple):
-    """`nodes` is -1 on padding and if there is no path. `onsets` marks each segment's first frame,
-    and `entered` those that are reached from a junction.
+    """A path of segments. For a single sequence there is no sequences axis.
+
+    Attributes:
+        log_score: The best path's log weight, or for a drawn path the log-likelihood, of shape
+            (sequences,).
+        nodes: Shape (sequences, frames), with -1 on padding and if there is no path.
+        onsets: True at the first frame of each segment, likewise.
+        entered: True at those of them that are reached from a junction.
     """
 
     log_score: Float[Array, " *sequences"]
@@ -50,7 +53,27 @@ class SegmentPath(NamedTuple):
 def segment_sums(
     log_emission: Float[ArrayLike, "*sequences frames columns"], longest: int
 ) -> Float[Array, "*sequences frames durations columns"]:
-    """The scores of segments whose frames are independent. Add log durations for `log_segment`."""
+    """Score every segment whose frames are independent. Add log durations to get `log_segment`.
+
+    Args:
+        log_emission: Each frame's log density, of shape (frames, columns) or
+            (sequences, frames, columns).
+        longest: The longest segment, in frames.
+
+    Returns:
+        Shape (frames, longest, columns), after any sequences axis. Entry `[t, d]` sums the d + 1
+        frames that end at frame t, and has no meaning where d is over t.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.kernels import segment_sums
+
+        sums = segment_sums(np.array([[1.0], [2.0], [4.0]]), longest=2)
+        assert sums[2, :, 0].tolist() == [4, 6]
+        ```
+    """
     scores = jnp.asarray(log_emission)
     earlier = np.arange(scores.shape[-2])[:, None] - np.arange(longest)
     # A difference of running totals would lose digits, and turn minus infinity into NaN.
@@ -64,7 +87,20 @@ def semi_markov_log_likelihood(
     lengths: ArrayLike | None = None,
     columns: ArrayLike | None = None,
 ) -> Float[Array, " *sequences"]:
-    """The log of the sum over all paths and segmentations. Its gradient is the posterior."""
+    """The log of the sum over all paths and segmentations. Its gradient is the posterior.
+
+    The arguments are as for `semi_markov_posterior`.
+
+    Args:
+        graph: One that all sequences share, or one for each from `stack_graphs`.
+        log_segment: Shape (frames, durations, columns), after any sequences axis.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        columns: The column that each node reads, of shape (nodes,), after any sequences axis of the
+            graph.
+
+    Returns:
+        Shape (sequences,), or a number for one sequence.
+    """
     return _call(_log_likelihood, graph, log_segment, lengths, columns)
 
 
@@ -75,7 +111,31 @@ def semi_markov_posterior(
     lengths: ArrayLike | None = None,
     columns: ArrayLike | None = None,
 ) -> SegmentPosterior:
-    """A sequence with no path has likelihood minus infinity and no mass."""
+    """Forward-backward on a graph in which each visit to a node emits a whole segment of frames.
+
+    An arc is taken once for each segment, so `log_stay` leads to another segment of the same node.
+    A frame costs durations times nodes, plus arcs. A sequence with no path has the log-likelihood
+    minus infinity and no posterior mass.
+
+    Args:
+        graph: One that all sequences share, or one for each from `stack_graphs`.
+        log_segment: Shape (frames, durations, columns), after any sequences axis. Entry `[t, d, k]`
+            scores the d + 1 frames that *end* at frame t, their duration included, and is ignored
+            where d is over t.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        columns: The column that each node reads, of shape (nodes,), after any sequences axis of the
+            graph. By default node n reads column n.
+
+    Returns:
+        The `log_likelihood` of each sequence, each frame's `marginals` by column, and the
+        probability of all `segments`.
+
+    Example:
+        ```py
+        log_segment = segment_sums(log_emission, 20) + log_durations  # (20, nodes)
+        marginals = semi_markov_posterior(graph, log_segment).marginals
+        ```
+    """
     return _call(_posterior, graph, log_segment, lengths, columns)
 
 
@@ -86,7 +146,21 @@ def semi_markov_forward(
     lengths: ArrayLike | None = None,
     columns: ArrayLike | None = None,
 ) -> Float[Array, "*sequences frames nodes"]:
-    """The log weight of the frames before t, and of a segment of each node beginning at t."""
+    """The log weight of the frames before each frame, and of a segment of each node beginning
+    there.
+
+    The arguments are as for `semi_markov_posterior`.
+
+    Args:
+        graph: One that all sequences share, or one for each from `stack_graphs`.
+        log_segment: Shape (frames, durations, columns), after any sequences axis.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        columns: The column that each node reads, of shape (nodes,), after any sequences axis of the
+            graph.
+
+    Returns:
+        Shape (frames, nodes), after any sequences axis, with minus infinity on padding.
+    """
     return _call(_log_onsets, graph, log_segment, lengths, columns)
 
 
@@ -97,7 +171,40 @@ def semi_markov_viterbi(
     lengths: ArrayLike | None = None,
     columns: ArrayLike | None = None,
 ) -> SegmentPath:
-    """The best path and its score."""
+    """The best path and segmentation.
+
+    The arguments are as for `semi_markov_posterior`.
+
+    Args:
+        graph: One that all sequences share, or one for each from `stack_graphs`.
+        log_segment: Shape (frames, durations, columns), after any sequences axis.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        columns: The column that each node reads, of shape (nodes,), after any sequences axis of the
+            graph.
+
+    Returns:
+        Its `log_score`, each frame's node in `nodes`, the segments' `onsets`, and which of them
+        were `entered` from a junction.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.kernels import Arcs, Graph, semi_markov_viterbi
+
+        # Two nodes in order, from junction 0 to junction 1. Each prefers to last three frames.
+        graph = Graph(
+            log_initial=np.array([0, -np.inf]),
+            log_final=np.array([-np.inf, 0]),
+            log_stay=np.full(2, -np.inf),
+            log_advance=np.zeros(2),
+            entries=Arcs(np.array([0]), np.array([0]), np.zeros(1)),
+            exits=Arcs(np.array([1]), np.array([1]), np.zeros(1)),
+        )
+        log_segment = np.zeros((6, 4, 2)) + np.log([0.1, 0.2, 0.6, 0.1])[:, None]
+        assert semi_markov_viterbi(graph, log_segment).nodes.tolist() == [0, 0, 0, 1, 1, 1]
+        ```
+    """
     return _call(_path, graph, log_segment, lengths, columns)
 
 
@@ -109,7 +216,21 @@ def semi_markov_sample(
     lengths: ArrayLike | None = None,
     columns: ArrayLike | None = None,
 ) -> SegmentPath:
-    """A path drawn from the posterior. Its `log_score` is the log-likelihood."""
+    """Draw a path and its segmentation from the posterior.
+
+    The arguments are as for `semi_markov_posterior`.
+
+    Args:
+        key: A JAX random key.
+        graph: One that all sequences share, or one for each from `stack_graphs`.
+        log_segment: Shape (frames, durations, columns), after any sequences axis.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        columns: The column that each node reads, of shape (nodes,), after any sequences axis of the
+            graph.
+
+    Returns:
+        The path as `semi_markov_viterbi` gives one, but its `log_score` is the log-likelihood.
+    """
     return _call(_path, graph, log_segment, lengths, columns, key)
 
 

@@ -11,7 +11,12 @@ from sonorant.kernels.precision import in_precision_of
 
 
 class Warps(NamedTuple):
-    """For each frame of the stream, the cheapest match that ends there."""
+    """For each frame of a stream, the cheapest match of a template that ends there.
+
+    Attributes:
+        costs: Its mean cost over the template's steps, of shape (frames,).
+        starts: The frame at which it begins, likewise.
+    """
 
     costs: Float[Array, " frames"]
     starts: Int[Array, " frames"]
@@ -26,12 +31,33 @@ def warp_template(
     length: ArrayLike | None = None,
     unknown: ArrayLike = 0.0,
 ) -> Warps:
-    """Each of the template's first `length` steps takes one frame, 0, 1 or 2 after the last.
+    """Match a template against every stretch of a stream, by dynamic time warping.
 
-    A step costs the mean squared difference over the features that both have, or `unknown` if NaN
-    leaves none, plus `penalty` unless it advances by 1. `costs` are means over the steps, so they
-    compare across matches. The stream may be padded at its end with anything. No match crosses two
-    infinite frames in a row.
+    Each step of the template takes one frame, which lies 0, 1 or 2 after the last step's. It costs
+    the mean squared difference over the features that both have.
+
+    Args:
+        template: Shape (steps, features). NaN is missing.
+        stream: Shape (frames, features). NaN is missing, and the end may be padded with anything.
+            No match crosses two infinite frames in a row.
+        penalty: What a step costs besides, unless it advances by exactly one frame.
+        length: How many of the template's steps to use, if the rest are padding.
+        unknown: The cost of a step that has no feature in common with its frame.
+
+    Returns:
+        For each frame, the `costs` and `starts` of the best match that ends there. Costs are means
+        over the steps, so they compare across matches.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.kernels import warp_template
+
+        stream = np.array([[9.0], [1.0], [2.0], [3.0], [9.0]])
+        costs, starts = warp_template(np.array([[1.0], [2.0], [3.0]]), stream)
+        assert costs.argmin() == 3 and starts[3] == 1
+        ```
     """
     template, stream = jnp.asarray(template), jnp.asarray(stream)
     if template.ndim != 2 or template.shape[1:] != stream.shape[1:] or not template.size:

@@ -23,7 +23,14 @@ _BLOCK_ELEMENTS = 2**17
 
 
 class Conditional(NamedTuple):
-    """Each frame given its observed values, which keep their value and have no variance."""
+    """Each frame given its observed values, which keep their value and have no variance.
+
+    Attributes:
+        log_density: That of the observed values, of shape (frames,).
+        responsibilities: The probability of each component, of shape (frames, components).
+        means: Under each component, of shape (frames, components, features).
+        variances: Likewise.
+    """
 
     log_density: Float[np.ndarray, " frames"]
     responsibilities: Float[np.ndarray, "frames components"]
@@ -38,12 +45,46 @@ class Conditional(NamedTuple):
 
 
 class Filled(NamedTuple):
+    """Frames whose missing values have been estimated.
+
+    Attributes:
+        mean: Shape (frames, features).
+        sd: The standard deviation of each value, which is zero where it was observed.
+    """
+
     mean: Frames
     sd: Frames
 
 
 class FactorDensity(NamedTuple):
-    """Σ_c weights[c] N(centers[c], loadings[c] loadings[c]' + diag(noise[c])). NaN is missing."""
+    """What a fitted factor model says about single frames, in closed form and in the data's units.
+
+    It is a mixture of Gaussians, each with the covariance `loadings @ loadings.T + diag(noise)`.
+    `FactorDensity.of` takes one from a fit.
+
+    Attributes:
+        weights: The probability of each component, of shape (components,).
+        centers: The means, of shape (components, features).
+        loadings: Shape (components, features, factors).
+        noise: The variances, of shape (components, features).
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.models import FactorDensity
+
+        # Two features that rise and fall together.
+        density = FactorDensity(
+            weights=np.ones(1),
+            centers=np.zeros((1, 2)),
+            loadings=np.ones((1, 2, 1)),
+            noise=np.full((1, 2), 0.01),
+        )
+        mean, sd = density.fill(np.array([[1.0, np.nan]]))
+        assert abs(mean[0, 1] - 1) < sd[0, 1] < 0.2
+        ```
+    """
 
     weights: Float[np.ndarray, " components"]
     centers: Float[np.ndarray, "components features"]
@@ -52,7 +93,14 @@ class FactorDensity(NamedTuple):
 
     @classmethod
     def of(cls, result: Fit) -> "FactorDensity":
-        """The density at the `parameters` of a fit of PCA, a factor analyser or their mixture."""
+        """The density at a fit's `parameters`.
+
+        Args:
+            result: A fit of `ProbabilisticPCA`, `FactorAnalyzer` or `MixtureOfFactorAnalyzers`.
+
+        Returns:
+            The density, with one component unless the model is a mixture.
+        """
         if result.model.name not in ("ppca", "factor-analyzer", "factor-mixture"):
             raise ValueError(f"a fit of {result.model.name} is not a density of single frames")
         parts = [result.parameters[f"emission{part}"] for part in ("_bias", "", "_variances")]
@@ -62,24 +110,42 @@ class FactorDensity(NamedTuple):
 
     @classmethod
     def pool(cls, densities: Sequence["FactorDensity"]) -> "FactorDensity":
-        """The average of densities with equally many factors."""
+        """The average of several densities.
+
+        Args:
+            densities: Each must have the same features, and as many factors.
+
+        Returns:
+            One mixture of all their components.
+        """
         weights, *others = map(np.concatenate, zip(*densities, strict=True))
         return cls(weights / weights.sum(), *others)
 
     @property
     def covariances(self) -> Float[np.ndarray, "components features features"]:
+        """Each component's covariance, of shape (components, features, features)."""
         unit = np.eye(self.noise.shape[1])
         return self.loadings @ self.loadings.mT + self.noise[..., None] * unit
 
     def principal_axes(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each component, the orthonormal axes that its loadings span, as columns, and the
-        variance along each; the largest comes first.
+        """The directions that each component's loadings span, longest first.
+
+        Returns:
+            Orthonormal axes as columns, of shape (components, features, factors), and the variance
+            along each, of shape (components, factors).
         """
         axes, lengths, _ = np.linalg.svd(self.loadings, full_matrices=False)
         return axes, lengths**2 + np.einsum("cf,cfk->ck", self.noise, axes**2)
 
     def log_density(self, frames: Frames) -> Float[np.ndarray, " frames"]:
-        """Of each frame's observed values."""
+        """The log density of each frame's observed values.
+
+        Args:
+            frames: Shape (frames, features), with NaN where a value is missing.
+
+        Returns:
+            Nats, of shape (frames,).
+        """
         result = np.empty(len(frames))
 
         def use(rows: np.ndarray, given: _Given, found: _Inferred) -> None:
@@ -89,7 +155,15 @@ class FactorDensity(NamedTuple):
         return result
 
     def condition(self, frames: Frames) -> Conditional:
-        """Each component's probability, and its estimate of the missing values."""
+        """Each component's probability given a frame, and its estimate of the missing values.
+
+        Args:
+            frames: Shape (frames, features), with NaN where a value is missing.
+
+        Returns:
+            The `log_density` (frames,), the `responsibilities` (frames, components), and `means`
+            and `variances` (frames, components, features).
+        """
         shape = len(frames), *self.centers.shape
         whole = Conditional(*(np.zeros(shape[:axes]) for axes in (1, 2, 3, 3)))
         whole.means[:] = np.asarray(frames)[:, None]
@@ -105,7 +179,15 @@ class FactorDensity(NamedTuple):
         return whole
 
     def fill(self, frames: Frames) -> Filled:
-        """The frames with missing values estimated, and the standard deviation of each."""
+        """Estimate the missing values of each frame from its others.
+
+        Args:
+            frames: Shape (frames, features), with NaN where a value is missing.
+
+        Returns:
+            The `mean` and `sd` of every value, each of shape (frames, features). An observed value
+            stays as it is, with an `sd` of zero.
+        """
         mean, sd = np.array(frames, float), np.zeros(np.shape(frames))
 
         def use(rows: np.ndarray, given: _Given, found: _Inferred) -> None:
@@ -120,7 +202,14 @@ class FactorDensity(NamedTuple):
         return Filled(mean, sd)
 
     def force(self, frames: Frames) -> Frames:
-        """The gradient of `log_density`: the pull towards more probable frames."""
+        """The gradient of `log_density`, which pulls towards more probable frames.
+
+        Args:
+            frames: Shape (frames, features), with NaN where a value is missing.
+
+        Returns:
+            Shape (frames, features), with zero where a value is missing.
+        """
         frames, result = np.asarray(frames), np.zeros(np.shape(frames))
 
         def use(rows: np.ndarray, given: _Given, found: _Inferred) -> None:

@@ -29,7 +29,21 @@ from sonorant.models.parts.linear import check_linear_settings, sample_readout
 
 
 class ProbabilisticPCA(AbstractLinearModel):
-    """`state_dim` factors, and one noise variance for all features in the data's own units."""
+    """Probabilistic PCA: a few factors, and one noise variance for all features.
+
+    Frames are independent, and any of their values may be missing. The noise is the same for every
+    feature in the data's own units. The parameters are the loadings `emission`
+    (features, state_dim), and `emission_bias` and `emission_variances` (features,).
+
+    Attributes:
+        state_dim: The number of factors.
+
+    Example:
+        ```py
+        fit = sonorant.fit(ProbabilisticPCA(2), frames)
+        axes, variances = FactorDensity.of(fit).principal_axes()
+        ```
+    """
 
     name: ClassVar[str] = "ppca"
     state_dim: int
@@ -51,9 +65,22 @@ class ProbabilisticPCA(AbstractLinearModel):
 
 
 class MixtureOfFactorAnalyzers(AbstractLinearModel):
-    """`num_states` components of `state_dim` factors each.
+    """A mixture of factor analysers, which covers a curved set of frames with flat pieces.
 
-    `emission` says whether a component's noise is "diagonal", or "isotropic" as in PCA.
+    Frames are independent, and any of their values may be missing. The parameters are `weights`
+    (states,), the loadings `emission` (states, features, state_dim), and `emission_bias` and
+    `emission_variances` (states, features).
+
+    Attributes:
+        num_states: The number of components.
+        state_dim: The number of factors in each.
+        emission: A component's noise: "diagonal", or "isotropic" as in PCA.
+
+    Example:
+        ```py
+        fit = sonorant.fit(MixtureOfFactorAnalyzers(num_states=8, state_dim=2), frames)
+        mean, sd = FactorDensity.of(fit).fill(frames_with_gaps)
+        ```
     """
 
     name: ClassVar[str] = "factor-mixture"

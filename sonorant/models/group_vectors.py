@@ -11,14 +11,25 @@ from sonorant.runtime.destinations import check_files_free
 
 
 class IVectors(NamedTuple):
-    """The posterior of each group's vector. Its prior is the standard normal."""
+    """The posterior of each group's vector, whose prior is the standard normal.
+
+    Attributes:
+        names: The name of each group.
+        means: Shape (groups, rank).
+        covariances: Shape (groups, rank, rank).
+    """
 
     names: tuple[str, ...]
     means: Float[np.ndarray, "groups rank"]
     covariances: Float[np.ndarray, "groups rank rank"]
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
-        """A table of `group`, the means `w0`, `w1`... and their standard deviations `w0_sd`..."""
+        """Write a CSV table of `group`, the means `w0`, `w1`... and their deviations `w0_sd`...
+
+        Args:
+            path: The file to write.
+            overwrite: Whether to replace a file that exists.
+        """
         check_files_free([Path(path)], overwrite)
         axes = [f"w{axis}" for axis in range(self.means.shape[1])]
         numbers = np.hstack([self.means, np.sqrt(self.covariances.diagonal(0, 1, 2))]).tolist()

@@ -168,20 +168,50 @@ class AbstractHMM(AbstractChainModel):
 
 
 class HMM(AbstractHMM):
-    """Any emission with any transitions, and optionally with durations and a vector per group.
+    """A hidden Markov model, put together from an emission and a prior on the transitions.
 
-    Args:
-        num_states: Their number, or under a nonparametric prior the limit on it.
-        emission: "full", "diagonal", "mixture", "categorical", "ar", a family such as "poisson",
-            a part, or a dict of those by column.
-        transitions: "dirichlet", "sticky", "stationary", "left-to-right", "stick-breaking", "hdp",
-            with "ar" also "recurrent"; a matrix that is zero where a move is forbidden; or a part.
-        durations: `Durations`, or its `max_duration`.
-        groups: `GroupVector`, or its `rank`.
-        emission_inputs, transition_inputs: Covariates, by name or position among the data's inputs.
-        priors: A NumPyro distribution or a fixed value for some parameters, by name.
-        shared: Parameters of the emission that have one value for all states.
-        random_effects: Parameters that vary among the data's groups.
+    Any emission combines with any transitions, and may take explicit durations, covariates, or a
+    vector for each speaker. The chain's parameters are `initial` (states,) and `transition`
+    (states, states), from row to column. Each emission names its own.
+
+    Attributes:
+        num_states: The number of states. With "stick-breaking" or "hdp" transitions it is only a
+            limit.
+        emission: What a state emits. The Gaussian names are "full" (or "gaussian"), "diagonal",
+            "mixture", "stick-breaking-mixture" and "ar". The others are "categorical", "student-t",
+            "poisson", "negative-binomial", "bernoulli", "gamma", "lognormal", "beta" and
+            "von-mises". It may also be a part, such as `Gaussian` or a `Family`, or a dict that
+            gives each named column its own.
+        transitions: How states follow each other: "dirichlet", "sticky", "stationary",
+            "left-to-right", "explicit-durations", "stick-breaking", "hdp", or with the emission
+            "ar" also "recurrent". It may also be a part, such as `DirichletTransitions`, or a
+            matrix of shape (states, states) that is zero where a move is forbidden.
+        durations: Explicit durations for the visits: a `Durations`, or its `max_duration` in
+            frames.
+        groups: A vector for each speaker or subject, which shifts all the means: a `GroupVector`,
+            or its `rank`. The emission must be Gaussian, a mixture or an autoregression.
+        emission_inputs: Covariates that act on the emission: the names of a table's columns, or
+            positions among the data's `inputs`. Their effects are `slopes`, of shape
+            (states, features, inputs). The other parameters are then those at the covariates'
+            means.
+        transition_inputs: Covariates that act on the move into their own frame, given likewise.
+            Their effects on the log odds against staying are `transition_slopes`, of shape
+            (states, states, inputs).
+        priors: A dict that gives some parameters, by name, a NumPyro distribution or a fixed value
+            in the data's units.
+        shared: The names of the emission's parameters that have one value for all states.
+        random_effects: The names of the parameters that vary among the data's groups.
+
+    Example:
+        ```python
+        import numpyro.distributions as dist
+
+        from sonorant.models import HMM
+
+        phones = HMM(3, "diagonal", "left-to-right")
+        animals = HMM(2, {"step": "gamma", "angle": "von-mises"}, transition_inputs="water")
+        quakes = HMM(2, "poisson", priors={"rates": dist.Gamma(2, 0.1)})
+        ```
     """
 
     name: ClassVar[str] = "hmm"
@@ -249,7 +279,19 @@ class HMM(AbstractHMM):
 
 
 class GaussianHMM(HMM):
-    """The finite Bayesian HMM, which is `HMM` with its defaults: full Gaussians, Dirichlet rows."""
+    """The finite Bayesian HMM, with full Gaussian states and Dirichlet transitions.
+
+    It is `HMM` with its defaults, and takes the same arguments.
+
+    Example:
+        ```py
+        import sonorant
+        from sonorant.models import GaussianHMM
+
+        fit = sonorant.fit(GaussianHMM(3), "recordings/")
+        fit.parameters["means"]  # (states, features)
+        ```
+    """
 
 
 class AbstractNonparametricHMM(AbstractHMM):
@@ -287,7 +329,35 @@ class AbstractNonparametricHMM(AbstractHMM):
 
 
 class StickBreakingHMM(AbstractNonparametricHMM):
-    """Ding & Ou's (2010) nonparametric HMM: sticks choose the next state, and the component."""
+    """An HMM that learns its number of states, by stick-breaking priors (Ding & Ou, 2010).
+
+    Each row of the transition matrix is an independent stick-breaking draw. All rows prefer states
+    with low numbers, so the others stay empty unless the data needs them.
+
+    Attributes:
+        max_states: Where the prior is truncated. By default it begins at 20 to 50, by the size of
+            the data, and doubles while the fit fills it, up to 160 states and four million frames
+            times states.
+        emission: As for `HMM`. By default each state mixes up to three diagonal Gaussians, and
+            learns how many it needs.
+        concentration: Each stick's fraction is Beta(1, `concentration`), so more expects more
+            states.
+        stickiness: Extra pseudo-counts for staying in a state.
+        durations: Explicit durations for the visits: a `Durations`, or its `max_duration` in
+            frames.
+        groups: A vector for each speaker or subject, which shifts all the means: a `GroupVector`,
+            or its `rank`.
+        emission_inputs: Covariates that act on the emission, as for `HMM`.
+
+    Example:
+        ```py
+        import sonorant
+        from sonorant.models import StickBreakingHMM
+
+        fit = sonorant.fit(StickBreakingHMM(), "recordings/")
+        print(fit.state_count)
+        ```
+    """
 
     name: ClassVar[str] = "stick-breaking-hmm"
 
@@ -314,9 +384,35 @@ def _as_segmenting_emission(value: Any) -> AbstractEmission:
 
 
 class StickyHDPHMM(AbstractNonparametricHMM):
-    """Fox, Sudderth, Jordan & Willsky's (2008) sticky HDP-HMM, in its weak limit.
+    """An HMM that learns its number of states, and favours long visits to them.
 
-    The concentrations and the stickiness are learnt, unless they are given.
+    This is the sticky HDP-HMM of Fox, Sudderth, Jordan & Willsky (2008), in its weak limit. It has
+    no joint mode, so every method but "em" fits it.
+
+    Attributes:
+        max_states: Where the prior is truncated. By default it begins at 20 to 50, by the size of
+            the data, and doubles while the fit fills it, up to 160 states and four million frames
+            times states.
+        emission: As for `HMM`, except that "ar" has a broad prior on its noise, which keeps the
+            phases of one activity in one state.
+        top_concentration: The concentration of the weights that all rows share. More expects more
+            states. None learns it.
+        concentration: How closely each row follows those weights. None learns it.
+        stickiness: Extra pseudo-counts for staying in a state. None learns it.
+        durations: Explicit durations for the visits: a `Durations`, or its `max_duration` in
+            frames.
+        groups: A vector for each speaker or subject, which shifts all the means: a `GroupVector`,
+            or its `rank`.
+        emission_inputs: Covariates that act on the emission, as for `HMM`.
+
+    Example:
+        ```py
+        import sonorant
+        from sonorant.models import StickyHDPHMM
+
+        fit = sonorant.fit(StickyHDPHMM(emission="ar"), "dances/", "gibbs")
+        fit.states()
+        ```
     """
 
     name: ClassVar[str] = "sticky-hdp-hmm"

@@ -38,10 +38,24 @@ from sonorant.models.parts.transitions import AbstractTransitions
 
 
 class Lattice(AbstractTransitions):
-    """A cube of cells, `side` long in each of its `dimensions`, numbered in row-major order.
+    """A cube of cells, in which a walker steps to any of its neighbours with equal chances.
 
-    `neighbours` share "faces", or also "corners". `stay` lets a walker remain in its cell, and
-    `wrap` joins opposite walls.
+    The cells are numbered in row-major order, and there may be up to 4,096.
+
+    Attributes:
+        side: The number of cells along each edge.
+        dimensions: The number of axes.
+        neighbours: Whether neighbours share "faces", or may also touch at edges and "corners".
+        stay: Whether a walker may remain in its cell.
+        wrap: Whether opposite walls are joined.
+
+    Example:
+        ```python
+        from sonorant.models import Lattice
+
+        grid = Lattice(3, neighbours="faces", stay=False)
+        assert grid.adjacent[4].nonzero()[0].tolist() == [1, 3, 5, 7]
+        ```
     """
 
     side: int
@@ -59,10 +73,12 @@ class Lattice(AbstractTransitions):
 
     @property
     def coordinates(self) -> Int[np.ndarray, "cells dimensions"]:
+        """The place of each cell, of shape (cells, dimensions)."""
         return np.indices((self.side,) * self.dimensions).reshape(self.dimensions, -1).T
 
     @property
     def adjacent(self) -> Bool[np.ndarray, "cells cells"]:
+        """Whether a walker can step from one cell to another, of shape (cells, cells)."""
         furthest = total = np.zeros((), np.int16)
         for axis in self.coordinates.T.astype(np.int16):
             steps = abs(axis[:, None] - axis)
@@ -119,7 +135,23 @@ def _as_cell_emission(value: Any) -> AbstractEmission:
 
 
 class LatticeHMM(AbstractModel):
-    """`emission` is "shared" (Gaussians with one covariance), "categorical", or any HMM's."""
+    """An HMM whose states are the cells of a lattice, so that a fit lays the data out as a map.
+
+    This is Roweis's (1999) constrained HMM. The transitions are fixed, and only the emissions are
+    learnt, by default with "em". A map is identified only up to turning and mirroring.
+
+    Attributes:
+        lattice: The cells, and which of them are neighbours.
+        emission: "shared" for Gaussians with one covariance, whose parameters are `center`,
+            `offsets` (features, cells) and `covariance`; "categorical" for one column of symbols;
+            or any other emission of `HMM`.
+
+    Example:
+        ```py
+        fit = sonorant.fit(LatticeHMM(Lattice(8)), "recordings/")
+        path = fit.model.positions(fit.marginals()[0])  # (frames, 2)
+        ```
+    """
 
     name: ClassVar[str] = "lattice-hmm"
     default_method: ClassVar[str] = "em"
@@ -178,7 +210,15 @@ class LatticeHMM(AbstractModel):
         return Assignment(states, self.emission.components(rng, batch, states))  # type: ignore[arg-type]
 
     def positions(self, marginals: Float[np.ndarray, "frames cells"]) -> np.ndarray:
-        """The expected coordinates of each frame. Where walls wrap, it is the circular mean."""
+        """Where on the map each frame is expected to lie.
+
+        Args:
+            marginals: One sequence's probabilities from `Fit.marginals`, of shape (frames, cells).
+
+        Returns:
+            Coordinates in cells, of shape (frames, dimensions). Where walls wrap, they are circular
+            means.
+        """
         side, cells = self.lattice.side, self.lattice.coordinates
         if not self.lattice.wrap:
             return marginals @ cells

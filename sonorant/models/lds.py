@@ -82,12 +82,38 @@ class AbstractLinearModel(AbstractModel):
 
 
 class LDS(AbstractLinearModel):
-    """`emission` is "diagonal" or "full" Gaussian noise, or "poisson" or "bernoulli".
+    """The linear dynamical system: a continuous state that moves linearly, seen through noise.
 
-    With `groups`, a `GroupVector` or its rank, each speaker or subject shifts the observations.
-    `dynamics_inputs` and `emission_inputs` are covariates, by name or position. `priors` has a
-    NumPyro distribution or a fixed value for some parameters, by name, and `random_effects` names
-    those that vary among the data's groups.
+    The state's parameters are `start_mean`, `start_covariance`, `dynamics` (state_dim, state_dim),
+    `dynamics_bias` and `dynamics_covariance`. The observations' are `emission`
+    (features, state_dim), `emission_bias`, and for Gaussian noise `emission_variances` or
+    `emission_covariance`. The state is identified only up to an affine map.
+
+    With covariates, `priors` or `random_effects`, the parameters are updated by gradients, which is
+    slower, and the first state has a vague prior that is not learnt.
+
+    Attributes:
+        state_dim: The size of the state.
+        emission: "diagonal" or "full" for Gaussian noise, "poisson" for counts, or "bernoulli" for
+            zeros and ones. The last two take none of the settings below.
+        groups: A vector for each speaker or subject, which shifts the observations: a
+            `GroupVector`, or its `rank`. It cannot be combined with the settings below.
+        dynamics_inputs: Covariates that add `dynamics_slopes` times themselves to the state: the
+            names of a table's columns, or positions among the data's `inputs`.
+        emission_inputs: Covariates that add `emission_slopes` times themselves to the frame, given
+            likewise.
+        priors: A dict that gives some parameters, by name, a NumPyro distribution or a fixed value
+            in the data's units.
+        random_effects: The names of the parameters that vary among the data's groups.
+
+    Example:
+        ```python
+        from sonorant.models import LDS
+
+        spikes = LDS(state_dim=3, emission="poisson")
+        fixed = {"dynamics": 1, "dynamics_bias": 0, "emission": 1, "emission_bias": 0}
+        local_level = LDS(state_dim=1, priors=fixed)
+        ```
     """
 
     name: ClassVar[str] = "lds"
@@ -209,7 +235,20 @@ class LDS(AbstractLinearModel):
 
 
 class FactorAnalyzer(AbstractLinearModel):
-    """An LDS with no memory: x_t ~ N(0, I) at every frame."""
+    """Factor analysis, which is an `LDS` with no memory and so serves as its control.
+
+    Each frame has factors of its own, which are standard normal. The parameters are the loadings
+    `emission` (features, state_dim), and `emission_bias` and `emission_variances` (features,).
+
+    Attributes:
+        state_dim: The number of factors.
+
+    Example:
+        ```py
+        fits = [sonorant.fit(model, "tracks/") for model in (FactorAnalyzer(3), LDS(3))]
+        print(sonorant.compare(fits))
+        ```
+    """
 
     name: ClassVar[str] = "factor-analyzer"
 

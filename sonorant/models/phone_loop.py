@@ -48,22 +48,42 @@ _VARIANCE, _VARIANCE_STRENGTH = 0.45, 25.0
 
 
 class PhoneLoop(AbstractModel):
-    """Units of speech, their number and their order, with the speakers' differences taken out.
+    """Finds units about as long as phones in untranscribed speech, with their number and order.
 
-    Load the recordings with `groups`, or else each is taken to have a speaker of its own.
+    Each unit is a short left-to-right chain of diagonal Gaussians, and each speaker has a vector
+    that shifts them all. Load the recordings with `groups`, or else each is taken to have a speaker
+    of its own. `Fit.states` gives the units.
 
-    Args:
-        max_states: The limit on the number of units. By default it grows until there is room.
-        positions: The length of each unit's chain: by default 3, or 2 for slower frames.
-        groups: `GroupVector`, or its `rank`.
-        transitions: The prior on which unit follows which.
-        weight: How much a frame's evidence counts. By default it falls with the number of
-            features. More gives more and shorter units.
-        cue_weight: How strongly peaks of change attract boundaries. By default they do wherever
-            there are so many features that the `weight` would be under 1.
-        blur: A variance added to every standardised feature, so that no unit can grow so narrow
-            as to split the pauses among several.
-        normalize: Whether to model the features of `FrontEnd`, or the data as it is.
+    The parameters are `initial` (units,), `transition` (units, units), the chances of staying and
+    leaving `steps` (units, positions, 2), `means` and `variances` (units, positions, features), and
+    `loadings` (units, positions, features, rank).
+
+    Attributes:
+        max_states: The limit on the number of units. By default it begins at 12 to 64, by the size
+            of the data, and doubles while the fit fills it, up to 128.
+        positions: The length of each unit's chain, and so its least number of frames. The default
+            is 3, or 2 for frames of 15 ms or more.
+        groups: The speakers' vector: a `GroupVector`, or its `rank`.
+        transitions: The prior on which unit follows which, as for `HMM`. The default is the HDP,
+            which "em" cannot fit.
+        weight: The power to which each frame's likelihood is raised, since frames overlap. More
+            gives more and shorter units. For 10 ms frames the default is 11 over the number of
+            features, kept from 0.25 to 1.
+        cue_weight: How strongly peaks of spectral change attract the units' boundaries. For 10 ms
+            frames the default is 11, or 0 for eleven features or fewer.
+        blur: A variance added to every standardised feature, so that no unit can grow so narrow as
+            to split the pauses among several.
+        normalize: Whether to take each speaker's background, average spectrum and scale out of the
+            features first. The parameters and scores are then in those features.
+
+    Example:
+        ```py
+        import sonorant
+        from sonorant.models import PhoneLoop
+
+        data = sonorant.load("recordings/", groups="folder")
+        units = sonorant.fit(PhoneLoop(), data).states(data)
+        ```
     """
 
     name: ClassVar[str] = "phone-loop"

@@ -56,12 +56,34 @@ _SMOOTH_MOTION = Autoregressive(coefficient_strength=20.0, persistence=0.9)
 
 
 class SwitchingLDS(AbstractChainModel, AbstractLinearModel):
-    """`num_states` regimes move a state of `state_dim` numbers.
+    """A linear dynamical system whose dynamics switch among regimes, by a Markov chain.
 
-    `emission` is "diagonal" or "full" Gaussian noise, or "poisson" or "bernoulli". Unless
-    `shared_emission`, each regime reads the state in its own way. `transitions`, `durations` and
-    `groups` are as for `HMM`; with "stick-breaking" or "hdp", `num_states` is only a limit, and
-    with "recurrent", the state steers the moves.
+    The continuous state carries across the switches. The parameters are the chain's `initial` and
+    `transition`, and those of `LDS`, with a first axis of regimes for `dynamics`, `dynamics_bias`
+    and `dynamics_covariance`. `Fit.states` gives the regimes, and `Fit.trajectories` the state.
+
+    Attributes:
+        num_states: The number of regimes. With "stick-breaking" or "hdp" transitions it is only a
+            limit.
+        state_dim: The size of the continuous state.
+        emission: "diagonal" or "full" for Gaussian noise, "poisson" for counts, or "bernoulli" for
+            zeros and ones. The last two need a shared emission and no groups.
+        shared_emission: Whether all regimes are observed through one matrix, bias and noise.
+        transitions: As for `HMM`. With "recurrent", the continuous state steers the moves, and
+            there can be no durations or groups.
+        durations: Explicit durations for the visits: a `Durations`, or its `max_duration` in
+            frames.
+        groups: A vector for each speaker or subject, which shifts the observations: a
+            `GroupVector`, or its `rank`.
+
+    Example:
+        ```py
+        import sonorant
+        from sonorant.models import SwitchingLDS
+
+        fit = sonorant.fit(SwitchingLDS(num_states=3, state_dim=2), "tracks/")
+        regimes, paths = fit.states(), fit.trajectories()
+        ```
     """
 
     name: ClassVar[str] = "slds"

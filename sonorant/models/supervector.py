@@ -21,9 +21,33 @@ from sonorant.models.parts.transitions import AbstractTransitions, as_transition
 
 
 class SupervectorHMM(AbstractHMM):
-    """`num_states` states mix `num_components` Gaussians, whose means vary in `rank` directions.
+    """An HMM whose means all move together from one speaker to the next (Ou & Luo, 2007).
 
-    It is the `HMM` with diagonal mixtures and `GroupVector(rank, group_spread)`.
+    A little data from a new speaker, subject or device therefore shifts every mean, even those of
+    states that it has not visited. It is the `HMM` with diagonal mixtures and
+    `GroupVector(rank, group_spread)`. Besides the chain's, its parameters are `weights`
+    (states, components), `means` and `variances` (states, components, features), and `loadings`
+    (states, components, features, rank).
+
+    Attributes:
+        num_states: The number of states.
+        rank: The size of each group's vector. At most one less than the number of groups can be
+            learnt.
+        num_components: The Gaussians in each state.
+        transitions: As for `HMM`.
+        group_spread: The variance that a mean is expected to have among groups, as a share of the
+            data's.
+        durations: Explicit durations for the visits: a `Durations`, or its `max_duration` in
+            frames.
+
+    Example:
+        ```py
+        import sonorant
+        from sonorant.models import SupervectorHMM
+
+        data = sonorant.load("recordings/", groups="folder")
+        fit = sonorant.fit(SupervectorHMM(num_states=8, rank=3), data)
+        ```
     """
 
     name: ClassVar[str] = "supervector-hmm"

@@ -26,9 +26,29 @@ def ivectors(
     draws: int = 1000,
     seed: int = 0,
 ) -> IVectors:
-    """Each group's vector by "vi", "gibbs" or "nuts", in the coordinates of `fit.parameters`.
+    """The posterior of each speaker's or subject's vector, under a fitted model that has one.
 
-    Where states are uncertain, "vi" understates the covariances.
+    The parameters are held at `fit.parameters`. The vectors of different fits differ by a rotation.
+
+    Args:
+        fit: A fit of `SupervectorHMM`, or of any model with `groups`.
+        data: Anything that `sonorant.load` takes or returns; by default the training data. Without
+            groups, each sequence is its own.
+        method: "vi", "gibbs" or "nuts". Where states are uncertain, "vi" understates the
+            covariances.
+        warmup: The draws that a sampler discards.
+        draws: The draws that it keeps.
+        seed: The sampler's random seed.
+
+    Returns:
+        The groups' `names`, `means` of shape (groups, rank), and `covariances` of shape
+        (groups, rank, rank).
+
+    Example:
+        ```py
+        vectors = ivectors(fit, sonorant.load("new-speakers/", groups="folder"))
+        vectors.save("vectors.csv")
+        ```
     """
     if not fit.program.structure.grouped:
         raise ValueError(

@@ -31,14 +31,32 @@ _VALUES_PER_DRAW = 4000
 
 
 class Gibbs(AbstractSampler):
-    """Blocked Gibbs: whole paths given the parameters, then the parameters given the paths.
+    """The method "gibbs": it draws whole paths given the parameters, and then the reverse.
 
-    Sites that are not conjugate take Langevin steps given the paths if each belongs to a state,
-    and otherwise a Hamiltonian step with the paths summed out.
+    Parameters that are not conjugate take Langevin steps given the paths if each belongs to one
+    state, and otherwise a Hamiltonian step with the paths summed out. Pass these settings to
+    `sonorant.fit` as keywords.
 
-    Each draw takes `thin` sweeps: by default up to ten on small data, where they cost little,
-    and otherwise one. Under a nonparametric prior, a share `split_merge` of the sweeps also
-    propose to split a state or merge two.
+    Attributes:
+        chains: The number of chains. One alone cannot show convergence.
+        warmup: The draws that each chain discards.
+        draws: The draws that each chain keeps. By default it takes 250, and doubles that until
+            R-hat is at most 1.01 with 400 effective draws, or it reaches `max_draws`.
+        restarts: The runs of "vi" among which the chains' starts are chosen. The default is two for
+            each chain, or one on over 200,000 values.
+        thin: The sweeps for each draw. The default falls from 10 on 400 values to 1 on over 2,000,
+            and is at most 2 if some parameters are not conjugate.
+        max_draws: The limit on the doubling of `draws`. The default falls from 4,000 to 1,000 as
+            the data grows.
+        split_merge: The share of sweeps that also propose to split a state or merge two. That needs
+            a nonparametric HMM with a conjugate emission, and no durations, groups or missing
+            values.
+
+    Example:
+        ```py
+        fit = sonorant.fit(StickyHDPHMM(), data, "gibbs", chains=4, draws=1000)
+        fit.draws()["transition"]  # (chains, draws, states, states)
+        ```
     """
 
     name: ClassVar[str] = "gibbs"

@@ -29,10 +29,24 @@ _RATE_CUTS = 4
 
 
 class Guide(AbstractDriver):
-    """Adam on the ELBO of a "normal", "low-rank" or "multivariate" guide, started from `vi`.
+    """The method "guide": a NumPyro autoguide, trained by Adam on the ELBO from a fit by "vi".
 
-    The rate is halved whenever the bound's mean over 100 steps rises by less than its standard
-    error, and the fourth time is convergence.
+    The learning rate is halved whenever the bound's mean over 100 steps rises by less than its
+    standard error, and the fourth time is convergence. Pass these settings to `sonorant.fit` as
+    keywords.
+
+    Attributes:
+        family: The guide's Gaussian: "normal" with independent coordinates, "low-rank", or
+            "multivariate" with a full covariance.
+        learning_rate: Adam's first rate.
+        max_iterations: The most gradient steps, which are taken 100 at a time.
+        draws: The draws to take from the trained guide.
+        restarts: Those of the first fit by "vi".
+
+    Example:
+        ```py
+        fit = sonorant.fit(GaussianHMM(3), data, "guide", family="multivariate")
+        ```
     """
 
     name: ClassVar[str] = "guide"

@@ -34,10 +34,28 @@ class _State(NamedTuple):
 
 
 class NUTS(AbstractSampler):
-    """NumPyro's No-U-Turn sampler on the model's program.
+    """The method "nuts": NumPyro's No-U-Turn sampler, with the discrete states summed out.
 
-    It moves in coordinates that the curvature at its start makes round, where a draw takes few
-    steps from the first. Warm-up then tunes their scales as usual.
+    Up to 500 parameters are first rescaled by the curvature at the chain's start, so that even
+    early draws take few steps. Pass these settings to `sonorant.fit` as keywords.
+
+    Attributes:
+        chains: The number of chains. One alone cannot show convergence.
+        warmup: The draws that each chain discards.
+        draws: The draws that each chain keeps. By default it takes 250, and doubles that until
+            R-hat is at most 1.01 with 400 effective draws, or it reaches `max_draws`.
+        restarts: The runs of "vi" among which the chains' starts are chosen. The default is two for
+            each chain, or one on over 200,000 values.
+        target_accept_prob: The acceptance rate for which warm-up tunes the step size. Raise it if
+            draws diverge.
+        max_tree_depth: A draw takes fewer than 2 to this power of leapfrog steps.
+        max_draws: The limit on the doubling of `draws`. The default falls from 2,000 to 1,000 as
+            the data grows.
+
+    Example:
+        ```py
+        fit = sonorant.fit(HMM(2, "student-t"), data, "nuts", target_accept_prob=0.95)
+        ```
     """
 
     name: ClassVar[str] = "nuts"

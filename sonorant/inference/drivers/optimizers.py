@@ -167,7 +167,22 @@ def single_estimate(
 
 
 class EM(AbstractAscent):
-    """Expectation-maximisation, to the posterior mode."""
+    """The method "em": expectation-maximisation, which climbs to the posterior mode.
+
+    It gives one estimate of the parameters. Pass these settings to `sonorant.fit` as keywords.
+
+    Attributes:
+        max_iterations: The most passes over the data in one run.
+        tolerance: A run stops when a pass gains less than this, in nats per frame. Unless the model
+            has its own, the default is 1e-5 on up to 200,000 values and 1e-4 on more.
+        restarts: The runs from different starts, of which the best is kept. The default is 4 on up
+            to 200,000 values, and 1 on more or given a `start`.
+
+    Example:
+        ```py
+        fit = sonorant.fit(GaussianHMM(3), data, "em", restarts=10)
+        ```
+    """
 
     name: ClassVar[str] = "em"
     estimator: ClassVar[Estimator] = staticmethod(at_mode)
@@ -185,9 +200,24 @@ class EM(AbstractAscent):
 
 
 class VI(AbstractAscent):
-    """Mean-field variational Bayes, with the model's moves between stretches of ascent.
+    """The method "vi": mean-field variational Bayes, which is most models' default.
 
-    Moves may spend `move_sweeps` passes over the data; the default falls as the data grows.
+    Under a nonparametric prior it also merges, splits and deletes states, and keeps each move that
+    raises the bound. Pass these settings to `sonorant.fit` as keywords.
+
+    Attributes:
+        max_iterations: The most passes over the data in a run's final ascent.
+        tolerance: A run stops when a pass gains less than this, in nats per frame. Unless the model
+            has its own, the default is 1e-5 on up to 200,000 values and 1e-4 on more.
+        restarts: The runs from different starts, of which the best is kept. The default is 4 on up
+            to 200,000 values, and 1 on more or given a `start`.
+        move_sweeps: The passes over the data that moves may spend; 0 tries none. The default falls
+            from 3,000 to 100 as the data grows.
+
+    Example:
+        ```py
+        fit = sonorant.fit(StickBreakingHMM(), data, "vi", restarts=8, move_sweeps=500)
+        ```
     """
 
     name: ClassVar[str] = "vi"

@@ -36,12 +36,25 @@ def default_batch_frames() -> int:
 
 
 class SVI(AbstractDriver):
-    """Step t moves the statistics a share (t + 2) ** -`forgetting` towards a minibatch's.
+    """The method "svi": variational Bayes by natural-gradient steps on minibatches.
 
-    A minibatch is about `batch_frames` frames in whole sequences: by default 8,192 on a CPU, and
-    64 times that on an accelerator. The start is `vi`, with its `restarts` and moves, on about
-    `start_frames`. The full bound is taken after each epoch, and the run stops when three in a row
-    gain less than `tolerance` nats per frame.
+    It starts from "vi" on a sample of the data, and takes the bound on all of it after each epoch.
+    Pass these settings to `sonorant.fit` as keywords.
+
+    Attributes:
+        batch_frames: About how many frames a minibatch has, in whole sequences. The default is
+            8,192 on a CPU, and 64 times that on an accelerator.
+        start_frames: About how many frames the first sample has.
+        forgetting: Step t goes a share `(t + 2) ** -forgetting` of the way to its minibatch's
+            estimate. It must be above 0.5 and at most 1.
+        max_iterations: The most epochs.
+        tolerance: The run stops when three epochs in a row gain less than this, in nats per frame.
+        restarts: Those of "vi" on the first sample.
+
+    Example:
+        ```py
+        fit = sonorant.fit(GaussianHMM(50, "diagonal"), "corpus/", "svi", batch_frames=20_000)
+        ```
     """
 
     name: ClassVar[str] = "svi"

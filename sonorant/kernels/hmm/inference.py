@@ -1,19 +1,4 @@
-"""Exact inference on a discrete chain.
-
-All functions take the same potentials, which need not be normalised and may be minus infinity:
-
-- `log_initial`: (states,) or (sequences, states).
-- `log_transition`: (states, states), from row to column; or one matrix per frame, as
-  (frames, states, states) or (sequences, frames, states, states). Matrix t leads into frame t, so
-  the first is never used and may be left out.
-- `log_emission`: (frames, states) or (sequences, frames, states). A missing frame is a row of
-  zeros.
-- `lengths`: frames per sequence. What lies beyond is padding and may hold anything.
-- `starts`: a Boolean per frame that begins another sequence in the same row of the batch. Results
-  that are "per sequence" then cover the whole row.
-- `parallel`: use the parallel-in-time form, whatever the `strategy`. It costs a factor `states`
-  more arithmetic, so it is for long sequences on accelerators.
-"""
+"""Exact inference on a discrete chain. `hmm_posterior` describes the arguments that all share."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,7 +22,15 @@ _LEAST_FOR_RESCUE_BY_ROWS, _TURNS_OF_A_RESCUE = 8, 64
 
 
 class HMMPosterior(NamedTuple):
-    """`marginals` are zero on padding; `transition_counts` are summed over the whole batch."""
+    """The result of `hmm_posterior`. For a single sequence there is no sequences axis.
+
+    Attributes:
+        log_likelihood: In nats, of shape (sequences,).
+        marginals: Each state's probability given the whole sequence, of shape
+            (sequences, frames, states), with zero on padding.
+        transition_counts: The expected number of each move, summed over frames and sequences, of
+            shape (states, states).
+    """
 
     log_likelihood: Float[Array, " *sequences"]
     marginals: Float[Array, "*sequences frames states"]
@@ -45,7 +38,15 @@ class HMMPosterior(NamedTuple):
 
 
 class HMMFiltered(NamedTuple):
-    """`log_predictive[t]` is log p(y_t | y_<t), and `filtered[t]` is p(z_t | y_≤t)."""
+    """The result of `hmm_filter`. For a single sequence there is no sequences axis.
+
+    Attributes:
+        log_likelihood: In nats, of shape (sequences,).
+        filtered: Each state's probability given the frames so far, of shape
+            (sequences, frames, states), with zero on padding.
+        log_predictive: Each frame's log density given those before it, of shape
+            (sequences, frames), with zero on padding.
+    """
 
     log_likelihood: Float[Array, " *sequences"]
     filtered: Float[Array, "*sequences frames states"]
@@ -62,9 +63,43 @@ def hmm_posterior(
     starts: ArrayLike | None = None,
     parallel: bool = False,
 ) -> HMMPosterior:
-    """The log-likelihood, smoothed marginals and expected transition counts.
+    """Forward-backward on a discrete chain: the likelihood, and the posterior of the states.
 
-    A sequence that no path explains has likelihood minus infinity and no posterior mass.
+    The weights need not be normalised, and may be minus infinity. A sequence that no path explains
+    has the log-likelihood minus infinity and no posterior mass. Like every kernel, it works under
+    `jit`, `vmap` and `grad`, in the dtype that it is given. Outside those, NumPy's float64 is
+    computed in float64 and returned as NumPy arrays.
+
+    Args:
+        log_initial: The log weight of each first state, of shape (states,) or (sequences, states).
+        log_transition: The log weight of each move from row to column, of shape (states, states).
+            There may be a leading frames axis, or sequences and frames axes. Matrix t leads into
+            frame t, so the first may be left out.
+        log_emission: The log density of each frame under each state, of shape (frames, states) or
+            (sequences, frames, states). A missing frame is a row of zeros.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding, and may
+            hold anything.
+        starts: True at each frame where a row begins another sequence, of shape (frames,) or
+            (sequences, frames). It lets short sequences lie end to end, and a result for one
+            sequence then covers its whole row.
+        parallel: Whether to use the parallel-in-time form, whatever the `strategy`. It takes
+            `states` times the arithmetic, so it is for long sequences on accelerators.
+
+    Returns:
+        The `log_likelihood` of each sequence, `marginals` in the shape of `log_emission`, and
+        `transition_counts` of shape (states, states).
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.kernels import hmm_posterior
+
+        log_initial, log_transition = np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.1, 0.9]])
+        log_emission = np.random.default_rng(0).normal(size=(2, 10, 2))
+        result = hmm_posterior(log_initial, log_transition, log_emission, lengths=[10, 6])
+        assert np.isclose(result.transition_counts.sum(), 9 + 5)
+        ```
     """
     return _call(_posterior, log_initial, log_transition, log_emission, lengths, starts, parallel)
 
@@ -80,9 +115,28 @@ def hmm_log_likelihood(
     parallel: bool = False,
     pooled: bool = False,
 ) -> Float[Array, " *sequences"]:
-    """The log of the sum over all paths, per sequence. Its gradient is the posterior.
+    """The log of the sum over all paths of a discrete chain. Its gradient is the posterior.
 
-    `pooled` returns the total of the batch in the widest float enabled, and has a cheaper gradient.
+    The arguments are as for `hmm_posterior`.
+
+    Args:
+        log_initial: Shape (states,) or (sequences, states).
+        log_transition: From row to column, of shape (states, states), with any leading axes that
+            `hmm_posterior` takes.
+        log_emission: Shape (frames, states) or (sequences, frames, states).
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        starts: True at each frame where a row begins another sequence.
+        parallel: Whether to use the parallel-in-time form.
+        pooled: Whether to return the total of the batch, in the widest float that is enabled. Its
+            gradient is cheaper.
+
+    Returns:
+        Shape (sequences,), or a number for one sequence or if `pooled`.
+
+    Example:
+        ```py
+        marginals = jax.grad(hmm_log_likelihood, 2)(log_initial, log_transition, log_emission)
+        ```
     """
     kernel = _pooled_log_likelihood if pooled else _row_log_likelihood
     return _call(kernel, log_initial, log_transition, log_emission, lengths, starts, parallel)
@@ -98,7 +152,35 @@ def hmm_filter(
     starts: ArrayLike | None = None,
     parallel: bool = False,
 ) -> HMMFiltered:
-    """Filtered marginals and one-step-ahead log-likelihoods, both zero on padding."""
+    """The forward pass of a discrete chain: each frame's state given only the frames up to it.
+
+    The arguments are as for `hmm_posterior`.
+
+    Args:
+        log_initial: Shape (states,) or (sequences, states).
+        log_transition: From row to column, of shape (states, states), with any leading axes that
+            `hmm_posterior` takes.
+        log_emission: Shape (frames, states) or (sequences, frames, states).
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        starts: True at each frame where a row begins another sequence.
+        parallel: Whether to use the parallel-in-time form.
+
+    Returns:
+        The `log_likelihood` of each sequence, `filtered` probabilities in the shape of
+        `log_emission`, and each frame's `log_predictive`.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.kernels import hmm_filter
+
+        log_initial, log_transition = np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.1, 0.9]])
+        log_emission = np.log([[0.9, 0.1], [0.9, 0.1], [0.01, 0.99]])
+        result = hmm_filter(log_initial, log_transition, log_emission)
+        assert np.allclose(result.filtered[0], [0.9, 0.1])
+        ```
+    """
     return _call(_filter, log_initial, log_transition, log_emission, lengths, starts, parallel)
 
 
@@ -112,7 +194,34 @@ def hmm_viterbi(
     starts: ArrayLike | None = None,
     parallel: bool = False,
 ) -> Int[Array, "*sequences frames"]:
-    """The most probable path, with -1 on padding and throughout an impossible sequence."""
+    """The most probable path of a discrete chain.
+
+    The arguments are as for `hmm_posterior`.
+
+    Args:
+        log_initial: Shape (states,) or (sequences, states).
+        log_transition: From row to column, of shape (states, states), with any leading axes that
+            `hmm_posterior` takes.
+        log_emission: Shape (frames, states) or (sequences, frames, states).
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        starts: True at each frame where a row begins another sequence.
+        parallel: Whether to use the parallel-in-time form.
+
+    Returns:
+        States of shape (frames,) or (sequences, frames), with -1 on padding and throughout a
+        sequence that no path explains.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.kernels import hmm_viterbi
+
+        log_initial, log_transition = np.log([0.5, 0.5]), np.log([[0.9, 0.1], [0.1, 0.9]])
+        log_emission = np.log([[0.9, 0.1], [0.9, 0.1], [0.01, 0.99]])
+        assert hmm_viterbi(log_initial, log_transition, log_emission).tolist() == [0, 0, 1]
+        ```
+    """
     return _call(_viterbi, log_initial, log_transition, log_emission, lengths, starts, parallel)
 
 
@@ -127,7 +236,29 @@ def hmm_sample(
     starts: ArrayLike | None = None,
     parallel: bool = False,
 ) -> Int[Array, "*sequences frames"]:
-    """A path drawn from the posterior, with -1 on padding and throughout an impossible sequence."""
+    """Draw a path of a discrete chain from its posterior.
+
+    The arguments are as for `hmm_posterior`.
+
+    Args:
+        key: A JAX random key.
+        log_initial: Shape (states,) or (sequences, states).
+        log_transition: From row to column, of shape (states, states), with any leading axes that
+            `hmm_posterior` takes.
+        log_emission: Shape (frames, states) or (sequences, frames, states).
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        starts: True at each frame where a row begins another sequence.
+        parallel: Whether to use the parallel-in-time form.
+
+    Returns:
+        States of shape (frames,) or (sequences, frames), with -1 on padding and throughout a
+        sequence that no path explains.
+
+    Example:
+        ```py
+        states = hmm_sample(jax.random.key(0), log_initial, log_transition, log_emission)
+        ```
+    """
     potentials = log_initial, log_transition, log_emission
     return _call(_sample, *potentials, lengths, starts, parallel, key)[1]
 

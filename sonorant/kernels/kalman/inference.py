@@ -1,12 +1,4 @@
-"""Exact inference in a `LinearGaussian` system.
-
-Observations are (frames, observed) or (sequences, frames, observed), and NaN is missing. Frames
-from `lengths` on are padding, and may hold anything. `parallel` uses cyclic reduction, whose depth
-is logarithmic in the frames; it is for long sequences on accelerators.
-
-No jitter is added. A fast solver runs first, and a square-root one takes over if the noise is
-singular or the problem is too ill-conditioned for the dtype.
-"""
+"""Exact inference in a `LinearGaussian` system."""
 
 from collections.abc import Callable
 from functools import partial
@@ -52,7 +44,33 @@ def kalman_smoother(
     *,
     parallel: bool = False,
 ) -> KalmanSmoothed:
-    """The log-likelihood, and the states' moments given all frames."""
+    """The Kalman smoother: the likelihood, and the states' moments given all the frames.
+
+    No jitter is added. A fast solver runs first, and a square-root one takes over if a noise is
+    singular or the problem is too ill-conditioned for the dtype.
+
+    Args:
+        system: The parameters.
+        observations: Shape (frames, observed) or (sequences, frames, observed). NaN is missing.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        parallel: Whether to use cyclic reduction, which is for long sequences on accelerators.
+
+    Returns:
+        The `log_likelihood` of each sequence, and each frame's `means`, `covariances` and
+        `cross_covariances`.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.kernels import LinearGaussian, kalman_smoother
+
+        one = np.eye(1)
+        random_walk = LinearGaussian(np.zeros(1), 100 * one, one, one, one, 0.01 * one)
+        result = kalman_smoother(random_walk, np.array([[1.0], [np.nan], [3.0]]))
+        assert np.allclose(result.means[1], 2, atol=0.01)
+        ```
+    """
     return _call(_smoother, system, observations, lengths, parallel)
 
 
@@ -64,7 +82,23 @@ def kalman_log_likelihood(
     *,
     parallel: bool = False,
 ) -> Float[Array, " *sequences"]:
-    """The log-likelihood per sequence. Its gradient comes from the smoother's moments."""
+    """The log-likelihood of a linear Gaussian system. Its gradient comes from the smoother.
+
+    Args:
+        system: The parameters.
+        observations: Shape (frames, observed) or (sequences, frames, observed). NaN is missing.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        parallel: Whether to use cyclic reduction, which is for long sequences on accelerators.
+
+    Returns:
+        Shape (sequences,), or a number for one sequence.
+
+    Example:
+        ```py
+        gradient = jax.grad(kalman_log_likelihood)(system, observations)
+        gradient.dynamics  # (state, state)
+        ```
+    """
     return _call(_log_likelihood, system, observations, lengths, parallel)
 
 
@@ -72,7 +106,22 @@ def kalman_log_likelihood(
 def kalman_filter(
     system: LinearGaussian, observations: ArrayLike, lengths: ArrayLike | None = None
 ) -> KalmanFiltered:
-    """The states' moments given the frames so far, and one-step-ahead log-likelihoods."""
+    """The Kalman filter: each state's moments given only the frames up to its own.
+
+    Args:
+        system: The parameters.
+        observations: Shape (frames, observed) or (sequences, frames, observed). NaN is missing.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+
+    Returns:
+        The `log_likelihood` of each sequence, and each frame's `means`, `covariances` and
+        `log_predictive`.
+
+    Example:
+        ```py
+        latest = kalman_filter(system, observations).means[-1]
+        ```
+    """
     return _call(_filter, system, observations, lengths, False)
 
 
@@ -85,7 +134,23 @@ def kalman_sample(
     *,
     parallel: bool = False,
 ) -> Float[Array, "*sequences frames state"]:
-    """A path drawn from the posterior, with zeros on padding. It has no derivative."""
+    """Draw a path of a linear Gaussian system from its posterior. It has no derivative.
+
+    Args:
+        key: A JAX random key.
+        system: The parameters.
+        observations: Shape (frames, observed) or (sequences, frames, observed). NaN is missing.
+        lengths: The frames in each sequence, of shape (sequences,). The rest is padding.
+        parallel: Whether to use cyclic reduction, which is for long sequences on accelerators.
+
+    Returns:
+        States of shape (frames, state) or (sequences, frames, state), with zero on padding.
+
+    Example:
+        ```py
+        path = kalman_sample(jax.random.key(0), system, observations)
+        ```
+    """
     return _call(_sample, system, observations, lengths, parallel, key)
 
 

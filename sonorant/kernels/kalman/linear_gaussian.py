@@ -10,13 +10,44 @@ from jaxtyping import Array, Bool, Float
 
 
 class LinearGaussian(NamedTuple):
-    """x_0 ~ N(initial_mean, initial_cov)
+    """The parameters of a linear Gaussian state-space model.
+
+    ```text
+    x_0 ~ N(initial_mean, initial_cov)
     x_t ~ N(dynamics x_{t-1} + dynamics_bias, dynamics_cov)
     y_t ~ N(emission x_t + emission_bias, emission_cov)
+    ```
 
-    The initial parameters may have a leading sequences axis. The others may have a leading frames
-    axis, or sequences and frames axes; `dynamics[t]` leads into frame t. Covariances may be
-    singular.
+    The initial distribution is that of the first frame's state, and may have a leading sequences
+    axis. The other parameters may have a leading frames axis, or sequences and frames axes, and
+    `dynamics[t]` leads into frame t. Covariances may be singular.
+
+    Attributes:
+        initial_mean: Shape (state,).
+        initial_cov: Shape (state, state).
+        dynamics: Shape (state, state).
+        dynamics_cov: Shape (state, state).
+        emission: Shape (observed, state).
+        emission_cov: Shape (observed, observed).
+        dynamics_bias: Shape (state,). None is zero.
+        emission_bias: Shape (observed,). None is zero.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from sonorant.kernels import LinearGaussian
+
+        # A position with a drifting velocity, of which only the position is seen.
+        system = LinearGaussian(
+            initial_mean=np.zeros(2),
+            initial_cov=np.eye(2),
+            dynamics=np.array([[1.0, 1.0], [0.0, 1.0]]),
+            dynamics_cov=np.diag([0.0, 0.01]),
+            emission=np.array([[1.0, 0.0]]),
+            emission_cov=np.eye(1),
+        )
+        ```
     """
 
     initial_mean: Any
@@ -30,7 +61,17 @@ class LinearGaussian(NamedTuple):
 
 
 class KalmanSmoothed(NamedTuple):
-    """`cross_covariances[t]` is Cov(x_{t+1}, x_t). Moments are zero on padding."""
+    """The result of `kalman_smoother`: the states given the whole sequence.
+
+    Moments are zero on padding. For a single sequence there is no sequences axis.
+
+    Attributes:
+        log_likelihood: In nats, of shape (sequences,).
+        means: Shape (sequences, frames, state).
+        covariances: Shape (sequences, frames, state, state).
+        cross_covariances: Entry t is the covariance of the state at frame t + 1 with that at frame
+            t, so there is one frame fewer.
+    """
 
     log_likelihood: Float[Array, " *sequences"]
     means: Float[Array, "*sequences frames state"]
@@ -39,7 +80,17 @@ class KalmanSmoothed(NamedTuple):
 
 
 class KalmanFiltered(NamedTuple):
-    """Moments of x_t given y_≤t, and `log_predictive[t]` = log p(y_t | y_<t); zero on padding."""
+    """The result of `kalman_filter`: each state given the frames up to its own.
+
+    All are zero on padding. For a single sequence there is no sequences axis.
+
+    Attributes:
+        log_likelihood: In nats, of shape (sequences,).
+        means: Shape (sequences, frames, state).
+        covariances: Shape (sequences, frames, state, state).
+        log_predictive: Each frame's log density given those before it, of shape
+            (sequences, frames).
+    """
 
     log_likelihood: Float[Array, " *sequences"]
     means: Float[Array, "*sequences frames state"]

@@ -16,10 +16,23 @@ _MOST_SEGMENTS = 20_000_000
 
 
 class Durations(Part):
-    """A visit lasts a time drawn from its state's own histogram, and then the state changes.
+    """Explicit durations: a visit lasts a time drawn from its state's own histogram.
 
-    The histogram holds 1 to `max_duration` frames, and "longer": that many, and then a further
-    draw. Each outcome has `concentration` pseudo-counts.
+    The state then changes, so `transition` says only where a visit leads. The histograms are the
+    parameter `durations`, of shape (states, max_duration + 1). They hold 1 to `max_duration` frames
+    and lastly "longer", which is that many frames and then a further draw.
+
+    Attributes:
+        max_duration: The longest visit, in frames, that has a probability of its own. The longest
+            sequence's frames times the states times this may be at most 20 million.
+        concentration: The Dirichlet prior's pseudo-counts for each outcome.
+
+    Example:
+        ```python
+        from sonorant.models import HMM, Durations
+
+        model = HMM(4, "diagonal", durations=Durations(max_duration=20, concentration=0.1))
+        ```
     """
 
     max_duration: int = 30

@@ -42,6 +42,11 @@ _SLOPE_STRENGTH = 0.1
 
 
 class AbstractEmission(Part):
+    """What the states of an HMM emit. A subclass writes `sample`.
+
+    For features that are independent given the state, `Family` needs less.
+    """
+
     # Whether it is a regression, whose mean a group's vector can shift.
     takes_groups: ClassVar[bool] = False
     takes_inputs: ClassVar[bool] = False
@@ -54,7 +59,18 @@ class AbstractEmission(Part):
         *regressors: Regressor,
         inputs: Inputs | None = None,
     ) -> densities.AbstractStateEmission:
-        """Sample the parameters, with one set for each index of the named axes in `shape`."""
+        """Sample the parameters, as sites of a NumPyro program.
+
+        Args:
+            shape: The name and size of each axis that has its own parameters, such as
+                `{"state": 3}`.
+            data: The program's argument.
+            *regressors: Further inputs of a Gaussian's mean, such as a group's vector.
+            inputs: The covariates that act on the emission, if any.
+
+        Returns:
+            The emission given those parameters, for a `HiddenChain`.
+        """
 
     @property
     def loading(self) -> dict[str, Any]:
@@ -62,6 +78,7 @@ class AbstractEmission(Part):
         return {}
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
+        """The part with any size that depends on the data settled, and the data's encoding."""
         return self, standardize(data)
 
     def check(self, data: Dataset, encoding: Encoding) -> None:
@@ -77,10 +94,23 @@ class AbstractEmission(Part):
 
 
 class Gaussian(AbstractEmission):
-    """Normal-inverse-Wishart Gaussians, with a "diagonal" or "full" `covariance`.
+    """Gaussian states, with a conjugate normal-inverse-Wishart prior.
 
-    In units of the data's variance, a state is expected to have variance `spread`, or that between
-    neighbouring frames if it is less. The means have variance about 1 / `mean_strength`.
+    The parameters are `means` (states, features), and either `variances` (states, features) or
+    `covariances` (states, features, features). Missing features are integrated out exactly.
+
+    Attributes:
+        covariance: "diagonal" or "full".
+        spread: The variance that a state is expected to have, as a share of the data's. The
+            variance between neighbouring frames takes its place if that is less.
+        mean_strength: The prior precision of the means, in units in which the data has variance 1.
+
+    Example:
+        ```python
+        from sonorant.models import HMM, Gaussian
+
+        model = HMM(5, Gaussian("full", spread=0.05))
+        ```
     """
 
     takes_groups: ClassVar[bool] = True
@@ -124,10 +154,24 @@ class Gaussian(AbstractEmission):
 
 
 class GaussianMixture(AbstractEmission):
-    """Each state mixes up to `num_components` Gaussians.
+    """States that each mix several Gaussians.
 
-    With `stick_breaking`, the weights are Stick(`concentration`) and the data decides how many
-    components each state uses. Otherwise they are Dirichlet.
+    The parameters are `weights` (states, components), and those of `Gaussian` with an axis of
+    components after the states.
+
+    Attributes:
+        num_components: The Gaussians in each state, or with `stick_breaking` the limit on them.
+        component: Their covariance and prior.
+        concentration: The pseudo-counts of the weights' Dirichlet prior. With `stick_breaking`,
+            each stick's fraction is instead Beta(1, `concentration`).
+        stick_breaking: Whether the data decides how many components each state uses.
+
+    Example:
+        ```python
+        from sonorant.models import HMM, Gaussian, GaussianMixture
+
+        model = HMM(5, GaussianMixture(4, Gaussian("full")))
+        ```
     """
 
     takes_groups: ClassVar[bool] = True
@@ -180,11 +224,24 @@ class GaussianMixture(AbstractEmission):
 
 
 class Categorical(AbstractEmission):
-    """Symbols with Dirichlet probabilities, independent from column to column.
+    """States that emit symbols, independently from column to column.
 
-    A column's symbols are the whole numbers that occur in it, or given `num_symbols`, those from 0.
-    Other data is quantised by a k-means codebook of `num_symbols` (by default 64) vectors, which
-    is kept with the fit.
+    A column's symbols are the whole numbers that occur in it, in the order of
+    `fit.encoding.symbols`. Other data is quantised by a k-means codebook, which is kept with the
+    fit. The parameter is `probabilities`, of shape (states, symbols), or for several columns
+    (states, features, symbols). Scores are probabilities, and cannot be compared with densities.
+
+    Attributes:
+        num_symbols: If given, every symbol from 0 to one less than this is possible, seen or not.
+            For data that is quantised it is the size of the codebook, by default 64.
+        concentration: The Dirichlet prior's pseudo-counts for each symbol.
+
+    Example:
+        ```python
+        from sonorant.models import HMM, Categorical
+
+        letters = HMM(2, Categorical(num_symbols=27))
+        ```
     """
 
     num_symbols: int | None = None
@@ -267,11 +324,27 @@ class Categorical(AbstractEmission):
 
 
 class Autoregressive(AbstractEmission):
-    """y_t ~ N(bias + coefficients · (y_{t-1}, ..., y_{t-lags}), covariance), per state.
+    """States that each predict a frame from the frames before it, with Gaussian noise.
 
-    The prior is centred on one autoregression of all the data, with `spread` times its noise. Or,
-    given `persistence`, it expects each channel to keep that share of its last value. Coefficients
-    vary about that with variance 1 / `coefficient_strength`, by default their number in a row.
+    The parameters are `biases` (states, features), `coefficients` (states, features, lags *
+    features) with the latest frame first, and `covariances` (states, features, features). The prior
+    is centred on one autoregression of all the data.
+
+    Attributes:
+        lags: How many earlier frames are used.
+        spread: The noise variance that a state is expected to have, as a multiple of that
+            autoregression's.
+        coefficient_strength: The prior precision of each coefficient, for standardised data. The
+            default is their number in a row, up to 20.
+        persistence: If given, the prior instead expects each feature to keep this share of its last
+            value.
+
+    Example:
+        ```python
+        from sonorant.models import HMM, Autoregressive
+
+        model = HMM(3, Autoregressive(lags=2), "sticky")
+        ```
     """
 
     takes_groups: ClassVar[bool] = True

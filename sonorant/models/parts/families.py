@@ -39,7 +39,11 @@ def _smoothed(rng: np.random.Generator, values: np.ndarray, widths: list[int]) -
 
 
 class StudentT(Family):
-    """Heavy tails, so that an outlier neither moves a state nor gets one of its own."""
+    """Real values with heavy tails, so that an outlier neither moves a state nor gets its own.
+
+    The parameters are `locations`, `scales` and `degrees_of_freedom`, each of shape
+    (states, features). Covariates add to the location. Its name in `HMM` is "student-t".
+    """
 
     def distribution(self, column: Column) -> dist.Distribution:
         locations = numpyro.sample("locations", dist.Normal(column.mean, 3 * column.deviation))
@@ -63,13 +67,23 @@ class AbstractCounts(Family):
 
 
 class Poisson(AbstractCounts):
+    """Counts whose variance equals their mean.
+
+    The parameter is `rates`, in counts per frame, of shape (states, features). Covariates add to
+    the log rate. Its name in `HMM` is "poisson".
+    """
+
     def distribution(self, column: Column) -> dist.Distribution:
         rates = _around("rates", column.mean + 0.01)
         return dist.Poisson(rates * jnp.exp(column.effect()))
 
 
 class NegativeBinomial(AbstractCounts):
-    """Counts with the variance mean + mean² / size."""
+    """Overdispersed counts, with the variance mean + mean² / size.
+
+    The parameters are `means` and `sizes`, each of shape (states, features). Covariates add to the
+    log mean. Its name in `HMM` is "negative-binomial".
+    """
 
     def distribution(self, column: Column) -> dist.Distribution:
         means, sizes = _around("means", column.mean + 0.01), _around("sizes", 5.0)
@@ -77,7 +91,20 @@ class NegativeBinomial(AbstractCounts):
 
 
 class Binomial(Family):
-    """Successes in a fixed number of `trials`."""
+    """Successes in a fixed number of trials.
+
+    The parameter is `probabilities`, of shape (states, features). Covariates add to the log odds.
+
+    Attributes:
+        trials: The number of trials in every frame.
+
+    Example:
+        ```python
+        from sonorant.models import HMM, Binomial
+
+        model = HMM(2, Binomial(trials=10))
+        ```
+    """
 
     needs: ClassVar[str] = "a whole number from 0 to its trials"
 
@@ -98,7 +125,12 @@ class Binomial(Family):
 
 
 class Bernoulli(Family):
-    """The probability of a 1, or of the later of two labels in sorted order."""
+    """Zeros and ones, or two labels.
+
+    The parameter is `probabilities`, of shape (states, features). It is the chance of a 1, or of
+    the later label in sorted order. Covariates add to the log odds. Its name in `HMM` is
+    "bernoulli".
+    """
 
     needs: ClassVar[str] = "0 or 1, or one of two labels"
 
@@ -137,7 +169,15 @@ class AbstractSizes(Family):
 
 
 class Gamma(AbstractSizes):
-    """Inputs scale the mean and the deviation alike."""
+    """Positive values, such as the lengths of steps.
+
+    The parameters are `means` and standard `deviations`, each of shape (states, features).
+    Covariates add to the logarithms of both alike. Its name in `HMM` is "gamma".
+
+    Attributes:
+        zeros: Whether a value may be exactly zero, with the probability `zero_masses`. None allows
+            it if the data has zeros.
+    """
 
     def distribution(self, column: Column) -> dist.Distribution:
         means = _around("means", column.mean + 1e-3 * column.deviation)
@@ -146,6 +186,17 @@ class Gamma(AbstractSizes):
 
 
 class LogNormal(AbstractSizes):
+    """Positive values whose logarithms are normal, such as reaction times.
+
+    The parameters are `medians`, and the standard deviations of the logarithms `log_deviations`,
+    each of shape (states, features). Covariates add to the log median. Its name in `HMM` is
+    "lognormal".
+
+    Attributes:
+        zeros: Whether a value may be exactly zero, with the probability `zero_masses`. None allows
+            it if the data has zeros.
+    """
+
     def distribution(self, column: Column) -> dist.Distribution:
         medians = _around("medians", column.mean + 1e-3 * column.deviation)
         spread = jnp.minimum(1, column.width / (column.mean + 1e-3 * column.deviation))
@@ -154,7 +205,11 @@ class LogNormal(AbstractSizes):
 
 
 class Beta(Family):
-    """Shares with the variance mean (1 - mean) / (1 + precision)."""
+    """Proportions above 0 and below 1, with the variance mean (1 - mean) / (1 + precision).
+
+    The parameters are `means` and `precisions`, each of shape (states, features). Covariates add to
+    the log odds of the mean. Its name in `HMM` is "beta".
+    """
 
     needs: ClassVar[str] = "above 0 and below 1"
 
@@ -168,8 +223,11 @@ class Beta(Family):
 
 
 class VonMises(Family):
-    """Angles in radians. A state's `vectors` point to its mean, and their length is its
-    concentration, so that the posterior has no seam at ±π.
+    """Angles in radians, such as the turns of a track.
+
+    The parameters are `mean_angles` and `concentrations`, each of shape (states, features). They
+    are the direction and length of `vectors`, which are what is sampled, so that the posterior has
+    no seam at ±π. It takes no covariates. Its name in `HMM` is "von-mises".
     """
 
     takes_inputs: ClassVar[bool] = False

@@ -30,10 +30,15 @@ _SLOPE_SPREAD = 2.5
 
 
 class Column(NamedTuple):
-    """What priors may know of each feature, in its own units.
+    """What the priors of a `Family` may know of each feature, in the data's own units.
 
-    `width` is the deviation to expect within a state: less than the data's, and no more than that
-    between neighbouring frames.
+    Attributes:
+        mean: The mean over the training data, of shape (features,).
+        deviation: The standard deviation, likewise.
+        width: The standard deviation to expect within a state. It is less than the data's, and no
+            more than that between neighbouring frames.
+        inputs: Any covariates less their means, of shape (sequences, frames, inputs).
+        input_deviation: Their standard deviations, of shape (inputs,).
     """
 
     mean: Float[Array, " features"]
@@ -55,9 +60,15 @@ class Column(NamedTuple):
         return Column(mean, deviation, width, inputs.centered(data.batch), inputs.deviation)
 
     def effect(self, scale: ArrayLike = 1.0, axes: tuple[str, ...] = ("input",)) -> Array:
-        """Sample `slopes`, and return what the centred inputs add in each frame; or else zero.
+        """Sample the parameter `slopes`, and return what the covariates add in each frame.
 
-        One deviation of an input is expected to add about `scale`. `axes` are those of no plate.
+        Args:
+            scale: About how much one standard deviation of a covariate may add. A slope's normal
+                prior has 2.5 times that deviation.
+            axes: The names of the slopes' axes that no plate gives.
+
+        Returns:
+            Shape (sequences, frames, states, features), or zero if there are no covariates.
         """
         if self.inputs is None or self.input_deviation is None:
             return jnp.zeros(())
@@ -68,7 +79,33 @@ class Column(NamedTuple):
 
 
 class Family(AbstractEmission):
-    """Subclass it and write `distribution`, for one feature in one state."""
+    """The base of an emission made from any NumPyro distribution.
+
+    Subclass it and write `distribution`, for one feature in one state. The part repeats that over
+    the states and the features, which are independent given the state. It then works under every
+    method, with any transitions and with durations.
+
+    A subclass's fields are saved with a fit, so they must be plain values. Define or import the
+    class before `sonorant.load_fit`.
+
+    Example:
+        ```python
+        import numpyro
+        import numpyro.distributions as dist
+
+        from sonorant.models import HMM, Family
+
+
+        class Laplace(Family):
+            def distribution(self, column):
+                center = numpyro.sample("centers", dist.Normal(column.mean, 3 * column.deviation))
+                spread = numpyro.sample("spreads", dist.Gamma(2, 2 / column.width))
+                return dist.Laplace(center + column.effect(column.deviation), spread)
+
+
+        model = HMM(2, Laplace())
+        ```
+    """
 
     takes_inputs: ClassVar[bool] = True
     # What `allows` asks of a value, for the message that refuses one.
@@ -76,13 +113,33 @@ class Family(AbstractEmission):
 
     @abc.abstractmethod
     def distribution(self, column: Column) -> dist.Distribution:
-        """Sample the parameters with `numpyro.sample`, and return the distribution of a value."""
+        """Sample the parameters of one feature in one state, with `numpyro.sample`.
+
+        It runs inside plates, so each parameter has the shape (states, features).
+
+        Args:
+            column: The feature's `mean`, `deviation` and `width`, from which priors can take their
+                scale, and the `effect` of any covariates.
+
+        Returns:
+            The distribution of one value, in the data's own units.
+        """
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:
         return self, summarize(data)
 
     def allows(self, values: np.ndarray) -> np.ndarray:
-        """Which values it can give. By default, those in any support that has no parameters."""
+        """Which values the family can give. Data that has any other is refused.
+
+        The default follows the distribution's support, and allows everything if that support has
+        parameters.
+
+        Args:
+            values: Shape (frames, features).
+
+        Returns:
+            Booleans of the same shape.
+        """
         supports = []
 
         def look() -> None:

@@ -12,10 +12,22 @@ from sonorant.inference.part import Part, check_count, check_positive
 
 
 class GroupVector(Part):
-    """w_g ~ N(0, I) of size `rank`, and group g adds `loadings` · w_g to the emission's mean.
+    """A vector for each speaker, subject or device, by which all of an emission's means shift.
 
-    Groups are those of `sonorant.load(..., groups=...)`; otherwise each sequence is its own. The
-    prior expects a mean to vary among groups by `spread` times the data's variance.
+    Each group's vector is standard normal, and adds the parameter `loadings` times itself to the
+    mean. Groups are those of `sonorant.load(..., groups=...)`, and otherwise each sequence is its
+    own. `ivectors` gives the vectors of a fit.
+
+    Attributes:
+        rank: The size of the vector.
+        spread: The variance that a mean is expected to have among groups, as a share of the data's.
+
+    Example:
+        ```python
+        from sonorant.models import GroupVector, SwitchingLDS
+
+        model = SwitchingLDS(3, 2, groups=GroupVector(rank=4, spread=0.1))
+        ```
     """
 
     rank: int = 2

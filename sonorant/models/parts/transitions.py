@@ -29,13 +29,20 @@ _LOG_ODDS_OF_A_MOVE = -4.0
 
 
 class AbstractTransitions(Part):
-    """A subclass gives the two `priors`."""
+    """A prior on how states follow each other. A subclass writes `priors`."""
 
     @abc.abstractmethod
     def priors(self, num_states: int, stays: bool) -> tuple[AbstractPrior, AbstractPrior]:
-        """Of the initial distribution, and of the rows of the transition matrix.
+        """The priors of the chain's probabilities.
 
-        Without `stays`, a row says only where a visit leads, so its own state has no effect.
+        Args:
+            num_states: The number of states.
+            stays: False if visits have explicit durations. A row then says only where a visit
+                leads, so its own state has no effect.
+
+        Returns:
+            The prior of the initial distribution, and that of the rows of the transition matrix,
+            such as two of `sonorant.distributions.Dirichlet`.
         """
 
     def exits(self, num_states: int) -> Bool[np.ndarray, " states"]:
@@ -51,7 +58,15 @@ class AbstractTransitions(Part):
         return False
 
     def sample(self, num_states: int, durations: Durations | None = None) -> AbstractChain:
-        """Sample the sites "initial" and "transition", and any "durations"."""
+        """Sample the sites "initial", "transition" and any "durations" of a NumPyro program.
+
+        Args:
+            num_states: The number of states.
+            durations: Explicit durations for the visits, if any.
+
+        Returns:
+            The chain given those parameters, for a `HiddenChain`.
+        """
         opening, rows = self.priors(num_states, stays=durations is None)
         # With durations, the HDP's rows keep a hidden chance of staying, which is not reported.
         jumps = durations is not None and isinstance(rows, HDPRows)
@@ -78,10 +93,25 @@ def _frozen_mask(mask: Any) -> Any:
 
 
 class DirichletTransitions(AbstractTransitions):
-    """Each row is Dirichlet, with `stickiness` extra pseudo-counts for staying; None learns it.
+    """Dirichlet priors on the initial distribution and on each row of the transition matrix.
 
-    `topology` is "left-to-right", or a matrix that is zero where a move is forbidden. `may_start`
-    likewise marks the states in which a sequence can begin.
+    Its names in `HMM` are "dirichlet", "sticky" (which learns the stickiness) and "left-to-right".
+
+    Attributes:
+        concentration: The pseudo-counts for each allowed move and start.
+        stickiness: Extra pseudo-counts for staying in a state. None learns it.
+        topology: "left-to-right", in which a sequence begins in state 0 and can only stay or
+            advance by one; or a matrix of shape (states, states) that is zero where a move is
+            forbidden. Forbidden moves stay exactly zero.
+        may_start: A vector of shape (states,) that is zero where a sequence cannot begin.
+
+    Example:
+        ```python
+        from sonorant.models import HMM, DirichletTransitions
+
+        cycle = [[1, 1, 0], [0, 1, 1], [1, 0, 1]]
+        model = HMM(3, transitions=DirichletTransitions(stickiness=10, topology=cycle))
+        ```
     """
 
     concentration: float = 1.0
@@ -163,7 +193,15 @@ def sample_rows_for_gradients(rows: Dirichlet) -> Array:
 
 
 class StationaryTransitions(AbstractTransitions):
-    """Dirichlet rows, for sequences that begin in the chain's stationary distribution."""
+    """Dirichlet rows, for sequences that begin in the chain's stationary distribution.
+
+    There is then no parameter `initial`, and `transition` is updated by gradients. It takes no
+    explicit durations. Its name in `HMM` is "stationary".
+
+    Attributes:
+        concentration: The pseudo-counts for each move.
+        stickiness: Extra pseudo-counts for staying in a state.
+    """
 
     concentration: float = 1.0
     stickiness: float = 0.0
@@ -185,8 +223,16 @@ class StationaryTransitions(AbstractTransitions):
 
 
 class RecurrentTransitions(AbstractTransitions):
-    """The log odds of each move against staying are linear in the last continuous state, or for
-    an autoregression in the last frame. One deviation of that is expected to add `steepness`.
+    """Moves that depend on where the system is (Linderman et al., 2017).
+
+    The log odds of each move against staying are linear in the last continuous state of a
+    `SwitchingLDS`, or in the last frame of an `HMM` with the emission "ar". The weights are
+    `transition_slopes`, of shape (states, states, size of that vector), and `transition` is the
+    matrix at its centre. Its name in those models is "recurrent".
+
+    Attributes:
+        steepness: The prior standard deviation of the log odds, and of what one standard deviation
+            of the vector adds to them.
     """
 
     steepness: float = 3.0
@@ -210,7 +256,18 @@ class RecurrentTransitions(AbstractTransitions):
 
 
 class ExplicitDurations(AbstractTransitions):
-    """`DirichletTransitions` together with `Durations(max_duration, duration_concentration)`."""
+    """`DirichletTransitions` together with `Durations`, as one part.
+
+    Its name in `HMM` is "explicit-durations". For durations with any other transitions, give the
+    model `durations`.
+
+    Attributes:
+        max_duration: The longest visit, in frames, that has a probability of its own.
+        duration_concentration: The pseudo-counts for each length of visit.
+        concentration: The pseudo-counts for each allowed move and start.
+        topology: As for `DirichletTransitions`.
+        may_start: Likewise.
+    """
 
     max_duration: int = 30
     duration_concentration: float = 0.5
@@ -241,7 +298,16 @@ class ExplicitDurations(AbstractTransitions):
 
 
 class StickBreakingTransitions(AbstractTransitions):
-    """The initial distribution and each row are independent Stick(`concentration`) draws."""
+    """Stick-breaking priors, under which the data decides how many states are used.
+
+    The initial distribution and each row are independent draws, and share states because all prefer
+    low numbers. Its name in `HMM` is "stick-breaking".
+
+    Attributes:
+        concentration: Each stick's fraction is Beta(1, `concentration`), so more expects more
+            states.
+        stickiness: Extra pseudo-counts for staying in a state.
+    """
 
     concentration: float = 1.0
     stickiness: float = 0.0
@@ -259,9 +325,17 @@ class StickBreakingTransitions(AbstractTransitions):
 
 
 class HDPTransitions(AbstractTransitions):
-    """The sticky HDP: rows are drawn around shared weights, which decide the states in use.
+    """The sticky hierarchical Dirichlet process, under which the data decides how many states are
+    used.
 
-    A setting that is None is learnt.
+    Each row is drawn around weights that all rows share. "em" cannot fit it. Its name in `HMM` is
+    "hdp".
+
+    Attributes:
+        top_concentration: The concentration of the shared weights. More expects more states. None
+            learns it.
+        concentration: How closely each row follows those weights. None learns it.
+        stickiness: Extra pseudo-counts for staying in a state. None learns it.
     """
 
     top_concentration: float | None = None
