@@ -220,13 +220,13 @@ class HDPRows(AbstractHierarchical):
         return self._bound(statistics)[1]
 
     def update(self, statistics: Array) -> RowsGiven:
-        """The rows, given the best settings and the mean of β."""
+        """The rows' posterior after some counts of moves, at the best settings and mean β."""
         settings, tables = self._best(statistics)
         shared = self._top(settings).update(tables).mean()
         return self._rows_given(self._logs(settings), shared, statistics)
 
     def resample(self, key: PRNGKeyArray, statistics: Array, point: Array) -> Array:
-        """The rows' settings given β; tables; the top concentration given those; β; the rows."""
+        # The rows' settings given β; tables; the top concentration given those; β; the rows.
         own_key, table_key, top_key, shared_key, row_key = jax.random.split(key, 5)
         logs, shared, _ = self._unpack(point)
         log_weights = self._top(self._settings(logs)).features(shared)

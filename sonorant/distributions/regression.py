@@ -189,7 +189,7 @@ class Regression(AbstractConjugate):
         return type(self)(scatter, self.degrees + statistics[..., 0, 0], self.num_outputs)
 
     def log_normalizer(self) -> Array:
-        """Less (degrees · outputs / 2) log 2π, the constant that the features carry."""
+        # Less (degrees · outputs / 2) log 2π, the constant that the features carry.
         outputs, inputs = self.num_outputs, self._num_inputs
         logs = jnp.log(diagonal(cholesky(self.scatter)))
         return (

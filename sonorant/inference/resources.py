@@ -62,7 +62,7 @@ class Resources:
 
     @classmethod
     def taken_from(cls, settings: dict[str, Any]) -> Self:
-        """Built from the entries that are its own, which are removed."""
+        """The resources named among a fit's `settings`, from which they are removed."""
         return cls(**{f.name: settings.pop(f.name) for f in fields(cls) if f.name in settings})
 
     @property
@@ -71,14 +71,14 @@ class Resources:
 
     @property
     def bytes(self) -> float:
-        """For the arrays of a pass over the data."""
+        """The memory for the arrays of a pass over the data, in bytes."""
         if self.memory is not None:
             return self.memory * GIGABYTE
         limit = device_bytes()
         return limit / 2 * self.sharding.size if limit else _GIGABYTES_ON_CPU * GIGABYTE
 
     def capacity(self, bytes_per_run: float) -> Capacity:
-        """Runs share an accelerator as lanes, and a CPU by its cores."""
+        """How many runs may work at once: as one `vmap` on an accelerator, or a core each."""
         if self.sharding.mesh:
             # Devices must meet their collective operations in one order.
             return Capacity()
@@ -88,7 +88,7 @@ class Resources:
 
     @contextmanager
     def in_use(self, capacity: Capacity, digest: Callable[[], str]) -> Iterator[None]:
-        """Work within has this `capacity`, and any checkpoint is filed under its `digest`."""
+        """A context with this `capacity`, in which any checkpoint is filed under `digest()`."""
         with setting(CAPACITY, capacity), setting(SCOPE, None):
             if self.checkpoint is None:
                 yield

@@ -256,7 +256,7 @@ class HMM(AbstractHMM):
         return AbstractHMM.adapt(named, data)
 
     def descriptors(self, rng: np.random.Generator, batch: Batch, memory: Memory) -> np.ndarray:
-        """Where emissions differ by group, some restarts put each sequence on its own scale."""
+        # Where emissions differ by group, some restarts put each sequence on its own scale.
         own = super().descriptors(rng, batch, memory)
         in_emission = set(self.random_effects) - _CHAIN_SITES
         if not in_emission or rng.random() < 0.3:

@@ -184,7 +184,7 @@ class LatticeHMM(AbstractModel):
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def identified_quantities(self, draws: Draws) -> Draws:
-        """A map is as good turned or mirrored."""
+        # A map is as good turned or mirrored.
         return {}
 
     def adapt(self, data: Dataset) -> tuple[Self, Encoding]:

@@ -173,7 +173,7 @@ class LDS(AbstractLinearModel):
         return model, encoding
 
     def identified_quantities(self, draws: Draws) -> Draws:
-        """A fixed readout that shows the whole state leaves its coordinates no freedom."""
+        # A fixed readout that shows the whole state leaves its coordinates no freedom.
         readout = dict(self.priors).get("emission")
         fixed = readout is not None and readout.family is None
         if fixed and np.linalg.matrix_rank(draws["emission"][0, 0]) == self.state_dim:

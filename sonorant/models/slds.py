@@ -145,7 +145,7 @@ class SwitchingLDS(AbstractChainModel, AbstractLinearModel):
         numpyro.sample("observations", Sequences(process, data), obs=data.values)
 
     def guess(self, rng: np.random.Generator, batch: Batch) -> Assignment:
-        """Principal components as the state, segmented by an autoregressive HMM."""
+        # Principal components as the state, segmented by an autoregressive HMM.
         batch = self.as_gaussian(rng, batch)
         vectors, size = {}, self.state_dim
         if self.groups:

@@ -43,7 +43,7 @@ class Durations(Part):
         check_positive("concentration", self.concentration)
 
     def sample(self, exits: Bool[np.ndarray, " states"]) -> Float[Array, "states outcomes"]:
-        """The log histograms. A state that has no exit lasts for ever."""
+        """Sample the site "durations", as logarithms. A state with no `exits` lasts for ever."""
         longer = np.arange(self.max_duration + 1) == self.max_duration
         possible = exits[:, None] | longer
         prior = Dirichlet(jnp.asarray(possible * self.concentration, float))
@@ -51,7 +51,7 @@ class Durations(Part):
         return safe_log(durations)
 
     def check(self, frames: int, num_states: int) -> None:
-        """Raise if so many `frames`, which cannot be divided, would take too much memory."""
+        """Raise if a sequence of so many `frames` would take too much memory."""
         if (size := frames * num_states * self.max_duration) > _MOST_SEGMENTS:
             raise ValueError(
                 f"the longest sequence's frames times states times max_duration is {size:,}, but "

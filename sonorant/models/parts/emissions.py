@@ -316,7 +316,7 @@ class Categorical(AbstractEmission):
         return densities.Categorical(logs.reshape(len(logs), -1, logs.shape[-1]))
 
     def descriptors(self, rng: np.random.Generator, batch: Batch) -> np.ndarray:
-        """A random vector for each symbol, averaged over a window of random width."""
+        # A random vector for each symbol, averaged over a window of random width.
         codes = np.nan_to_num(batch.values).astype(int)
         vectors = rng.normal(size=(codes.shape[-1], self.num_symbols or 1, 24))
         frames: Any = sum(own[codes[..., column]] for column, own in enumerate(vectors))
