@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pytest
 import xarray
 from numpy.testing import assert_allclose, assert_array_equal
@@ -15,7 +16,8 @@ import sonorant
 from sonorant import SonorantWarning
 from sonorant.cli import app
 from sonorant.data.synthetic import FIVE_STATES
-from sonorant.inference import calibrate
+from sonorant.inference import Comparison, Ranking, calibrate
+from sonorant.inference.misfit import worst_distribution, worst_persistence
 from sonorant.models import (
     LDS,
     Categorical,
@@ -26,6 +28,7 @@ from sonorant.models import (
     SupervectorHMM,
     SwitchingLDS,
 )
+from sonorant.plots import write_report
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -179,6 +182,49 @@ class Page(HTMLParser):
         self.text += text
 
 
+@pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+def test_a_saved_fit_and_its_pages_keep_every_notice(tmp_path):
+    table = pd.DataFrame({"<b>x": FRAMES[:, 0], "flat": 1.0, "remark": "none given"})
+    data = sonorant.load(table)
+    sonorant.fit(GaussianHMM(3), data, max_iterations=2, restarts=1).save(tmp_path / "run")
+    fit = sonorant.load_fit(tmp_path / "run")
+    assert len(fit.notices) == 3
+    for notice, expected in zip(fit.notices, ("remark", "flat", "did not converge"), strict=True):
+        assert expected in notice
+    write_report(fit, tmp_path / "report.html", intervals=False)
+    (tmp_path / "notebook.html").write_text(fit._repr_html_())
+    for name in "report", "notebook":
+        page = Page(tmp_path / f"{name}.html")
+        assert all(text in page.text for text in [*fit.notices, "do not rely", "means[0, <b>x]"])
+
+
+def test_predictive_checks_name_the_feature_that_a_model_misses():
+    rng = np.random.default_rng(0)
+    frames, replicas = rng.normal(size=(2000, 3)), rng.normal(size=(40, 2000, 3))
+    frames[::7, 0] = np.nan
+
+    def worst(frames):
+        given = sonorant.load(np.split(frames, 4)), replicas, (0, 1, 2)
+        return worst_distribution(*given), worst_persistence(*given)
+
+    # Rounding is no misfit.
+    assert all(misfit.size < 1 for misfit in worst(np.round(2 * frames) / 2))
+    frames[:, 1] = rng.exponential(size=2000) - 1
+    frames[1:, 2] = (frames[1:, 2] + frames[:-1, 2]) / 2**0.5
+    shape, memory = worst(frames)
+    assert (shape.feature, memory.feature) == (1, 2)
+    assert min(shape.size, memory.size) > 1
+    assert_allclose([memory.observed, memory.simulated], [0.5, 0], atol=0.05)
+
+
+@pytest.mark.parametrize(("error", "expected"), [(4, "It leads <b> by 10.0"), (6, "cannot tell")])
+def test_a_comparison_says_whether_its_lead_could_be_chance(error, expected):
+    rows = Ranking("a", -90, 20, 0, 0, 50, "loo"), Ranking("<b>", -100, 20, -10, error, 50, "loo")
+    comparison = Comparison(rows, "")
+    assert expected in comparison.conclusion
+    assert "<b>" not in comparison._repr_html_()
+
+
 @pytest.mark.extended
 def test_the_commands_rank_and_report_with_names_as_text(tmp_path):
     name, table = r"<script>$\x$", tmp_path / "a$^$b.csv"
@@ -193,6 +239,8 @@ def test_the_commands_rank_and_report_with_names_as_text(tmp_path):
     page = Page(tmp_path / "page.html")
     assert not page.tags & {"script", "i", "link"}
     assert name in page.text
+    assert f"{runs[1]} predicts unseen data best. It leads {runs[0]}" in page.text
+    assert f"means[0, {name}]" in page.text
     assert len(page.sources) == 13
     assert all(source.startswith("data:image/png") for source in page.sources)
 

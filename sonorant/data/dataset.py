@@ -68,6 +68,7 @@ class Dataset:
             transcript's. The aligner sets them.
         front_end: What made the features from those that were read, if anything did.
         folder: Where the files were found.
+        notices: The warnings that were given as they were read.
 
     Example:
         ```python
@@ -90,6 +91,7 @@ class Dataset:
     graphs: tuple[Any, ...] | None = None
     front_end: FrontEnd | None = None
     folder: Path | None = None
+    notices: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.sequences:

@@ -38,7 +38,7 @@ from sonorant.data.formats.tables.factors import with_all_labels
 from sonorant.data.labels import LABEL_SUFFIXES
 from sonorant.data.scratch import spilled
 from sonorant.runtime.inputs import note_input, suffix_of, uncompressed
-from sonorant.runtime.notices import listing, notify
+from sonorant.runtime.notices import listing, notify, recorded_notices
 
 
 def load(
@@ -171,11 +171,18 @@ def as_dataset(
     """`source` as a Dataset, reading any files by `settings`, which a fit may have `fitted`."""
     if isinstance(source, Dataset):
         return source
+    with recorded_notices() as given:
+        data = _read(source, settings or LoadSettings(), cache, fitted)
+    return replace(data, notices=tuple(given)) if given else data
+
+
+def _read(
+    source: Any, settings: LoadSettings, cache: str | os.PathLike | None, fitted: bool
+) -> Dataset:
     if isinstance(source, str | os.PathLike):
         source = [source]
     elif not hasattr(source, "ndim"):
         source = list(source)
-    settings = settings or LoadSettings()
     in_memory = replace(settings, audio=None, group_by_folder=False)
     if dataframes := dataframes_in(source):
         return with_all_labels(partial(from_dataframes, dataframes), in_memory, fitted)

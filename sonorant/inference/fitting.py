@@ -202,6 +202,7 @@ def make_job(
         raise ValueError(f"precision must be 'auto', 'float32' or 'float64', not {precision!r}")
     grows = model.has_default_limit and not (frozen or start)
     with recorded_notices() as given:
+        given += data.notices if isinstance(data, Dataset) else ()
         data = model.read(data)
         model, encoding = model.adapt(data)
         model.check(data, encoding)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 
 from threadpoolctl import ThreadpoolController
 
@@ -61,7 +62,7 @@ def in_threads[A, B](function: Callable[[A], B], items: Collection[A]) -> Iterat
     with thread_pool(workers) as pool:
         try:
             for item in items:
-                pending.append(pool.submit(function, item))
+                pending.append(pool.submit(copy_context().run, function, item))
                 if len(pending) > 4 * workers:
                     yield pending.popleft().result()
             while pending:
