@@ -19,6 +19,7 @@ from sonorant.inference.draws import Point
 from sonorant.inference.drivers.driver import keys_like
 from sonorant.inference.problem import Problem, log_predictive
 from sonorant.inference.program.program import Program
+from sonorant.kernels.keys import new_key
 from sonorant.kernels.numerics import weighted
 from sonorant.models import (
     HMM,
@@ -151,7 +152,10 @@ def points(name):
     """Three draws from the prior, for the shortest data. Sampling them is slow to compile."""
     with jax.enable_x64(True):
         problem, draw = bind(name, sequences(name, [4, 2, 1])), eqx.filter_jit(prior_point)
-        return [jax.device_get(draw(problem, jax.random.key(seed))) for seed in (1, 2, 3)]
+        return [
+            jax.device_get(draw(problem, new_key(np.random.default_rng(seed))))
+            for seed in (1, 2, 3)
+        ]
 
 
 def plain_sites(problem, point):
@@ -275,7 +279,9 @@ def test_potentials_are_affine_in_the_features(name, points):
     def scores(points):
         ends = jax.vmap(lambda point: point.features(problem))(points)
         memory, first = jax.tree.map(lambda both: both[0], (points.memory, ends))
-        assignment, _ = problem.process(first).draw(jax.random.key(3), problem.batch, memory)
+        assignment, _ = problem.process(first).draw(
+            new_key(np.random.default_rng(3)), problem.batch, memory
+        )
         line = jax.tree.map(lambda e: jnp.stack([e[0], e[1], 0.3 * e[0] + 0.7 * e[1]]), ends)
         if STATE_SITES in first:
             line[STATE_SITES] = jnp.stack([first[STATE_SITES]] * 3)
@@ -347,7 +353,9 @@ def geweke_scores(name, distort=lambda values: values, chains=3000):
         ].sum(0)
 
     changes = np.asarray(
-        jax.jit(lambda keys: jax.lax.map(chain, keys))(jax.random.split(jax.random.key(5), chains))
+        jax.jit(lambda keys: jax.lax.map(chain, keys))(
+            jax.random.split(new_key(np.random.default_rng(5)), chains)
+        )
     )
     return changes.mean(0) / (changes.std(0) + 1e-12) * chains**0.5
 

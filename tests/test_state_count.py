@@ -15,6 +15,7 @@ from sonorant.distributions.process import Assignment
 from sonorant.inference.drivers.split_merge import split_or_merge
 from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.program.program import Program
+from sonorant.kernels.keys import new_key
 from sonorant.models import Categorical, StickBreakingHMM
 
 pytestmark = [
@@ -51,7 +52,7 @@ def test_splits_and_merges_leave_the_exact_posterior_unchanged(x64):
 
         return jax.lax.scan(move, Assignment(inputs[0][None]), inputs[1])[0].states[0]
 
-    keys = jax.random.split(jax.random.key(0), (count, 5))
+    keys = jax.random.split(new_key(np.random.default_rng(0)), (count, 5))
     ends = np.asarray(jax.lax.map(moved, (jnp.asarray(starts), keys)))
     assert (ends != starts).any(1).mean() > 0.5
     assert chisquare(np.bincount(ends @ [27, 9, 3, 1], minlength=81), count * exact).pvalue > 1e-3

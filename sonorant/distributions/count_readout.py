@@ -17,6 +17,7 @@ from sonorant.distributions.emissions import States, Values
 from sonorant.distributions.normal_weights import Expansion, predictors
 from sonorant.distributions.readout import Latent
 from sonorant.kernels.kalman.switching import Quadratic
+from sonorant.kernels.keys import standard_key
 
 # The name of its site.
 READOUT_WEIGHTS = "observation_weights"
@@ -52,7 +53,8 @@ class CountReadout(eqx.Module):
     def complete(self, key: PRNGKeyArray, batch: Batch, states: States, latent: Latent) -> Values:
         predictor = predictors(self.features, {"latent": latent})[0]
         if self.family == "poisson":
-            drawn = jax.random.poisson(key, jnp.exp(predictor.clip(max=_MOST_LOG_RATE)))
+            rates = jnp.exp(predictor.clip(max=_MOST_LOG_RATE))
+            drawn = jax.random.poisson(standard_key(key), rates)
         else:
             drawn = jax.random.bernoulli(key, jax.nn.sigmoid(predictor))
         return jnp.where(jnp.isnan(batch.values), drawn, batch.values).astype(latent.dtype)

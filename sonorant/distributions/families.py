@@ -18,6 +18,7 @@ from sonorant.distributions.emissions import (
     Values,
     has_partial_frames,
 )
+from sonorant.kernels.keys import standard_key
 from sonorant.kernels.numerics import LOG_2PI, logsumexp, weighted
 
 
@@ -54,7 +55,8 @@ class DistributionEmission(AbstractStateEmission):
     def draws(self, key: PRNGKeyArray, states: States, known: Batch | None = None) -> Array:
         """A value from each frame's state, given any of its features that are `known`."""
         expanded = self.distribution.expand((*states.shape, self.distribution.batch_shape[-1]))
-        return self._given(expanded.sample(key), known)[*np.indices(states.shape), states]
+        drawn = expanded.sample(standard_key(key))
+        return self._given(drawn, known)[*np.indices(states.shape), states]
 
     def complete(self, key: PRNGKeyArray, batch: Batch, states: States) -> Values:
         return _filled(batch, self.draws(key, states, batch))

@@ -14,12 +14,12 @@ from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import identity
 from sonorant.data.loading import as_dataset
 from sonorant.inference.draws import Point, draw_blocks, draw_features, spread
-from sonorant.inference.drivers.driver import new_key
 from sonorant.inference.fitting import choose_driver, make_job
 from sonorant.inference.model import AbstractModel, Features
 from sonorant.inference.part import check_count
 from sonorant.inference.problem import Problem
 from sonorant.inference.program.program import Program
+from sonorant.kernels.keys import new_key
 from sonorant.runtime.compiled import compiled
 
 QUANTITIES = ("fit to the data", "fit to unrelated data", "fit to its first frames")

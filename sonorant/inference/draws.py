@@ -10,11 +10,12 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from sonorant.distributions.blocks import reorder_states
 from sonorant.distributions.process import Assignment, Memory
-from sonorant.inference.drivers.driver import keys_like, new_key
+from sonorant.inference.drivers.driver import keys_like
 from sonorant.inference.model import Draws, Features, Statistics
 from sonorant.inference.problem import NonFiniteError, Problem
 from sonorant.inference.program.program import Program
 from sonorant.inference.stream import Stream
+from sonorant.kernels.keys import new_key
 from sonorant.runtime.compiled import compiled
 
 _DRAWS_PER_BLOCK = 100

@@ -12,13 +12,13 @@ from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
 from sonorant.distributions.sequences import ProgramError
 from sonorant.inference.draws import spread
-from sonorant.inference.drivers.driver import new_key
 from sonorant.inference.model import Features
 from sonorant.inference.part import check_count
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.program.program import Program
 from sonorant.inference.stream import in_parts
 from sonorant.inference.table import check_level
+from sonorant.kernels.keys import new_key
 from sonorant.runtime.compiled import compiled
 from sonorant.runtime.spool import Spool
 

@@ -13,11 +13,11 @@ from sonorant.distributions.autoregressive import Autoregression
 from sonorant.distributions.hidden_chain import HiddenChain
 from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.process import blank, mask_of
-from sonorant.inference.drivers.driver import new_key
 from sonorant.inference.model import Features
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.program.program import Program
 from sonorant.kernels import hmm_filter
+from sonorant.kernels.keys import new_key
 from sonorant.kernels.numerics import einsum
 from sonorant.kernels.ragged import preceding
 from sonorant.runtime.compiled import compiled

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from sonorant.kernels.keys import key_of
 from sonorant.runtime.compiled import code_digest
 from sonorant.runtime.devices import Sharding, is_key, to_host
 from sonorant.runtime.notices import notify
@@ -142,7 +143,7 @@ def _encode(value: Any, store: Callable[[np.ndarray], str]) -> Any:
 def _decode(value: Any, arrays: Mapping[str, Any]) -> Any:
     match value:
         case {"key": name}:
-            return jax.random.wrap_key_data(arrays[name], impl="threefry2x32")
+            return key_of(arrays[name])
         case {"array": name}:
             return arrays[name]
         case {"dict": items}:

@@ -23,10 +23,5 @@ class AbstractDriver(eqx.Module):
     def run(self, problem: Any, rng: np.random.Generator, bar: tqdm) -> Outcome: ...
 
 
-def new_key(rng: np.random.Generator) -> PRNGKeyArray:
-    bits = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32))
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
-
-
 def keys_like[T](key: PRNGKeyArray, items: dict[str, T]) -> dict[str, PRNGKeyArray]:
     return dict(zip(sorted(items), jax.random.split(key, len(items)), strict=True))

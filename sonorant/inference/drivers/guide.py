@@ -9,10 +9,11 @@ from tqdm.auto import tqdm
 
 from sonorant.inference.draws import Point, align, check_finite, observe, starting_point
 from sonorant.inference.drivers.ascent import Position
-from sonorant.inference.drivers.driver import AbstractDriver, new_key
+from sonorant.inference.drivers.driver import AbstractDriver
 from sonorant.inference.drivers.optimizers import VI
 from sonorant.inference.part import check_count, check_positive
 from sonorant.inference.problem import NonFiniteError, Outcome, Problem
+from sonorant.kernels.keys import new_key
 from sonorant.runtime.compiled import compiled
 from sonorant.runtime.devices import to_host
 from sonorant.runtime.parallel import HANDLER_STACK, heavy_step

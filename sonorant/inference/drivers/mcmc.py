@@ -15,11 +15,12 @@ from tqdm.auto import tqdm
 from sonorant.inference.draws import Point, align, check_finite, starting_point
 from sonorant.inference.drivers.ascent import Position
 from sonorant.inference.drivers.convergence import diagnose, has_converged, has_mixed, watched
-from sonorant.inference.drivers.driver import AbstractDriver, new_key
+from sonorant.inference.drivers.driver import AbstractDriver
 from sonorant.inference.drivers.starts import starts_of_chains
 from sonorant.inference.part import check_count
 from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.stream import Stream
+from sonorant.kernels.keys import new_key
 from sonorant.runtime.devices import to_host
 from sonorant.runtime.parallel import heavy_step, independently
 from sonorant.runtime.progress import begin_stage

@@ -17,6 +17,7 @@ from sonorant.distributions.gradient_sites import AbstractGradientSites, Normals
 from sonorant.distributions.sequences import ProgramData, ProgramError
 from sonorant.inference.program.running import Message, Trace, log_densities, run, stand_in
 from sonorant.inference.program.structure import Site
+from sonorant.kernels.keys import new_key
 from sonorant.runtime.compiled import compiled_briefly
 
 MOST_COORDINATES = 1000
@@ -84,7 +85,8 @@ def prior_draws(
         values = {name: site["value"] for name, site in latent.items() if every}
         return values, {name: _coordinates(latent[name]) for name in free}
 
-    return jax.lax.map(draw, jax.random.split(jax.random.key(0), _PRIOR_DRAWS))
+    key = new_key(np.random.default_rng(0))
+    return jax.lax.map(draw, jax.random.split(key, _PRIOR_DRAWS))
 
 
 def prior_scale(coordinates: Mapping[str, Array], group: SiteGroup) -> PriorScale:
