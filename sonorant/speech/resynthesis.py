@@ -36,16 +36,42 @@ def resynthesize(
     model: AcousticTube | None = None,
     seed: int = 0,
 ) -> tuple[np.ndarray, int]:
-    """One recording, or its `Analysis`, rebuilt in mono at its own rate.
+    """Rebuild one recording from its source and tract, with another pitch, pace or formants.
 
-    `contour` is a PitchTier or a table of `time` and any of f0 to f3: a file, a DataFrame or a
-    dict. The scales apply after it. Several formant scales are those of F1, F2 and so on.
+    Use it to make stimuli. Edits change neither voicing nor a voiced frame's loudness. The result
+    is mono, and holds nothing above 8 kHz.
+
+    Args:
+        audio: A file, a pair (samples, rate), an array of samples, or a recording's `Analysis`.
+        rate: The sampling rate in Hz of a bare array.
+        contour: New tracks, at the original's times. It is a Praat PitchTier, or a table of `time`
+            in seconds and any of `f0` to `f3` in Hz, as a file, a DataFrame or a dict. The scales
+            apply after it.
+        pitch_scale: The factor on the pitch, from 0.25 to 4.
+        duration_scale: The factor on the duration, from 0.25 to 4.
+        formant_scale: The factor on all the formants, from 0.5 to 2; or two to four factors, for
+            F1, F2 and so on.
+        model: An `AcousticTube`, to set the range of pitch.
+        seed: The seed of the noise.
+
+    Returns:
+        The samples, with shape (samples,), and their rate, which is the recording's.
+
+    Example:
+        ```py
+        import soundfile
+        from sonorant.speech import analyze, resynthesize
+
+        (word,) = analyze("word.wav")
+        rise = {"time": [0.0, 0.5], "f0": [110, 200]}
+        soundfile.write("question.wav", *resynthesize(word, contour=rise))
+        soundfile.write("fronted.wav", *resynthesize(word, formant_scale=[1, 1.2]))
+        ```
     """
     edits = Edits.of(contour, pitch_scale, duration_scale, formant_scale)
     analysis = analysis_of(audio, rate, model, pitch_only=False)
-    return np.concatenate(
-        list(resynthesized_blocks(analysis, edits, seed))
-    ), analysis.recording.rate
+    blocks = list(resynthesized_blocks(analysis, edits, seed))
+    return np.concatenate(blocks), analysis.recording.rate
 
 
 def resynthesized_blocks(analysis: Analysis, edits: Edits, seed: int = 0) -> Iterator[np.ndarray]:
@@ -141,7 +167,9 @@ def _render(analysis: Analysis, edits: Edits, seed: int) -> Float[np.ndarray, " 
     # Each frame of the result takes the recording's nearest one.
     places = np.arange(math.ceil(count * edits.duration_scale)) / edits.duration_scale
     sources = np.rint(places).astype(int).clip(0, count - 1)
-    voiced, rows = analysis.voiced[sources], (np.cumsum(analysis.voiced).clip(1) - 1)[sources]
+    voiced = analysis.voiced[sources]
+    # The shape has rows only for voiced frames, so any other takes the last one before it.
+    rows = (np.cumsum(analysis.voiced).clip(1) - 1)[sources]
     new_f0 = np.interp(places, np.arange(count), edits.pitch(analysis))
     carrier, ratios = synthesis.running_carrier(new_f0, voiced), edits.formant_ratios(analysis)
     harmonics = 16 * math.ceil(spectrum.CEILING / float(carrier.f0.min()) / 16)

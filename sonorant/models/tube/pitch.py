@@ -11,7 +11,14 @@ from sonorant.kernels.numerics import INTERVAL_90
 from sonorant.models.tube import comb, harmonics, octaves, tracking
 from sonorant.models.tube.harmonics import Glide
 from sonorant.models.tube.result import Pitch
-from sonorant.models.tube.timeline import FRAME_RATE, Signal, Timeline, in_blocks, take
+from sonorant.models.tube.timeline import (
+    FRAME_RATE,
+    Signal,
+    Timeline,
+    in_blocks,
+    stretch_starts,
+    take,
+)
 from sonorant.runtime.notices import notify
 
 _BLOCK = 64
@@ -88,14 +95,15 @@ class Tracker:
             return harmonics.refine(frames, take(start, i), path.spread[voiced[i]], signal.rate)
 
         glide, error, found, halved = in_blocks(refine, len(voiced), _BLOCK)
-        starts = np.diff(voiced, prepend=-2) > 1
+        starts = stretch_starts(voiced)
         # The window is too short to part the harmonics of a pitch far below the range.
         parted = glide.f0 > 1.5 * self.lowest
         factor, odd = octaves.factors(glide.f0, found, halved, parted, starts)
         f0 = glide.f0 * factor
         reach = np.exp(INTERVAL_90 * harmonics.pitch_sd(error, glide.chirp, f0, inner))
         # The grid's rivals are no rivals of a pitch that the harmonics have corrected.
-        below, above = (np.where(factor == 1, np.exp(edge[voiced]), f0) for edge in path[3:])
+        below = np.where(factor == 1, np.exp(path.low[voiced]), f0)
+        above = np.where(factor == 1, np.exp(path.high[voiced]), f0)
         low = np.minimum(np.where(odd, glide.f0 / 2, f0) / reach, below)
         high = np.maximum(np.maximum(f0, glide.f0) * reach, above)
         rows[:, voiced] = f0, low, high, glide.chirp, glide.swell
