@@ -110,6 +110,11 @@ class Problem(eqx.Module):
         return by_row if whole else jax.tree.map(lambda array: np.asarray(array)[rows], by_row)
 
     @property
+    def without_start(self) -> "Problem":
+        """Steps that ignore `start` take this, and so share their programs with other fits."""
+        return replace(self, start={})
+
+    @property
     def pinned(self) -> bool:
         """Whether the states have an identity of their own."""
         labelled = self.batch.labels is not None

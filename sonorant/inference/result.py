@@ -282,7 +282,7 @@ class Fit(Posterior):
         """A row for each identified parameter, with its `name`, `mean`, `low` and `high`.
 
         A sampler's rows have their diagnostics too. After any other method, the intervals come
-        from a short Gibbs run that starts at the fit, since variational ones are too narrow.
+        from a short chain that starts at the fit, since variational ones are too narrow.
         """
         return parameter_table(self, self.typical_features(), level)
 

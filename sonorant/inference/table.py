@@ -12,6 +12,7 @@ from sonorant.distributions.blocks import STATE_AXES
 from sonorant.inference.draws import in_use
 from sonorant.inference.drivers.convergence import effective_draws, r_hat
 from sonorant.inference.drivers.gibbs import Gibbs
+from sonorant.inference.drivers.nuts import NUTS
 from sonorant.inference.model import Draws, Features
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.problem import Problem
@@ -20,7 +21,8 @@ from sonorant.inference.stream import bind
 from sonorant.runtime.notices import notify
 
 SAMPLERS = "gibbs", "nuts"
-_SHORT_RUN = Gibbs(chains=1, warmup=100, draws=600, restarts=1, split_merge=0)
+_SHORT_GIBBS = Gibbs(chains=1, warmup=100, draws=600, restarts=1, split_merge=0)
+_SHORT_NUTS = NUTS(chains=1, warmup=150, draws=400, restarts=1)
 _LEAST_EFFECTIVE_DRAWS = 50
 _MOST_ROWS_DIAGNOSED = 2000
 
@@ -77,21 +79,25 @@ def estimate_table(fit: Posterior, most_rows: int) -> tuple[Any, int]:
 
     estimates = _quantities(fit, fit.outcome.features)
     entries = list(_entries(fit, estimates))
-    rows = [
-        (title, estimates[name][:, :, *place].mean()) for title, name, place in entries[:most_rows]
-    ]
+    means = {name: draws.mean((0, 1)) for name, draws in estimates.items()}
+    rows = [(title, means[name][place]) for title, name, place in entries[:most_rows]]
     return pd.DataFrame(rows, columns=["name", "mean"]), len(entries)
 
 
 def posterior_features(fit: Posterior, start: Features) -> dict[str, np.ndarray]:
-    """An optimiser has no intervals or too narrow ones, so a short Gibbs run from it gives them."""
+    """An optimiser has no intervals or too narrow ones, so a short chain from it gives them."""
     if fit.method in SAMPLERS:
         return fit.outcome.features
     free = {name: own for name, own in start.items() if name not in fit.frozen}
+    # Gibbs moves joint sites by untuned steps, but NUTS struggles with unused states.
+    structure = fit.program.structure
+    sampler = (
+        _SHORT_NUTS if structure.updated("joint") and not structure.truncated else _SHORT_GIBBS
+    )
     with jax.enable_x64(True):
         template = Problem(fit.program, None, fit.frozen, free)
         problem = bind(template, fit.data, float, Resources(), fit.labels)
-        return _SHORT_RUN.run(problem, np.random.default_rng(0), tqdm(disable=True)).features
+        return sampler.run(problem, np.random.default_rng(0), tqdm(disable=True)).features
 
 
 def _quantities(fit: Posterior, features: dict[str, np.ndarray]) -> Draws:

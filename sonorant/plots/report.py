@@ -25,7 +25,7 @@ from sonorant.runtime.writing import atomically
 from sonorant.speech.units import inventory
 
 _MOST_PARAMETER_ROWS = 300
-# An optimiser's intervals cost 700 sweeps of Gibbs sampling, which past this would take minutes.
+# An optimiser's intervals cost hundreds of draws, which past this would take minutes.
 _MOST_VALUES_FOR_INTERVALS = 100_000
 _SAID_ELSEWHERE = "states_used_posterior", "data_notices"
 
@@ -133,7 +133,7 @@ def _parameters(fit: Fit, intervals: bool) -> dict[str, Any]:
         quiet = warnings.catch_warnings(action="ignore", category=SonorantWarning)
         with quiet, recorded_notices() as doubts:
             table = parameter_table(fit, fit.typical_features(), 0.9, _MOST_PARAMETER_ROWS)
-        source = "the draws" if sampled else "a short run of Gibbs sampling around this optimum"
+        source = "the draws" if sampled else "a short run of a sampler around this optimum"
         remarks = [f"Low and high bound 90% intervals, from {source}.", *doubts]
     if total > len(table):
         remarks.append(f"These are the first {len(table)} of {total:,} rows.")

@@ -80,8 +80,11 @@ class Position(NamedTuple):
     gain: Float[np.ndarray, ""] = np.array(np.inf)
 
 
-def _advance(*arguments: Any) -> tuple[Position, Array, Array, Features]:
+def _advance(
+    problem: Problem, estimator: Estimator, position: Position, limits: np.ndarray
+) -> tuple[Position, Array, Array, Features]:
     """`_sweeps`, which compiles the kernels' rescue only once it is needed."""
+    arguments = problem.without_start, estimator, position, limits
     result = _sweeps(*arguments, True)
     needs_rescue = np.isnan(np.asarray(result[0].objective))
     return _sweeps(*arguments, False) if needs_rescue else result

@@ -28,11 +28,11 @@ _SMOOTHING, _SMOOTHING_OF_DURATIONS, _SMOOTHING_OF_MAPS = 0.2, 0.5, 0.5
 def first_position(problem: Problem, rng: np.random.Generator) -> Position:
     program, batch = problem.program, problem.trimmed(problem.batch)
     guess = problem.extended(program.model.guess(rng, batch) or _clustered(program, rng, batch))
-    statistics = _smoothed(program, jax.device_get(statistics_of(problem, guess)))
+    statistics = _smoothed(program, jax.device_get(statistics_of(problem.without_start, guess)))
     if JOINT_SITES in problem.gradient_blocks:
         draws = program.scales[JOINT_SITES].draws
         start = np.median(draws[rng.integers(len(draws), size=_DRAWS_FOR_A_START)], 0)
-        statistics[JOINT_SITES] = _joint_belief(problem, guess, start)
+        statistics[JOINT_SITES] = _joint_belief(problem.without_start, guess, start)
     if problem.start or problem.frozen:
         return Position(*_sweep_from_given(problem, statistics))
     position, structure = Position(statistics, guess.memory), program.structure
