@@ -78,6 +78,7 @@ class FrontEnd:
         """The features of one speaker's recordings."""
         if self.amplitudes is None or audio is None:
             return self._standardized(self._projected(recordings))
+        assert self.center is not None
         pause = (-_FLOOR * self._cosines.sum(0) - self.center) / self.scale
         features = []
         for own in self._standardized(self._cepstra([_amplitudes(r, audio) for r in recordings])):

@@ -190,7 +190,7 @@ def spread(features: dict[str, np.ndarray], most: int) -> list[Features]:
     """Up to `most` of the (chains, draws), evenly spaced."""
     shape = next(iter(features.values())).shape[:2]
     picks = np.linspace(0, math.prod(shape) - 1, min(most, math.prod(shape))).round().astype(int)
+    places = [divmod(pick, shape[1]) for pick in picks.tolist()]
     return [
-        {name: values[np.unravel_index(pick, shape)] for name, values in features.items()}
-        for pick in picks
+        {name: values[chain][draw] for name, values in features.items()} for chain, draw in places
     ]

@@ -65,8 +65,8 @@ def _random_bits(words: Words, width: int, shape: tuple[int, ...]) -> Array:
 _SPLITMIX = define_prng_impl(
     key_shape=(2,),
     seed=_seed,
-    split=_split,  # type: ignore[arg-type]
-    random_bits=_random_bits,  # type: ignore[arg-type]
+    split=_split,
+    random_bits=_random_bits,
     fold_in=_fold_in,  # type: ignore[arg-type]
     name="splitmix64",
     tag="mix",
@@ -75,7 +75,7 @@ _SPLITMIX = define_prng_impl(
 
 def key_of(words: UInt32[np.ndarray, "*keys 2"]) -> PRNGKeyArray:
     """The inverse of `jax.random.key_data`."""
-    return jax.random.wrap_key_data(jax.device_put(words), impl=_SPLITMIX)  # type: ignore[arg-type]
+    return jax.random.wrap_key_data(jax.device_put(words), impl=_SPLITMIX)
 
 
 def new_key(rng: np.random.Generator) -> PRNGKeyArray:

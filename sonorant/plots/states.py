@@ -20,7 +20,7 @@ MOST_DIMENSIONS = 4
 _MOST_LINES, _MOST_NAMED_STATES = 6, 8
 
 
-def state_colour(state: int) -> tuple[float, ...]:
+def state_colour(state: int) -> tuple[float, float, float, float]:
     return colormaps["tab20"]((2 * state + state // 10) % 20)
 
 

@@ -33,7 +33,7 @@ def _ellipse(points: np.ndarray, colour: Any) -> Ellipse:
     variances, directions = np.linalg.eigh(covariance)
     angle = math.degrees(math.atan2(directions[1, 0], directions[0, 0]))
     width, height = (2 * math.sqrt(max(own, 0)) for own in variances.tolist())
-    return Ellipse(points.mean(0), width, height, angle=angle, fill=False, color=colour)
+    return Ellipse(tuple(points.mean(0)), width, height, angle=angle, fill=False, color=colour)
 
 
 def vowel_space(

@@ -72,7 +72,7 @@ def _band(speech: np.ndarray, rate: int, pitch: float) -> np.ndarray:
     top = min(top, cliffs[0] + 200) if len(cliffs) else top
     lows = level(60, 250) / level(300, 900)
     cut = (pitch < 190 and lows < 0.01) or (pitch < 260 and top < 3900 and lows < 0.1)
-    return np.float32([300 if cut else 0, top])
+    return np.array([300 if cut else 0, top], np.float32)
 
 
 def frame_powers(signal: Signal, span: slice) -> Float[np.ndarray, " frames"]:

@@ -184,7 +184,7 @@ def _evidence(analysis: Analysis, rows: np.ndarray) -> Evidence:
     owner, starts = np.zeros(len(shape.mean), int), np.zeros(len(shape.mean), bool)
     anchor = Anchor(shape.mean, np.zeros_like(shape.mean))
     voiced = shapes.Voiced(analysis.f0[analysis.voiced], found, owner, starts, anchor)
-    channels = jax.tree.map(lambda part: np.float32([part]), shape.channel)
+    channels = jax.tree.map(lambda part: np.array([part], np.float32), shape.channel)
     with jax.enable_x64(False):
         evidence, _ = shapes.evidence_of(voiced, channels, block)
     return take(jax.device_get(evidence), slice(len(rows)))

@@ -17,7 +17,7 @@ _WIDEST = 330
 _PITCH_OF_NOISE = 220
 _BANDWIDTH_ERROR = 0.35
 # In Hz: ripples in the source's spectrum that no fit can tell from the tract's.
-_SOURCE_ERROR = np.float32([16, 6, 6, 6])
+_SOURCE_ERROR = np.array([16, 6, 6, 6], np.float32)
 
 
 class Sounding(NamedTuple):
@@ -35,7 +35,7 @@ class Sounding(NamedTuple):
 def _smoothed(formants: np.ndarray, near: np.ndarray) -> np.ndarray:
     """A weighted mean of each frame's log formants with those `near` it, unless they leap."""
     gaps = formants[near] - formants[:, None]
-    weights = np.float32([1, 3, 4, 3, 1])[:, None] * (abs(gaps) < 0.15)
+    weights = np.array([1, 3, 4, 3, 1], np.float32)[:, None] * (abs(gaps) < 0.15)
     return formants + (weights * gaps).sum(1) / weights.sum(1)
 
 

@@ -75,7 +75,7 @@ def _project(frames: Array, glide: Glide, count: Frames, rate: int, harmonics: i
     windows = jnp.stack([1 + cos, sine(place), cos + 2 * cos**2 - 1], 1)
     weighted = windows * (frames * weight * jnp.exp(-swell * times))[:, None]
     orders = np.tile(np.arange(1, harmonics + 1, dtype=np.float32), 2)[None, :, None]
-    offsets = np.repeat(np.float32([0.25, 0.5]), harmonics)[None, :, None]
+    offsets = np.repeat(np.array([0.25, 0.5], np.float32), harmonics)[None, :, None]
     cycles, weighted = jax.lax.optimization_barrier((cycles, weighted))
     parts = einsum("fwn,fhn->wfh", weighted, sine(orders * cycles[:, None] + offsets))
     return parts[..., :harmonics], parts[..., harmonics:]

@@ -24,7 +24,8 @@ def find_hum(samples: Float[np.ndarray, " samples"], rate: int) -> np.ndarray:
     quiet = order[: np.clip(len(order) // 6, 2, _MOST_BLOCKS)]
     spectrum = (abs(np.fft.rfft(blocks[quiet] * np.hanning(blocks.shape[1]))) ** 2).mean(0)
     steady = power[order[-1]] < 2.5 * power[quiet].mean()
-    found, strongest = np.zeros(0), 0.0
+    found: np.ndarray = np.zeros(0)
+    strongest = 0.0
     for mains in (50, 60):
         bins = np.arange(mains, _HIGHEST_LINE, mains) // _BLOCKS_PER_SECOND
         lines, beside = spectrum[bins], np.maximum(spectrum[bins - 2], spectrum[bins + 2])

@@ -31,18 +31,18 @@ _PASSED_OVER = {1: 0, 2: 1, 3: 2, 4: 3}
 _SPLIT = np.zeros(_POLES.shape, np.float32)
 _SPLIT[:2, 5], _SPLIT[1:3, 6] = (-0.08, 0.3), (-0.08, 0.08)
 # F1 to F4 around the vowel space, for a tract of 17.5 cm, and the spread around each.
-VOWELS = np.log(np.float32([
+VOWELS = np.log(np.array([
     (290, 2250, 2950, 3550), (350, 2100, 2700, 3500), (430, 1950, 2600, 3500),
     (560, 1780, 2500, 3500), (680, 1650, 2420, 3500), (740, 1250, 2480, 3450),
     (620, 950, 2500, 3400), (460, 850, 2400, 3300), (330, 850, 2300, 3300),
     (450, 1150, 2350, 3350), (330, 1600, 2250, 3350), (520, 1450, 2450, 3450),
     (620, 1220, 2450, 3450), (460, 1300, 1700, 3300), (500, 1100, 1900, 3250),
-]))  # fmt: skip
-_VOWEL_SD = np.float32([0.18, 0.12, 0.085, 0.085])
+], np.float32))  # fmt: skip
+_VOWEL_SD = np.array([0.18, 0.12, 0.085, 0.085], np.float32)
 # Around a speaker's own mean for a phone. Its tails are heavy, so clear evidence overrules it.
-_PHONE_SD = np.float32([0.2, 0.13, 0.1])
+_PHONE_SD = np.array([0.2, 0.13, 0.1], np.float32)
 # A pole of this bandwidth in Hz is as likely to be the formant as to be none.
-_DOUBTFUL_WIDTH = np.float32([330, 420, 520, 650])
+_DOUBTFUL_WIDTH = np.array([330, 420, 520, 650], np.float32)
 _WIDTH_WEIGHT = 1.6
 _COST_OF_PASSING, _COST_OF_MERGING, _COST_OF_NO_F3, _COST_OF_NO_F4 = 1.2, 4.0, 6.0, 1.5
 # With fewer harmonics than this for each pair of poles, the poles settle on harmonics.
@@ -50,9 +50,9 @@ _HARMONICS_PER_PAIR, _COST_OF_CROWDING = 4.2, 3.5
 # The best spacing of poles for a tract of 17.5 cm, and the spread of its logarithm.
 _BEST_SPACING, _SPACING_SD = 950, 0.075
 # Readings this close in F1 to F3 are one numbering.
-_SAME = np.float32([0.2, 0.1, 0.08])
+_SAME = np.array([0.2, 0.1, 0.08], np.float32)
 # The scale of a formant's move in 10 ms, and how much of an independent frame each one is.
-_STEP = np.float32([0.08, 0.05, 0.04])
+_STEP = np.array([0.08, 0.05, 0.04], np.float32)
 _FRESH_SHARE = 0.6
 # The chance that all of a stretch's frames err alike, so that each knows no more than it sees.
 _SHARED_ERROR = 0.15

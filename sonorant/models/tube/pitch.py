@@ -60,7 +60,7 @@ class Tracker:
         if any(((own < low) | (own > high)).any() for own, (low, high) in pairs):
             log_grid = np.log(self.grid)
             outside = np.maximum(ranges[:, :1] - log_grid, log_grid - ranges[:, 1:])
-            costs = np.float32(_COST_OUTSIDE * np.clip(outside / 0.1, 0, 1))
+            costs = (_COST_OUTSIDE * np.clip(outside / 0.1, 0, 1)).astype(np.float32)
             path = tracking.track(self.timeline, self.evidence, self.grid, costs)
         pitch = self._refined(path)
         for recording, span in zip(self.timeline.recordings, self.timeline.spans, strict=True):

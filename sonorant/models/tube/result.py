@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _DECIBELS = 20 / np.log(10)
 # A glottal quantity is left empty if the polarity is in doubt, or the prior's spread remains.
 _POLARITY_MARGIN, _MOST_PRIOR_LEFT = 1.5, 0.6
-_GLOTTAL_ERROR = np.float32([0.15, 0.25])
+_GLOTTAL_ERROR = np.array([0.15, 0.25], np.float32)
 # The open quotient of a polynomial pulse, times its fitted resonance over the pitch.
 OPEN_QUOTIENT_SCALE = 0.61
 

@@ -13,7 +13,7 @@ from sonorant.models.tube.harmonics import sine
 from sonorant.models.tube.laplace import CONSECUTIVE, Evidence
 from sonorant.models.tube.spectrum import DELAY, GAIN, GLOTTIS, HAS_PRIOR, Parameters
 
-_GLOTTAL_GRID = np.float32([*itertools.product([-1.2, -0.4, 0.4, 1.3], [-1.1, 0, 1.1])])
+_GLOTTAL_GRID = np.array([*itertools.product([-1.2, -0.4, 0.4, 1.3], [-1.1, 0, 1.1])], np.float32)
 _DELAYS = 128
 
 

@@ -260,7 +260,9 @@ def _fit_voiced(
     anchor = shapes.anchor_of(take(frames.numbered, voiced), f0, scales[owner])
     starts = (frames.starts | ~np.roll(voiced, 1))[voiced]
     amplitudes = joined([one.harmonics for one in measured])
-    channels = jax.tree.map(lambda *own: np.float32(own), *(one.channel for one in measured))
+    channels = jax.tree.map(
+        lambda *own: np.array(own, np.float32), *(one.channel for one in measured)
+    )
     known = shapes.Voiced(f0, amplitudes, owner, starts, anchor)
     learnt = learn_channels(known, channels, speaker[owner])
     return shapes.fit_shapes(learnt.voiced, channels, learnt.glottal_error), learnt.means
@@ -304,7 +306,7 @@ def _infer(sources: list[Source], measured: list[_Measured]) -> list[Analysis]:
             for index, (source, one) in enumerate(zip(sources, measured, strict=True))
             for token in _tokens(source, one, int(speaker[index]), rows[index].start)
         ]
-        numbered, vowel_means = _number(found, f0, np.float32(scales[owner]), starts, tokens)
+        numbered, vowel_means = _number(found, f0, scales[owner].astype(np.float32), starts, tokens)
         usual_pitch = np.array(median_pitches)[speaker[owner]]
         voicing = joined([one.pitch.voiced_probability[one.sounding] for one in measured])
         frames = formants.Sounding(numbered, f0, voicing, starts, labelled, cues, usual_pitch)

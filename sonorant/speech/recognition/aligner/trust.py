@@ -33,7 +33,7 @@ def verdict_on(
     misfit = np.where(route.states < garbage, best - scores[frames, route.states], 0)
     baseline = np.where(decoy < garbage, best - scores[frames, decoy], 0)
     spoken = (route.states >= silence) & (route.states < garbage)
-    usual = max(baseline.sum(dtype=float), 1e-6)
+    usual = max(float(baseline.sum(dtype=float)), 1e-6)
     score = 1 - misfit.sum(dtype=float) / usual
     # Each stretch runs from a word's onset to the next word's, or to a pause.
     totals, lengths = (np.add.reduceat(own.astype(float), route.onsets) for own in (misfit, spoken))
