@@ -19,7 +19,7 @@ from sonorant.kernels import warp_template
 from sonorant.models.factor_density import Filled
 from sonorant.speech import articulation
 from sonorant.speech.articulation import Accuracy, Track, read_articulation
-from sonorant.speech.articulation.corpus import recordings_of
+from sonorant.speech.articulation.corpus import read_pairs, recordings_of
 from sonorant.speech.articulation.smoothing import smooth
 from sonorant.speech.articulation.tracks import resample
 
@@ -110,6 +110,23 @@ def test_a_saved_model_still_opens():
     (movement,) = articulation.load_inverter(saved).invert(utterance(9, 1)[0])
     expected = json.loads((saved / "expected.json").read_text())
     assert_allclose([movement.mean[::20], movement.sd[::20]], expected, rtol=1e-4)
+
+
+def test_the_forward_map_takes_an_array_as_a_track_at_its_own_frames():
+    inverter = articulation.load_inverter(Path(__file__).parent / "saved_fits/inversion-1")
+    (movement,) = inverter.invert(utterance(9, 1)[0])
+    (of_array,), (of_track,) = inverter.spectra(movement.mean), inverter.spectra(movement.track)
+    assert_allclose(of_array.values[:50], of_track.values[:50], atol=1e-4)
+    with pytest.raises(ValueError, match="has 1 coordinates, but the model has 2"):
+        inverter.spectra(movement.mean[:, :1])
+
+
+def test_columns_are_chosen_from_a_track():
+    audio, track = utterance(9, 1)
+    second = track.channels[1:]
+    assert articulation.load_articulation(track, second).columns == second
+    (pair,) = read_pairs([(audio, track)], second)
+    assert_array_equal(pair.track.values, track.values[:, 1:])
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,10 @@ RNG = np.random.default_rng(0)
 SIGNAL = np.r_[0.2 * RNG.normal(size=RATE), 0.1 * np.sin(np.arange(5 * RATE) / 10)]
 
 
+def test_a_pair_may_give_its_rate_as_a_float():
+    assert as_recording((SIGNAL, float(RATE))).rate == RATE
+
+
 def encoded(kind):
     soundfile.write(buffer := io.BytesIO(), SIGNAL, RATE, format=kind)
     return bytearray(buffer.getvalue())

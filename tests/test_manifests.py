@@ -12,7 +12,7 @@ import soundfile
 from sonorant import SonorantWarning
 from sonorant.data import corpora as loaders
 from sonorant.data.features import AudioFeatures
-from sonorant.data.formats.lexicons import look_up, read_lexicon, spelled_out
+from sonorant.data.formats.lexicons import as_lexicon, look_up, read_lexicon, spelled_out
 from sonorant.data.formats.manifests import read_manifest
 
 
@@ -171,6 +171,13 @@ def test_lexicons_gain_and_lose_no_phones(tmp_path, text, expected):
     (tmp_path / "words").write_text(text, "utf-8")
     lexicon = read_lexicon(tmp_path / "words")
     assert {word: list(map(" ".join, said)) for word, said in lexicon.items()} == expected
+
+
+def test_a_dict_lexicon_ignores_case_and_refuses_bare_phones():
+    said = (("W", "AH", "N"),)
+    assert look_up(as_lexicon({"ONE": said}), "one") == said
+    with pytest.raises(ValueError, match="needs a list of pronunciations"):
+        as_lexicon({"one": said[0]})
 
 
 def test_cmudict_is_read_with_its_latin_1_word(tmp_path):

@@ -271,6 +271,13 @@ def test_word_errors_and_their_interval(tmp_path):
     assert errors_removed(4 * baseline, 3 * baseline) == (0.25, 0.25, 0.25)
 
 
+def test_word_errors_read_a_manifest_and_count_the_texts(tmp_path):
+    (tmp_path / "test.csv").write_text("path,text\na.wav,one two\nb.wav,three four\n")
+    assert word_errors(tmp_path / "test.csv", ["one two", "three"]).rate == 0.25
+    with pytest.raises(ValueError, match="1 texts for 2 utterances"):
+        word_errors(tmp_path / "test.csv", ["one two"])
+
+
 @pytest.mark.extended
 def test_training_in_parts_or_resumed_gives_the_same_recogniser(tones, tmp_path, monkeypatch):
     def trained(**resources):
