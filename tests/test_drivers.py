@@ -114,3 +114,22 @@ def test_an_impossible_fit_says_where():
 def test_a_pair_that_cannot_work_names_those_that_do():
     with pytest.raises(ValueError, match="use vi, svi, gibbs, nuts, guide"):
         sonorant.fit(StickyHDPHMM(), FRAMES, "em")
+
+
+@pytest.mark.parametrize(
+    ("method", "setting", "value"),
+    [
+        ("nuts", "target_accept_prob", 85),
+        ("nuts", "max_tree_depth", 0),
+        ("gibbs", "split_merge", 10),
+    ],
+)
+def test_a_samplers_setting_out_of_range_is_named(method, setting, value):
+    with pytest.raises(ValueError, match=setting):
+        sonorant.fit(GaussianHMM(3), FRAMES, method, **{setting: value})
+
+
+def test_the_columns_of_an_array_are_checked_for_ties_by_the_emissions_names():
+    frames = np.column_stack([np.arange(60), np.arange(60) % 2])
+    with pytest.raises(ValueError, match="feature 1 takes only the values 0, 1"):
+        sonorant.fit(GaussianHMM(2, {"a": "gaussian", "b": "gaussian"}), frames)

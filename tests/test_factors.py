@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import enumerate_paths, log
@@ -167,3 +168,10 @@ def test_the_map_game_is_solved():
     grid, found = game["play"](0)
     assert game["solved"](grid, found)
     assert not game["solved"](grid, np.roll(found, 1, 0))
+
+
+def test_a_lattice_takes_an_emission_for_each_column_that_it_names():
+    model = LatticeHMM(Lattice(2), {"level": "gaussian", "count": "poisson"})
+    table = pd.DataFrame(np.random.default_rng(0).poisson(9, (30, 3)))
+    data = model.read(table.set_axis(["level", "other", "count"], axis=1))
+    assert model.adapt(data)[0].emission.columns == data.columns == ("level", "count")

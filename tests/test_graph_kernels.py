@@ -143,3 +143,9 @@ def test_bad_shapes_are_named():
         graph_viterbi(stack_graphs([loop()] * 2), np.zeros((3, 4, 3)))
     with pytest.raises(ValueError, match="exits has an end outside"):
         graph_viterbi(loop()._replace(exits=loop().entries), np.zeros((4, 3)))
+
+
+def test_weights_that_are_whole_numbers_are_stacked_as_floats():
+    whole = loop()._replace(log_initial=np.array([0]))
+    other = loop()._replace(log_initial=np.array([-0.5, -1.5]))
+    assert_array_equal(stack_graphs([whole, other]).log_initial, [[0, -np.inf], [-0.5, -1.5]])

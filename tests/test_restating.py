@@ -60,6 +60,7 @@ def test_a_prior_is_the_same_once_saved(prior):
         ({"priors": {"transition": [[0.5, 0.6], [0.5, 0.5]]}}, "transition reaches beyond"),
         ({"priors": ["rates=open('x')"]}, "is not like 'rates=Gamma"),
         ({"priors": ["rates=Gamma(-1, 1)"]}, "is not like 'rates=Gamma"),
+        ({"priors": "rates=Normal(5, 3)"}, "rates reaches beyond its range"),
         ({"shared": "transition"}, "transition cannot be shared"),
         ({"random_effects": "durations", "durations": 3}, "durations cannot have random effects"),
     ],

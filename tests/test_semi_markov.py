@@ -93,3 +93,6 @@ def test_shapes_that_do_not_fit_are_refused():
         kernels.semi_markov_viterbi(graph, table)
     with pytest.raises(ValueError, match="column outside"):
         kernels.semi_markov_viterbi(graph, table, columns=[0, 1, 2])
+    astray = graph._replace(exits=Arcs(np.array([3]), np.array([0]), np.zeros(1)))
+    with pytest.raises(ValueError, match="exits has an end outside 0 to 2"):
+        kernels.semi_markov_viterbi(astray, table, columns=COLUMNS)

@@ -271,3 +271,16 @@ def test_calibration_catches_a_planted_error(optimized):
 def calibrated(model, **others):
     settings = {"chains": 1, "warmup": 25, "draws": 50, "restarts": 1, "limit": 10}
     return calibrate(model, 1, [8, 8], "gibbs", 100, **settings, **others)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda data: None, "calibrate_like"),
+        (GaussianHMM(2, "categorical"), "needs num_symbols"),
+        (GaussianHMM(2, emission_inputs=0), "takes covariates"),
+    ],
+)
+def test_calibration_names_what_a_model_needs_from_data(model, message):
+    with pytest.raises(ValueError, match=message):
+        calibrated(model)
