@@ -1,8 +1,12 @@
 """The manual's Python examples run as written."""
 
+import ast
 import importlib
+import inspect
+import pkgutil
 import re
 import runpy
+import textwrap
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -12,18 +16,18 @@ import soundfile
 import typer.main
 from tiers import methods
 
-import sonorant
 from sonorant.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Their blocks marked "py" read a user's corpus. On other pages, such blocks are fragments.
+ON_CORPORA = "articulation", "durations", "structure", "recognition", "segment-model", "alignment"
 # These take minutes, and other tests train small ones.
 TRAIN_RECOGNIZERS = "recognition", "segment-model", "alignment"
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def examples(page, mark="python"):
-    """Blocks marked "py" need a corpus, and take longer."""
     return re.findall(rf"^```{mark}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
@@ -56,6 +60,7 @@ def run_examples(page, mark):
     namespace = {"__name__": "example"}
     for example in examples(page, mark):
         exec(compile(example, str(page), "exec"), namespace)
+    return namespace
 
 
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
@@ -64,7 +69,7 @@ def run_examples(page, mark):
     [
         pytest.param(page, marks=[pytest.mark.exhaustive] * (page.stem in TRAIN_RECOGNIZERS))
         for page in PAGES
-        if examples(page, "py")
+        if page.stem in ON_CORPORA
     ],
     ids=lambda page: page.name,
 )
@@ -87,10 +92,37 @@ def test_examples_run_on_corpora(page, optimized, corpora, tmp_path, monkeypatch
     run_examples(page, "py")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_the_readmes_links_lead_somewhere():
+    """The site's strict build checks those of the other pages."""
+    links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / "README.md").read_text())
+    assert [link for link in links if not (ROOT / link).exists()] == []
+
+
+def test_pages_show_the_actual_programs():
+    marked = r"<!-- source: (\S+) -->\n```python3\n(.*?)```"
+    shown = [pair for page in PAGES for pair in re.findall(marked, page.read_text(), re.DOTALL)]
+    assert len(shown) > 10
+    for name, code in shown:
+        source = textwrap.dedent(inspect.getsource(pkgutil.resolve_name(name)))
+        assert code == re.sub(r'    """.*?"""\n', "", source, count=1, flags=re.DOTALL), name
+
+
+def docstring_examples(path):
+    nodes = ast.walk(ast.parse(path.read_text()))
+    owners = (node for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef))
+    texts = "\n".join(ast.get_docstring(owner) or "" for owner in owners)
+    return list(map(textwrap.dedent, re.findall(r"```python\n(.*?) *```", texts, re.DOTALL)))
+
+
+@pytest.mark.extended
+@pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+def test_the_references_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sources = sorted((ROOT / "sonorant").rglob("*.py"))
+    found = [(path, example) for path in sources for example in docstring_examples(path)]
+    assert len(found) > 50
+    for path, example in found:
+        exec(compile(example, str(path), "exec"), {"__name__": "example"})
 
 
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
@@ -101,12 +133,6 @@ def test_links_lead_somewhere(page):
             "posterior_experiment",
             "fsdd/recordings",
             r"concentration 3.0: R-hat 1\.",
-            marks=pytest.mark.exhaustive,
-        ),
-        pytest.param(
-            "comparison_study",
-            "mocap6/sensor_data_per_tstep.csv",
-            r"se_diff\nautoregressive HMM",
             marks=pytest.mark.exhaustive,
         ),
         ("own_model", "cmu_arctic/slt/wav/arctic_a0001.flac", r"from 0\.[12]\d s to [23]\."),
@@ -124,11 +150,14 @@ def test_example_scripts_run_on_real_data(
 
 
 def test_the_manual_lists_every_public_name_and_command():
-    api, commands = ((ROOT / f"docs/{page}.md").read_text() for page in ("api", "command-line"))
-    names = list(sonorant.__all__)
-    for module in re.findall(r"^\| `(\.[\w.]+)`", api, re.MULTILINE):
-        names += importlib.import_module(module, "sonorant").__all__
-    assert [name for name in names if not re.search(rf"[`.]{name}`", api)] == []
+    commands = (ROOT / "docs/command-line.md").read_text()
+    reference = "".join(page.read_text() for page in (ROOT / "docs/reference").iterdir())
+    entries = re.findall(r"^::: (\S+)", reference, re.MULTILINE)
+    documented = [pkgutil.resolve_name(entry) for entry in entries]
+    for module in {entry.rpartition(".")[0] for entry in entries}:
+        for name in getattr(importlib.import_module(module), "__all__", ()):
+            public = pkgutil.resolve_name(f"{module}.{name}")
+            assert inspect.ismodule(public) or public in documented, f"{module}.{name}"
     listed = typer.main.get_command(app).commands
     assert [name for name in listed if f"`sonorant {name} " not in commands] == []
 

@@ -104,9 +104,8 @@ def _how_it_simulates(fit: Fit, check: PredictiveCheck | None) -> Iterator[str]:
     shape, memory, names = check.distribution, check.persistence, fit.data.feature_names
     if shape.size > 1:
         yield (
-            f"The model misses the distribution of {names[shape.feature]}: a level that "
-            f"{shape.observed:.0%} of its values lie below has {shape.simulated:.0%} below it in "
-            "simulations."
+            f"The model misses the distribution of {names[shape.feature]}: {shape.observed:.0%} of "
+            f"its values lie below a certain point, against {shape.simulated:.0%} in simulations."
         )
     if memory.size > 1:
         yield (
