@@ -192,6 +192,7 @@ def test_a_saved_fit_and_its_pages_keep_every_notice(tmp_path):
     for notice, expected in zip(fit.notices, ("remark", "flat", "did not converge"), strict=True):
         assert expected in notice
     write_report(fit, tmp_path / "report.html", intervals=False)
+    assert "differ most in <b>x" in Page(tmp_path / "report.html").text
     (tmp_path / "notebook.html").write_text(fit._repr_html_())
     for name in "report", "notebook":
         page = Page(tmp_path / f"{name}.html")

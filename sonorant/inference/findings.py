@@ -36,7 +36,8 @@ def occupancy_of(fit: Posterior) -> Float[np.ndarray, " states"]:
 
 def what_was_found(fit: Posterior) -> Iterator[str]:
     data, structure = fit.data, fit.program.structure
-    features = listing([data.feature_names[column] for column in structure.columns], 4)
+    names = [data.feature_names[column] for column in structure.columns]
+    features = " and ".join(names) if len(names) <= 2 else listing(names, 4)
     if data.settings.audio:
         features = f"{_counted(data.num_features, 'feature')} of audio"
     groups = f" from {_counted(len(data.group_names), 'group')}" if data.groups else ""

@@ -134,7 +134,8 @@ def _entries(fit: Posterior, draws: Draws) -> Iterator[tuple[str, str, tuple[int
             mirrored = "covariance" in name and len(place) > 1 and place[-1] < place[-2]
             reference = name == "transition_slopes" and place[0] == place[1]
             shown_by_group = "group" in at and name.endswith("effects")
-            if not (unused or mirrored or reference or shown_by_group):
+            shown_as_angles = name.replace("vectors", "mean_angles") in draws.keys() - {name}
+            if not (unused or mirrored or reference or shown_by_group or shown_as_angles):
                 shown = [own[index] for own, index in zip(labels, place, strict=True) if own]
                 yield f"{name}[{', '.join(shown)}]" if shown else name, name, place
 

@@ -76,7 +76,8 @@ def pictures_of(fit: Fit, check: PredictiveCheck | None) -> Iterator[Picture]:
     if check:
         yield from _simulations(fit, check)
     yield _progress(fit)
-    if fit.states_used_posterior and len(fit.occupancy) > 1:
+    chances = fit.states_used_posterior
+    if len(chances) > 1 or (chances and fit.program.structure.truncated):
         caption = (
             "The share of the draws with each number of states in use. A state is in use if it "
             "holds over 1% of the frames, or over 20."

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import pandas as pd
 
 from sonorant.inference import Fit
 from sonorant.inference.comparison import Comparison
@@ -27,6 +28,8 @@ from sonorant.speech.units import inventory
 _MOST_PARAMETER_ROWS = 300
 # An optimiser's intervals cost hundreds of draws, which past this would take minutes.
 _MOST_VALUES_FOR_INTERVALS = 100_000
+# Averages are told for so few states and frames, if they explain this share of the variance.
+_MOST_STATES_TOLD, _MOST_FRAMES_TOLD, _LEAST_EXPLAINED = 6, 200_000, 0.2
 _SAID_ELSEWHERE = "states_used_posterior", "data_notices"
 
 
@@ -83,7 +86,7 @@ def _section(name: str, fit: Fit, intervals: bool) -> dict[str, Any]:
     return {
         "name": name,
         "converged": fit.converged,
-        "found": list(what_was_found(fit)),
+        "found": [*what_was_found(fit), *_how_states_differ(fit)],
         "trust": [*how_it_went(fit), *_how_it_simulates(fit, check)],
         "notices": fit.notices,
         "parameters": _parameters(fit, intervals),
@@ -95,6 +98,28 @@ def _section(name: str, fit: Fit, intervals: bool) -> dict[str, Any]:
         "columns": fit.data.feature_names,
         "sequences": fit.data.names,
     }
+
+
+def _how_states_differ(fit: Fit) -> Iterator[str]:
+    """The feature whose level best tells a few states apart, if any does."""
+    data, used = fit.data, np.flatnonzero(in_use(fit.occupancy))
+    levels = not (fit.program.structure.symbolic or data.settings.audio or data.settings.levels)
+    if not (
+        levels and 2 <= len(used) <= _MOST_STATES_TOLD and data.num_frames <= _MOST_FRAMES_TOLD
+    ):
+        return
+    columns = list(fit.program.structure.columns)
+    frames = pd.DataFrame(np.concatenate(data.sequences), columns=data.feature_names).iloc[
+        :, columns
+    ]
+    by_state = frames.groupby(np.concatenate(fit.states()))
+    explained = (by_state.transform("mean").var() / frames.var()).fillna(0).to_numpy()
+    if explained.max() > _LEAST_EXPLAINED:
+        means = by_state.mean().iloc[:, explained.argmax()]
+        told = [
+            f"{_number(mean)} in state {state}" for state, mean in means.items() if state in used
+        ]
+        yield f"The states differ most in {means.name}, which averages {', '.join(told)}."
 
 
 def _how_it_simulates(fit: Fit, check: PredictiveCheck | None) -> Iterator[str]:
