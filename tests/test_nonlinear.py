@@ -149,4 +149,5 @@ def test_the_recurrent_autoregression_is_exact_and_turns_back_by_itself():
         logs = special.logsumexp(logs[:, None] + steps, 0) + scores
     assert_allclose(fit.log_predictive()[0][1:].sum(), special.logsumexp(logs), atol=1e-6)
     # Without the turns it would run on to ±3.
-    assert abs(fit.simulate(2)).max() < 2.4
+    reach = np.quantile(abs(seesaw("poisson", 5000, seed=1)[1]), [0.5, 0.99])
+    assert_allclose(np.quantile(abs(fit.simulate(8)), [0.5, 0.99]), reach, rtol=0.1)
