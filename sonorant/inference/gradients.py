@@ -102,10 +102,10 @@ def newton_step(log_joint: LogDensity, statistics: Array, variational: bool) -> 
     return jax.lax.while_loop(lambda s: s[1].any() & (s[0] < _SHORTENINGS), attempt, start)[2]
 
 
-def laplace_belief(log_joint: LogDensity, statistics: Array) -> Array:
-    """The statistics of the normal at the mode, from a start that may be far from it."""
+def belief_from_afar(log_joint: LogDensity, statistics: Array, variational: bool) -> Array:
+    """The statistics of the normal at the mode, or of the best one, from a distant start."""
     return jax.lax.fori_loop(
-        0, _STEPS_FROM_AFAR, lambda _, own: newton_step(log_joint, own, False), statistics
+        0, _STEPS_FROM_AFAR, lambda _, own: newton_step(log_joint, own, variational), statistics
     )
 
 

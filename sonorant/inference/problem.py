@@ -16,7 +16,7 @@ from sonorant.distributions.gradient_sites import JOINT_SITES, STATE_SITES, Abst
 from sonorant.distributions.prior import AbstractPrior, Fixed
 from sonorant.distributions.process import AbstractProcess, Assignment, Memory, StatePosterior
 from sonorant.distributions.sites import Points
-from sonorant.inference.gradients import LogDensity, laplace_belief, log_joint_of
+from sonorant.inference.gradients import LogDensity, belief_from_afar, log_joint_of
 from sonorant.inference.model import Features, Statistics
 from sonorant.inference.program.program import Program
 from sonorant.kernels.numerics import weighted
@@ -259,7 +259,7 @@ def statistics_of(problem: Problem, assignment: Assignment) -> Statistics:
         if name == STATE_SITES:
             shares = jax.nn.one_hot(assignment.states, len(features[name]))
             log_joint = log_joint_of(sites, problem.state_likelihood(features, shares))
-            statistics[name] = laplace_belief(log_joint, statistics[name])
+            statistics[name] = belief_from_afar(log_joint, statistics[name], variational=False)
     return statistics
 
 

@@ -11,7 +11,7 @@ from sonorant.distributions.blocks import STATE_AXES
 from sonorant.distributions.gradient_sites import JOINT_SITES
 from sonorant.distributions.process import Assignment, Memory
 from sonorant.inference.drivers.ascent import Position, climb, mean_field
-from sonorant.inference.gradients import laplace_belief, log_joint_of
+from sonorant.inference.gradients import belief_from_afar, log_joint_of
 from sonorant.inference.guesses import guess_states, standard_frames
 from sonorant.inference.model import Statistics
 from sonorant.inference.problem import Problem, statistics_of
@@ -106,7 +106,8 @@ def _joint_belief(problem: Problem, guess: Assignment, start: Array) -> Array:
     def score(own: Array) -> Array:
         return problem.process(features | {JOINT_SITES: own}).score(problem.batch, guess)
 
-    return laplace_belief(log_joint_of(sites, score), sites.near(start))
+    # The mode of a hierarchical prior can have a spread near zero, which no ascent would leave.
+    return belief_from_afar(log_joint_of(sites, score), sites.near(start), variational=True)
 
 
 @compiled
