@@ -29,6 +29,7 @@ print(sonorant.fit(GaussianHMM({}), data, "em").score()[0], len(compiled))
 
 
 @pytest.mark.parametrize("method", ["em", "vi"])
+@pytest.mark.extended
 def test_spare_states_change_no_result(method, monkeypatch):
     frames, _ = base_data()
     shared = sonorant.fit(GaussianHMM(3), frames, method)

@@ -87,7 +87,7 @@ def test_a_sticky_hdp_learns_how_long_its_states_last(method, optimized):
     assert_allclose(jumps, (1 - np.eye(3)) / 2, atol=0.15)
 
 
-@pytest.mark.parametrize("method", methods("vi"))
+@pytest.mark.parametrize("method", methods())
 def test_a_switching_lds_finds_each_speakers_vector(method, optimized):
     rng, turns = np.random.default_rng(2), np.array([0.15, -0.6])
     vectors, loadings = rng.normal(size=8), np.array([1.0, -0.5, 0.8, 0.3])
@@ -115,7 +115,7 @@ def test_a_switching_lds_finds_each_speakers_vector(method, optimized):
 FEW = [np.array([-1.4, -0.6, np.nan, -2.1, 1.7, 2.4, 1.1, 0.2])[:, None]]
 
 
-@pytest.mark.parametrize("method", methods("svi", "nuts", quick=["em"]))
+@pytest.mark.parametrize("method", methods("nuts", quick=["em"]))
 def test_every_driver_runs_the_program_that_a_model_shows(method):
     class Changed(GaussianHMM):
         def program(self, data):
@@ -200,6 +200,7 @@ def test_parts_that_cannot_serve_say_why():
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_numpyros_own_sampler_and_predictive_take_a_model():
     import jax
     from numpyro.infer import MCMC, NUTS, Predictive

@@ -69,6 +69,9 @@ NONLINEAR = {
 HEADLINE = "full", "stick-breaking", "sticky-hdp", "lds", "slds", "supervector"
 # These pair or restrict parts that other models have, so CI only holds them to their oracle.
 PAIRINGS = (
+    "student-t",
+    "hdp-durations",
+    "slds-speakers",
     "slds-per-regime",
     "slds-durations",
     "durations-speakers",
@@ -89,9 +92,7 @@ def extended_except(*quick, among=MODELS):
     return [pytest.param(n, marks=() if n in quick else pytest.mark.extended) for n in among]
 
 
-@pytest.fixture(
-    params=extended_except("full", "stick-breaking", "lds", "slds", "supervector"), scope="module"
-)
+@pytest.fixture(params=extended_except("full", "stick-breaking", "lds"), scope="module")
 def name(request):
     return request.param
 
@@ -152,10 +153,7 @@ def points(name):
     """Three draws from the prior, for the shortest data. Sampling them is slow to compile."""
     with jax.enable_x64(True):
         problem, draw = bind(name, sequences(name, [4, 2, 1])), eqx.filter_jit(prior_point)
-        return [
-            jax.device_get(draw(problem, new_key(np.random.default_rng(seed))))
-            for seed in (1, 2, 3)
-        ]
+        return [jax.device_get(draw(problem, jax.random.key(seed))) for seed in (1, 2, 3)]
 
 
 def plain_sites(problem, point):
@@ -365,6 +363,7 @@ def test_gibbs_passes_gewekes_test(name):
     assert abs(geweke_scores(name)).max() < 4.2
 
 
+@pytest.mark.extended
 def test_gewekes_test_catches_a_planted_error():
     assert abs(geweke_scores("full", lambda values: 1.2 * values)).max() > 6
 

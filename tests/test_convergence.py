@@ -60,6 +60,7 @@ def test_modes_of_equal_mass_are_found_and_reported():
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_a_start_at_a_worse_optimum_is_passed_over():
     # k-means often splits a common level here, and joins two rare ones.
     levels = np.repeat([0, 6, 12, 18, 24, 30, 36, 42], [100, 100, 100, 12, 12, 12, 12, 12])

@@ -172,6 +172,8 @@ def test_the_entries_used_longest_ago_are_evicted():
     assert [entry.exists() for entry in entries] == [True, True, False, False]
 
 
+@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_the_program_cache_repairs_itself(child_environment):
     def score():
         line = [sys.executable, "-m", "sonorant", "score", "run", "data"]

@@ -59,6 +59,7 @@ def test_ragged_likelihoods_and_state_recovery():
     assert (chain.sample_states(jax.random.key(0), padded)[2] == LABELS[41:]).mean() > 0.99
 
 
+@pytest.mark.extended
 def test_discrete_emissions_and_sampling():
     rates = np.array([1.0, 5, 20])
     chain = HiddenMarkov(np.array([1.0, 0, 0]), LEFT_TO_RIGHT, dist.Poisson(rates), 6)
@@ -121,6 +122,7 @@ def test_a_model_runs_under_numpyro_alone():
     )
 
 
+@pytest.mark.extended
 def test_the_switching_lds_has_a_prior_predictive():
     draws = jax.jit(
         lambda key: Predictive(SwitchingLDS(2, 1), num_samples=20)(key, [FRAMES[:9]], observe=False)
@@ -130,6 +132,7 @@ def test_the_switching_lds_has_a_prior_predictive():
     assert np.isfinite(simulated["observations"]).all()
 
 
+@pytest.mark.extended
 def test_the_state_space_distribution():
     unit = np.eye(2)
     system = LinearGaussian(
@@ -172,6 +175,7 @@ def test_the_dirichlet_has_its_moments_and_keeps_its_zeros(x64):
     assert prior.mean_field(jnp.zeros(6))[1] == 0
 
 
+@pytest.mark.extended
 def test_the_regression_prior_matches_scipy(x64):
     rng = np.random.default_rng(0)
     mean, strength, noise = rng.normal(size=(2, 3)), np.array([0.5, 1, 2]), np.array([0.3, 2])

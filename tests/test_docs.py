@@ -22,6 +22,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their blocks marked "py" read a user's corpus. On other pages, such blocks are fragments.
 ON_CORPORA = "articulation", "durations", "structure", "recognition", "segment-model", "alignment"
+# Other tests make the same calls.
+SLOW_PAGES = "adding-a-model", "families", "kernels", "lds", "programs", "workflow"
 # These take minutes, and other tests train small ones.
 TRAIN_RECOGNIZERS = "recognition", "segment-model", "alignment"
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -35,12 +37,13 @@ def examples(page, mark="python"):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[] if page.stem == "README" else pytest.mark.extended)
+        pytest.param(page, marks=[pytest.mark.exhaustive] * (page.stem in SLOW_PAGES))
         for page in PAGES
         if examples(page)
     ],
     ids=lambda page: page.name,
 )
+@pytest.mark.extended
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("recordings").mkdir()
@@ -129,16 +132,12 @@ def test_the_references_examples_run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("script", "source", "expected"),
     [
-        pytest.param(
-            "posterior_experiment",
-            "fsdd/recordings",
-            r"concentration 3.0: R-hat 1\.",
-            marks=pytest.mark.exhaustive,
-        ),
+        ("posterior_experiment", "fsdd/recordings", r"concentration 3.0: R-hat 1\."),
         ("own_model", "cmu_arctic/slt/wav/arctic_a0001.flac", r"from 0\.[12]\d s to [23]\."),
     ],
 )
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_example_scripts_run_on_real_data(
     script, source, expected, optimized, corpora, tmp_path, monkeypatch, capsys
 ):

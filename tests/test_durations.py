@@ -69,6 +69,7 @@ def test_packed_sequences_equal_enumeration_and_draws_have_the_expected_statisti
         assert_allclose(drawn[name].mean(0), statistics[name], atol=0.06)
 
 
+@pytest.mark.extended
 def test_planted_durations_are_recovered():
     states = np.tile(np.repeat([0, 1], [3, 9]), 30)
     data = 4.0 * states + np.random.default_rng(0).normal(size=len(states))

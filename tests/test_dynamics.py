@@ -49,6 +49,7 @@ def two_regimes():
     return sonorant.fit(SwitchingLDS(2, 2), TRAIN)
 
 
+@pytest.mark.extended
 def test_held_out_scores_put_two_regimes_above_one(two_regimes):
     assert accuracy(two_regimes.states(), REGIMES) > 0.99
     assert two_regimes.score(TEST) > sonorant.fit(LDS(2), TRAIN).score(TEST) + 300
@@ -65,6 +66,7 @@ def test_a_stick_breaking_switching_lds_finds_two_regimes():
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_stochastic_updates_carry_the_state_of_each_row():
     data = [rotations(seed)[0][25:125] for seed in range(24)]
     fit = sonorant.fit(
@@ -161,6 +163,8 @@ def test_hmm_fills_condition_on_the_other_channels():
     assert_allclose(ahead.mean[1], (BASE_TRANSITION @ BASE_TRANSITION)[0] @ BASE_MEANS, atol=0.1)
 
 
+@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_autoregression_with_two_lags():
     rng, frames = np.random.default_rng(0), [0.0, 0.0]
     for _ in range(3000):
@@ -188,6 +192,7 @@ def test_awkward_data_gives_a_finite_fit(model, kind):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_an_lds_finds_a_trend_and_a_slow_cycle_beneath_noise(optimized):
     rng, weeks = np.random.default_rng(3), np.arange(1400)
     signal = 100 + 0.02 * weeks + 3 * np.sin(2 * np.pi * weeks / 47.5)

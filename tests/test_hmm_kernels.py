@@ -90,6 +90,7 @@ def test_a_million_frames_lose_no_digits(dtype, parallel, optimized):
 
 
 @pytest.mark.parametrize("shape", [(1, 12, 3), (3, 12, 7), (9, 12, 4), (30, 12, 11), (25, 6, 40)])
+@pytest.mark.extended
 def test_ragged_sparse_chains_with_extreme_scores(dtype, shape, optimized):
     rng = np.random.default_rng(0)
     for spread in (1, 1, 5, 10, 20, 40, 100, 400):

@@ -58,6 +58,7 @@ def assert_matches_dense(result, system, observations, tolerance):
         assert not found[len(wanted) :].any()
 
 
+@pytest.mark.extended
 def test_missing_frames_and_channels(dtype):
     unit = np.eye(2)
     system = LinearGaussian(np.zeros(2), unit, 0.9 * unit, 0.19 * unit, unit, 0.05 * (1 + unit))
@@ -69,6 +70,7 @@ def test_missing_frames_and_channels(dtype):
         assert_allclose(result.log_likelihood, -44.588129, rtol=1e-6)
 
 
+@pytest.mark.extended
 def test_a_vague_prior_with_a_precise_sensor(dtype):
     dynamics, unit = np.array([[1.0, 1], [0, 1]]), np.eye(2)
     system = LinearGaussian(

@@ -83,7 +83,9 @@ def bound(family, values):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", LAWS)
+@pytest.mark.parametrize(
+    "family", ["poisson", pytest.param("bernoulli", marks=pytest.mark.exhaustive)]
+)
 def test_the_filter_and_gibbs_sweeps_agree_with_a_grid(family, optimized):
     values = seesaw(family, 60)[2]
     values[7] = values[20, 1] = values[-3:] = np.nan
@@ -108,6 +110,7 @@ def test_the_filter_and_gibbs_sweeps_agree_with_a_grid(family, optimized):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_the_recurrent_slds_learns_the_seesaw(optimized, tmp_path):
     regimes, states, values = seesaw("poisson", 800)
     model = SwitchingLDS(2, 1, "poisson", transitions="recurrent")

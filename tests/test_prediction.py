@@ -24,6 +24,7 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("emission", ["full", "diagonal", GaussianMixture(2)])
+@pytest.mark.extended
 def test_an_hmms_forecast_is_its_chain_run_on(emission):
     fit = sonorant.fit(GaussianHMM(3, emission), FRAMES, restarts=1)
     found = fit.parameters
@@ -59,6 +60,7 @@ def test_a_switching_autoregressions_forecast_sums_over_paths():
         assert_allclose(mean, sum(chance * past[:2] for chance, _, past in paths), atol=1e-9)
 
 
+@pytest.mark.extended
 def test_a_linear_systems_forecast_is_its_state_run_on():
     fit = sonorant.fit(LDS(1), FRAMES, "em", restarts=1, max_iterations=20)
     found, state = fit.parameters, fit.trajectories()[0].means[-1]
@@ -82,6 +84,7 @@ def test_factors_fill_a_frame_with_its_conditional_mean():
     assert_allclose(fit.fill(frame[None])[0].mean[0, 1:], expected)
 
 
+@pytest.mark.extended
 def test_an_autoregression_fills_a_gap_from_both_sides():
     series = lfilter([1], [1, -1.2, 0.4], np.random.default_rng(0).normal(size=(300, 2)), axis=0)
     series = series @ [[1, 0.6], [0, 1]]

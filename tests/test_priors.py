@@ -32,6 +32,7 @@ def intervals(model, data, level):
     return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], 0)
 
 
+@pytest.mark.extended
 def test_white_noise_has_no_autocorrelation():
     found = [intervals(GaussianHMM(1, "ar"), autoregression([0], 100, n), 0.95) for n in range(20)]
     assert sum(low.item() > 0 for low, _ in found) <= 2
@@ -140,6 +141,7 @@ def test_a_state_on_one_value_is_refused_and_mere_rounding_is_not():
     )
 
 
+@pytest.mark.extended
 def test_symbols_are_those_that_occur_in_each_column():
     rng, labels = np.random.default_rng(0), np.arange(300) // 30 % 2
     symbols = np.c_[1 + 2 * labels + rng.integers(2, size=300), 10 * rng.integers(2, size=300) - 5]

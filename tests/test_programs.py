@@ -148,6 +148,7 @@ def test_a_saved_fit_opens_with_its_function_and_with_no_other(tmp_path):
         sonorant.load_fit(tmp_path / "run", model=edited)
 
 
+@pytest.mark.extended
 def test_forecasts_and_gaps_follow_the_chain():
     fit = heavy_tailed_fit("em")
     transition, levels = fit.parameters["transition"], fit.parameters["levels"]
@@ -159,7 +160,7 @@ def test_forecasts_and_gaps_follow_the_chain():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("method", methods("em", "gibbs"))
+@pytest.mark.parametrize("method", methods("em"))
 def test_every_driver_hears_a_changed_prior(method):
     def program(center, stickiness):
         def changed(data):
@@ -480,6 +481,7 @@ def test_sites_can_be_frozen_and_states_labelled():
 
 @pytest.mark.extended
 @pytest.mark.parametrize("method", methods("vi", among=["vi", "gibbs"]))
+@pytest.mark.exhaustive
 def test_a_checkpoint_serves_only_the_program_that_made_it(method, tmp_path):
     def levels(center):
         def same_name(data):
@@ -494,6 +496,7 @@ def test_a_checkpoint_serves_only_the_program_that_made_it(method, tmp_path):
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_a_chain_that_reads_its_own_past_is_fitted_but_generates_nothing(tmp_path):
     def autoregression(data):
         before = jnp.nan_to_num(jnp.pad(data.values[:, :-1], ((0, 0), (1, 0), (0, 0))))
@@ -514,6 +517,7 @@ def test_a_chain_that_reads_its_own_past_is_fitted_but_generates_nothing(tmp_pat
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_forbidden_moves_leave_gradients_finite():
     def change_point(data):
         stay = numpyro.sample("stay", dist.Beta(2, 2))

@@ -16,7 +16,12 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 @pytest.mark.parametrize(
-    "folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}"
+    "folder",
+    [
+        pytest.param(own, marks=[pytest.mark.extended] * ("format-2" in own.parts))
+        for own in FOLDERS
+    ],
+    ids=lambda folder: f"{folder.parent.name}-{folder.name}",
 )
 def test_an_old_fit_opens_whole(folder):
     fit, expected = sonorant.load_fit(folder), json.loads((folder / "expected.json").read_text())

@@ -55,6 +55,7 @@ def assert_same(first, second, rtol=0.0):
 
 
 @pytest.mark.parametrize("width", [None, 3])
+@pytest.mark.extended
 def test_many_fits_are_the_fits_made_alone(width):
     datasets = {f"speaker {n}": two_levels(n) for n in range(5)}
     fits = sonorant.fit_many(HMM, datasets, "vi", range(5), lanes=width, restarts=2)
@@ -79,12 +80,14 @@ def test_a_lane_keeps_its_precision_whichever_thread_runs_it():
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_chains_in_lanes_are_the_chains_in_turn():
     fits = [sonorant.fit(HMM, two_levels(0), "gibbs", lanes=n, **SHORT) for n in (1, 2)]
     assert_same(*fits, 1e-7)
     assert not np.array_equal(*fits[0].trace)
 
 
+@pytest.mark.extended
 def test_other_priors_and_lengths_share_one_program(monkeypatch):
     traces, original = [], ascent._swept
     monkeypatch.setattr(ascent, "_swept", lambda *a: traces.append(1) or original(*a))
@@ -114,6 +117,7 @@ def test_every_real_prior_setting_can_vary_within_one_program(model):
     assert all(job.traced for job in jobs)
 
 
+@pytest.mark.extended
 def test_a_failed_fit_is_named_or_left_in_place():
     stuck = {"transition": np.eye(2)}
     labels = [np.arange(48) % 2] + [None] * 7

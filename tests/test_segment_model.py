@@ -80,6 +80,7 @@ def test_durations_follow_the_counts_and_long_spans_repeat():
     assert divided([([1, 2], 0, 12)], 5).tolist() == [[1, 0, 3], [1, 3, 6], [2, 6, 9], [2, 9, 12]]
 
 
+@pytest.mark.extended
 def test_phones_are_learnt_from_label_files_then_recognised_and_aligned(words, tmp_path):
     out, test = tmp_path / "run", words / "1-labels.csv"
     options = "--model ldm --features plp --state-dim 2 --passes 2 --normalize none --dynamics pass"

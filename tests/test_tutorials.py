@@ -38,6 +38,8 @@ def test_womens_formants_are_higher(follow):
     assert 1.05 < study["low"] < study["high"] < 1.27
 
 
+@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_elk_far_from_water_stop_travelling(follow):
     study = follow("covariates")
     table = study["table"]
@@ -49,6 +51,8 @@ def test_elk_far_from_water_stop_travelling(follow):
     assert table.low[f"transition_slopes[{travelling}, {resting}, dist_water]"] > 0
 
 
+@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_movements_predict_better_than_poses(follow):
     order = [row.run for row in follow("comparison")["ranking"]]
     assert (order[0], order[-1]) == ("autoregressive HMM", "HMM")

@@ -183,6 +183,7 @@ class Page(HTMLParser):
 
 
 @pytest.mark.filterwarnings("ignore::sonorant.SonorantWarning")
+@pytest.mark.extended
 def test_a_saved_fit_and_its_pages_keep_every_notice(tmp_path):
     table = pd.DataFrame({"<b>x": FRAMES[:, 0], "flat": 1.0, "remark": "none given"})
     data = sonorant.load(table)
