@@ -55,6 +55,12 @@ class Fit(Posterior):
     data was. With no argument it is the training data. Results by frame are a list with an array
     for each sequence.
 
+    Attributes:
+        model: The model, with any size that depends on the data settled.
+        method: The method's name, such as "vi".
+        settings: The method's settings, the seed and the precision.
+        data: The training data.
+
     Example:
         ```py
         fit = sonorant.fit(GaussianHMM(3), "train.csv")

@@ -36,7 +36,14 @@ def states_used(axes: Axes, fit: Fit) -> None:
 def distribution_check(
     axes: Axes, fit: Fit, replicas: Float[np.ndarray, "draws frames features"], feature: int = 0
 ) -> None:
-    """A feature's histogram, against the 90% band of those of `fit.simulate()`."""
+    """A feature's histogram, against the 90% band of those of simulated data.
+
+    Args:
+        axes: Where to draw.
+        fit: The fit to check.
+        replicas: Its simulations, as `fit.simulate(count)` gives them.
+        feature: The position of the feature to draw.
+    """
     observed = np.concatenate(fit.data.sequences)[:, feature]
     seen = ~np.isnan(observed)
     edges = np.histogram_bin_edges(observed[seen], 30)
@@ -51,7 +58,14 @@ def distribution_check(
 def autocorrelation_check(
     axes: Axes, fit: Fit, replicas: Float[np.ndarray, "draws frames features"], feature: int = 0
 ) -> None:
-    """A feature's correlation within sequences, against the 90% band of those of the replicas."""
+    """A feature's correlation within sequences, against the 90% band of those of simulated data.
+
+    Args:
+        axes: Where to draw.
+        fit: The fit to check.
+        replicas: Its simulations, as `fit.simulate(count)` gives them.
+        feature: The position of the feature to draw.
+    """
     lags = np.arange(min(31, max(1, fit.data.lengths.max() // 2)))
     _against_band(axes, lags, autocorrelations(fit.data, replicas, feature, lags))
     axes.set_xlabel("lag (frames)")
@@ -59,7 +73,13 @@ def autocorrelation_check(
 
 
 def residual_quantiles(axes: Axes, fit: Fit, feature: int = 0) -> None:
-    """A feature's pseudo-residuals against the normal's quantiles, with a 90% band for each."""
+    """A feature's pseudo-residuals against the normal's quantiles, with a 90% band for each.
+
+    Args:
+        axes: Where to draw.
+        fit: A fit of a plain HMM.
+        feature: The position of the feature to draw.
+    """
     from scipy import stats
 
     residuals = np.concatenate(fit.residuals())[:, feature]
@@ -73,7 +93,21 @@ def residual_quantiles(axes: Axes, fit: Fit, feature: int = 0) -> None:
 
 
 def effect_curves(axes: Axes, fit: Fit, name: str, kind: str = "stationary") -> None:
-    """The curves of `fit.effect(name)` of one `kind`: "stationary", "transition" or "mean"."""
+    """How a covariate acts on an HMM, as curves with 90% bands.
+
+    Args:
+        axes: Where to draw.
+        fit: A fit with covariates.
+        name: The input to vary.
+        kind: Which curves of `fit.effect(name)` to draw: "stationary" for the states' long-run
+            shares, "transition" for the moves, or "mean".
+
+    Example:
+        ```py
+        figure, axes = plt.subplots()
+        effect_curves(axes, fit, "dose", "transition")
+        ```
+    """
     table = fit.effect(name)
     curves = table[table.name.str.startswith(f"{kind}[")]
     if curves.empty:

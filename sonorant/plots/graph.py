@@ -12,8 +12,14 @@ MOST_STATES = 24
 
 
 def transition_graph(axes: Axes, fit: Fit, least: float = 0.1) -> None:
-    """States on a circle, sized by occupancy, with an arrow for each move that makes up over
-    `least` of a state's departures. Of over 24 states it shows the busiest, and says so.
+    """The states on a circle, sized by occupancy, with an arrow for each of their main moves.
+
+    Of over 24 states it shows the busiest, and says so.
+
+    Args:
+        axes: Where to draw.
+        fit: A fit with one transition matrix.
+        least: The share of a state's departures that a move must exceed to be drawn.
     """
     occupancy, transition = fit.occupancy, fit.parameters["transition"]
     num_used = int(in_use(occupancy).sum())

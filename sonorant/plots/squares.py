@@ -11,7 +11,7 @@ _CORNERS = np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]])
 
 
 def hinton(axes: Axes, matrix: Float[np.ndarray, "rows columns"]) -> None:
-    """The largest entry nearly fills its cell."""
+    """A matrix as squares whose areas are its entries."""
     sides = 0.95 * np.sqrt(matrix.ravel() / matrix.max())
     centers = np.argwhere(np.ones(matrix.shape))[:, ::-1]
     squares = centers[:, None] + sides[:, None, None] * _CORNERS
