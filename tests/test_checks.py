@@ -24,6 +24,7 @@ def fit(quick_compile):
     return sonorant.fit(HMM(2, "diagonal"), FRAMES, "em")
 
 
+@pytest.mark.extended
 def test_residuals_are_the_normal_scores_of_each_forecast(fit):
     found = fit.parameters
     ahead = np.vstack([found["initial"], fit.filtered()[0][:-1] @ found["transition"]])

@@ -49,6 +49,7 @@ def test_with_one_state_the_bound_is_the_evidence():
 
 
 @pytest.mark.parametrize("method", ["em", "vi", "svi", "gibbs", "nuts", "guide"])
+@pytest.mark.extended
 def test_every_driver_takes_labels_frozen_parameters_and_a_seed(method):
     known = np.where(np.arange(300) % 50 == 10, 2 - LABELS, -1)
     options = {"labels": [known], "frozen": {"transition": BASE_TRANSITION}}
@@ -96,6 +97,7 @@ def test_sticks_choose_the_number_of_components():
     assert_allclose(fit.score().sum() / 1000, -1.419 - np.log(2) / 2 - np.log(2) / 20, atol=0.08)
 
 
+@pytest.mark.extended
 def test_symbols_and_quantised_frames():
     symbols = 2 * LABELS + np.random.default_rng(0).integers(2, size=300)
     assert accuracy(sonorant.fit(GaussianHMM(3, "categorical"), symbols).states(), LABELS) == 1

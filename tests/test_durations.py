@@ -36,6 +36,7 @@ def enumerated(chances, symbols):
     return np.log(total)
 
 
+@pytest.mark.extended
 def test_packed_sequences_equal_enumeration_and_draws_have_the_expected_statistics():
     rng, names = np.random.default_rng(0), ("initial", "transition", "durations", "probabilities")
     chances = [rng.dirichlet(np.ones(3), shape) for shape in ((), 3, 3, 3)]

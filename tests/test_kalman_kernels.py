@@ -102,6 +102,7 @@ def test_a_quiet_signal(dtype):
     assert_allclose(kalman_filter(*arguments).covariances[0], 9.090909e-12, rtol=1e-5)
 
 
+@pytest.mark.extended
 def test_a_resonator_with_singular_noise(dtype):
     radius, angle = 0.98, 2 * np.pi * 500 / 16000
     dynamics, unit = np.array([[2 * radius * np.cos(angle), -(radius**2)], [1, 0]]), np.eye(2)
@@ -162,6 +163,7 @@ def test_rows_that_share_a_pattern(x64, gaps):
         assert_allclose(filtered[:, -1], smoothed[:, -1], atol=1e-10)
 
 
+@pytest.mark.extended
 def test_float32_stays_accurate_as_conditioning_worsens():
     rng = np.random.default_rng(2)
     for exponent in range(0, -12, -1):
@@ -210,6 +212,7 @@ def test_sampled_paths_have_the_posterior_moments(x64, rank, parallel):
 
 
 @pytest.mark.parametrize("rank", [None, 1])
+@pytest.mark.extended
 def test_likelihood_gradients_match_the_dense_gaussian(x64, rank):
     rng = np.random.default_rng(5)
     system, values = random_system(rng, 2, 2, rank=rank), rng.normal(size=(5, 2))

@@ -20,6 +20,7 @@ pytestmark = [
 STATES = np.repeat(np.arange(10) % 2, 15)
 
 
+@pytest.mark.extended
 def test_a_stated_prior_and_a_fixed_variance_give_the_textbook_mean(tmp_path):
     values = np.random.default_rng(0).normal(130, 10, 12)
     pd.DataFrame({"pulse": values}).to_csv(tmp_path / "pulse.csv", index=False)

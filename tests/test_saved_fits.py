@@ -47,6 +47,7 @@ def test_an_old_tube_fit_opens_whole(version):
         assert_allclose(analysis[name], np.array(values, float), rtol=1e-5)
 
 
+@pytest.mark.extended
 def test_fits_open_with_no_model_imported():
     program = "import sys, sonorant; [*map(sonorant.load_fit, sys.argv[1:])]"
     subprocess.run([sys.executable, "-c", program, *FOLDERS], check=True)

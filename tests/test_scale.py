@@ -149,6 +149,7 @@ LITTLE = 384 * 16 * 128 / 1e9
 
 
 @pytest.mark.parametrize("method", methods(quick=["vi", "svi"], among=["vi", "svi", "gibbs"]))
+@pytest.mark.extended
 def test_a_streamed_fit_finds_the_posterior_of_all_the_data(method):
     data = two_levels(1, 160)
     whole = sonorant.fit(HMM, data, tolerance=1e-9, restarts=1)

@@ -323,6 +323,7 @@ def test_bad_manifests_are_named(stems, text, cause):
         read_songs(stems)
 
 
+@pytest.mark.extended
 def test_training_learns_from_the_labels(song, separated, stems, tmp_path, monkeypatch):
     """Told that nearly all of this song is not sung, the tracker comes to agree."""
     monkeypatch.setattr(training, "_POOL", 2)

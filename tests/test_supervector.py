@@ -85,6 +85,7 @@ def test_with_one_path_the_bound_and_belief_are_exact():
     assert_allclose(predictive, evidence, atol=0.05)
 
 
+@pytest.mark.extended
 def test_the_bound_the_predictive_the_program_and_gibbs_match_enumeration():
     process, parameters, batch = tiny(2, 2)
     evidence, mean, covariance = enumerate_group(parameters, batch.values[0])
@@ -197,6 +198,7 @@ def test_vi_gibbs_and_nuts_agree_on_the_vectors(fit, tmp_path):
         found.save(tmp_path / "vectors.csv")
 
 
+@pytest.mark.extended
 def test_the_model_is_a_numpyro_program():
     model, data = SupervectorHMM(2, 3, 2), subjects(0, 4)[0]
     drawn = jax.jit(lambda key: Predictive(model, num_samples=2)(key, data, observe=False))(

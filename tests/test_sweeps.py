@@ -78,6 +78,7 @@ def wait_for(condition, process):
         time.sleep(0.01)
 
 
+@pytest.mark.extended
 def test_a_sweep_ranks_as_compare_does(folder, finished):
     assert [ranking.run.count("states=2") for ranking in finished.comparison] == [1, 1, 0, 0]
     fits = {name: sonorant.load_fit(path) for name, path in finished.fits.items()}
@@ -190,6 +191,7 @@ def assert_equal_within_rounding(path, expected):
     np.testing.assert_allclose(found.parameters["means"], expected.parameters["means"], 1e-6, 1e-9)
 
 
+@pytest.mark.extended
 def test_three_devices_give_the_fit_of_one(folder, start):
     command = ["fit", "supervector-hmm", "data", "--states", 2, "--rank", 1, "--restarts", 1]
     process = start("sonorant", *command, "--devices", 3, "--out", "sharded")

@@ -138,6 +138,7 @@ def test_an_influential_sequence_forces_a_refit():
     assert "Pareto k reaches" in result.reason
 
 
+@pytest.mark.extended
 def test_one_long_sequence_is_validated_forwards(variational):
     result = sonorant.compare(variational, folds=2)
     assert (result.method, result[0].run, result[0].frames) == ("forward", "3 states", 150)
