@@ -110,22 +110,18 @@ def write_inputs(folder):
 
 
 if __name__ == "__main__":
-    header("sonorant ...", "cold, s", "warm, s", "GB", "programs")
+    header("sonorant ...", "cold, s", "warm, s", "GB")
     with tempfile.TemporaryDirectory() as scratch:
         write_inputs(scratch)
         for line in COMMANDS.strip().splitlines():
             if sys.argv[1:] and not any(word in line for word in sys.argv[1:]):
                 continue
-            again = ["--overwrite"] * (
-                line.split()[0] not in ("--help", "demo", "score", "compare")
-            )
+            writes = line.split()[0] not in ("--help", "score", "compare")
+            again = ["--overwrite"] if writes else []
             command = "-m", "sonorant", *shlex.split(line), *again
             with tempfile.TemporaryDirectory() as cache:
                 cold = whole_process(*command, cache=cache)
                 # A sweep would find its work done.
                 shutil.rmtree("swept", ignore_errors=True)
                 warm = whole_process(*command, cache=cache)
-                programs = len(list(Path(cache).iterdir()))
-            row(
-                f"`{line.split(' --out')[0]}`", cold.seconds, warm.seconds, cold.gigabytes, programs
-            )
+            row(f"`{line.split(' --out')[0]}`", cold.seconds, warm.seconds, cold.gigabytes)

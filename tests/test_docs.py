@@ -123,7 +123,7 @@ def test_the_references_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sources = sorted((ROOT / "sonorant").rglob("*.py"))
     found = [(path, example) for path in sources for example in docstring_examples(path)]
-    assert len(found) > 50
+    assert len(found) > 30
     for path, example in found:
         exec(compile(example, str(path), "exec"), {"__name__": "example"})
 

@@ -206,7 +206,7 @@ def number(
     rivals: Rivals, starts: Bool[np.ndarray, " frames"], extra: np.ndarray | float
 ) -> Numbered:
     """`extra` adds to the rivals' log mass. It can choose among them, but moves none."""
-    log_mass = np.float32(rivals.log_mass + extra)
+    log_mass = (rivals.log_mass + extra).astype(np.float32)
 
     def block(i: np.ndarray) -> Array:
         # An index repeats past either end, and must not count again.

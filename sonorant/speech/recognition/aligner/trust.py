@@ -37,7 +37,7 @@ def verdict_on(
     score = 1 - misfit.sum(dtype=float) / usual
     # Each stretch runs from a word's onset to the next word's, or to a pause.
     totals, lengths = (np.add.reduceat(own.astype(float), route.onsets) for own in (misfit, spoken))
-    expected = lengths * usual / max(spoken.sum(), 1)
+    expected = lengths * usual / max(int(spoken.sum()), 1)
     is_word = np.array(list(map(bool, route.labels)))
     words = 1 - totals / np.where(lengths > 0, expected, np.nan)
     return Verdict(
