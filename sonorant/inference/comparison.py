@@ -241,7 +241,7 @@ def _leave_one_out(fits: dict[str, Fit]) -> tuple[dict[str, Terms], str | None]:
             f"it needs {LEAST_UNITS} sequences or groups, and there are {len(data.group_names)}",
         )
     for name, fit in fits.items():
-        if fit.method not in ("gibbs", "nuts"):
+        if not fit.sampled:
             return (
                 {},
                 f"it needs draws from the exact posterior, and {name} was fitted by {fit.method}",

@@ -39,6 +39,11 @@ class Posterior:
         return self.program.model
 
     @property
+    def sampled(self) -> bool:
+        """Whether its draws come from Markov chains, and so from the exact posterior."""
+        return self.method in ("gibbs", "nuts")
+
+    @property
     def encoding(self) -> Encoding:
         return self.program.encoding
 

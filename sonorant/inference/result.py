@@ -30,7 +30,7 @@ from sonorant.inference.residuals import filtered_of, plain_chain, pseudo_residu
 from sonorant.inference.state_count import StateCount, counts_of_draws, state_count
 from sonorant.inference.storage import read_posterior, save_posterior
 from sonorant.inference.stream import in_parts
-from sonorant.inference.table import SAMPLERS, estimate_table, parameter_table
+from sonorant.inference.table import estimate_table, parameter_table
 from sonorant.runtime.compiled import compiled
 
 if TYPE_CHECKING:
@@ -342,7 +342,7 @@ class Fit(Posterior):
     def _repr_html_(self) -> str:
         estimates, total = estimate_table(self, _ROWS_IN_NOTEBOOK)
         remark = "Call .table() for intervals."
-        if total and self.method in SAMPLERS:
+        if total and self.sampled:
             estimates = parameter_table(self, self.typical_features(), 0.9, _ROWS_IN_NOTEBOOK)
             remark = "The intervals are 90%."
         if total > len(estimates):

@@ -54,7 +54,7 @@ def state_count(fit: Posterior) -> StateCount:
     counts, structure = counts_of_draws(fit), fit.program.structure
     starts = np.array(fit.outcome.diagnostics.get("states_by_start", []), int)
     chances: dict[int, float] = {}
-    if fit.method in ("gibbs", "nuts") and _chains_agree(counts, fit.outcome.trace, starts):
+    if fit.sampled and _chains_agree(counts, fit.outcome.trace, starts):
         numbers, sizes = np.unique(counts, return_counts=True)
         chances = dict(zip(numbers.tolist(), (sizes / counts.size).tolist(), strict=True))
         likeliest = np.argsort(-sizes, kind="stable")

@@ -20,7 +20,6 @@ from sonorant.inference.resources import Resources
 from sonorant.inference.stream import bind
 from sonorant.runtime.notices import notify
 
-SAMPLERS = "gibbs", "nuts"
 _SHORT_GIBBS = Gibbs(chains=1, warmup=100, draws=600, restarts=1, split_merge=0)
 _SHORT_NUTS = NUTS(chains=1, warmup=150, draws=400, restarts=1)
 _LEAST_EFFECTIVE_DRAWS = 50
@@ -38,12 +37,11 @@ def parameter_table(
     import pandas as pd
 
     check_level(level)
-    sampled = fit.method in SAMPLERS
     estimates = _quantities(fit, fit.outcome.features)
     entries = list(islice(_entries(fit, estimates), most_rows))
     if not entries:
         raise ValueError(f"{fit.model.title} identifies no parameter by itself; see fit.parameters")
-    draws = estimates if sampled else _quantities(fit, posterior_features(fit, typical))
+    draws = estimates if fit.sampled else _quantities(fit, posterior_features(fit, typical))
     own, drawn = (
         np.stack(
             [np.moveaxis(source[name], (0, 1), (-2, -1))[place] for _, name, place in entries], -1
@@ -62,7 +60,7 @@ def parameter_table(
     )
     varying = np.flatnonzero(high > low)[:_MOST_ROWS_DIAGNOSED]
     sizes = pd.Series([effective_draws(drawn[..., [row]]) for row in varying], varying, float)
-    if sampled:
+    if fit.sampled:
         table["r_hat"] = pd.Series([r_hat(drawn[..., [row]]) for row in varying], varying, float)
         table["effective_draws"] = sizes
     elif (slow := sizes < _LEAST_EFFECTIVE_DRAWS).any():
@@ -86,7 +84,7 @@ def estimate_table(fit: Posterior, most_rows: int) -> tuple[Any, int]:
 
 def posterior_features(fit: Posterior, start: Features) -> dict[str, np.ndarray]:
     """An optimiser has no intervals or too narrow ones, so a short chain from it gives them."""
-    if fit.method in SAMPLERS:
+    if fit.sampled:
         return fit.outcome.features
     free = {name: own for name, own in start.items() if name not in fit.frozen}
     # Gibbs moves joint sites by untuned steps, but NUTS struggles with unused states.

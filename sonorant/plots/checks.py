@@ -15,7 +15,7 @@ def objective_trace(axes: Axes, fit: Fit) -> None:
     """An optimiser's objective at each iteration, or each chain's log-likelihood at each draw."""
     for chain in fit.trace:
         axes.plot(np.arange(1, len(chain) + 1), chain, linewidth=0.6 if len(chain) > 200 else 1.5)
-    sampled = fit.method in ("gibbs", "nuts")
+    sampled = fit.sampled
     name = "log-likelihood" if sampled else "log posterior" if fit.method == "em" else "ELBO"
     axes.set(xlabel="draw" if sampled else "iteration", ylabel=name)
     axes.locator_params("x", integer=True)

@@ -16,7 +16,7 @@ from sonorant.inference.comparison import Comparison
 from sonorant.inference.draws import in_use
 from sonorant.inference.findings import how_it_went, what_was_found
 from sonorant.inference.part import to_spec
-from sonorant.inference.table import SAMPLERS, estimate_table, parameter_table
+from sonorant.inference.table import estimate_table, parameter_table
 from sonorant.models.phone_loop import PhoneLoop
 from sonorant.plots.figures import PredictiveCheck, comparison_picture, has_transitions, pictures_of
 from sonorant.plots.units import unit_cards
@@ -103,15 +103,12 @@ def _section(name: str, fit: Fit, intervals: bool) -> dict[str, Any]:
 def _how_states_differ(fit: Fit) -> Iterator[str]:
     """The feature whose level best tells a few states apart, if any does."""
     data, used = fit.data, np.flatnonzero(in_use(fit.occupancy))
-    levels = not (fit.program.structure.symbolic or data.settings.audio or data.settings.levels)
-    if not (
-        levels and 2 <= len(used) <= _MOST_STATES_TOLD and data.num_frames <= _MOST_FRAMES_TOLD
-    ):
+    if fit.program.structure.symbolic or data.settings.audio or data.settings.levels:
         return
-    columns = list(fit.program.structure.columns)
-    frames = pd.DataFrame(np.concatenate(data.sequences), columns=data.feature_names).iloc[
-        :, columns
-    ]
+    if not 2 <= len(used) <= _MOST_STATES_TOLD or data.num_frames > _MOST_FRAMES_TOLD:
+        return
+    frames = pd.DataFrame(np.concatenate(data.sequences), columns=data.feature_names)
+    frames = frames.iloc[:, list(fit.program.structure.columns)]
     by_state = frames.groupby(np.concatenate(fit.states()))
     explained = (by_state.transform("mean").var() / frames.var()).fillna(0).to_numpy()
     if explained.max() > _LEAST_EXPLAINED:
@@ -148,16 +145,15 @@ def _how_it_simulates(fit: Fit, check: PredictiveCheck | None) -> Iterator[str]:
 
 def _parameters(fit: Fit, intervals: bool) -> dict[str, Any]:
     table, total = estimate_table(fit, _MOST_PARAMETER_ROWS)
-    sampled = fit.method in SAMPLERS
     values = fit.data.num_frames * fit.data.num_features
     # A phone loop is judged by its units, and its thousands of parameters are seldom read.
     worthwhile = values <= _MOST_VALUES_FOR_INTERVALS and not isinstance(fit.model, PhoneLoop)
     remarks = ["These are estimates alone. The command sonorant summary adds intervals."]
-    if total and (sampled or (intervals and worthwhile)):
+    if total and (fit.sampled or (intervals and worthwhile)):
         quiet = warnings.catch_warnings(action="ignore", category=SonorantWarning)
         with quiet, recorded_notices() as doubts:
             table = parameter_table(fit, fit.typical_features(), 0.9, _MOST_PARAMETER_ROWS)
-        source = "the draws" if sampled else "a short run of a sampler around this optimum"
+        source = "the draws" if fit.sampled else "a short run of a sampler around this optimum"
         remarks = [f"Low and high bound 90% intervals, from {source}.", *doubts]
     if total > len(table):
         remarks.append(f"These are the first {len(table)} of {total:,} rows.")
