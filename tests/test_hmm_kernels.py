@@ -113,6 +113,44 @@ def test_ragged_sparse_chains_with_extreme_scores(dtype, shape, optimized):
         assert not found[~padding][marginals == 0].any()
 
 
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_sharp_ring_is_exact_over_its_arcs(rows):
+    rng, unit = np.random.default_rng(rows), np.eye(24)
+    steps = sum(np.roll(unit, jump, 1) * rng.random((24, 1)) for jump in (0, 1, 3))
+    initial, transition, scores = log(unit[0]), log(steps), 60 * rng.normal(size=(rows, 14, 24))
+    scores[0, 3] = -np.inf
+    starts = np.arange(14) == 8
+    found = hmm_posterior(*cast(np.float32, initial, transition, scores), 13, starts=starts)
+    parts = [
+        forward_backward(initial, transition, part)
+        for row in scores[1:]
+        for part in np.split(row[:13], [8])
+    ]
+    totals, marginals, counts = zip(*parts, strict=True)
+    assert_allclose(found.log_likelihood, [-np.inf, *np.reshape(totals, (-1, 2)).sum(1)], atol=1e-3)
+    assert_allclose(np.vstack(found.marginals[1:, :13]), np.vstack(marginals), atol=1e-4)
+    assert_allclose(found.transition_counts, sum(counts), atol=1e-4)
+    assert not found.marginals[0].any()
+
+
+@pytest.mark.parametrize("states", [3, 6])
+def test_sharp_sparse_matrices_by_frame_with_anything_as_padding(states):
+    rng = np.random.default_rng(states)
+    for spread in (1, 10, 30, 100):
+        initial, transition, scores = random_chain(rng, (2, 5, states), spread, 0.5, (2, 5))
+        transition += spread * rng.normal(size=(2, 5, 1, states))
+        transition[1, 4] = scores[1, 4] = transition[:, 0] = np.nan
+        found = hmm_posterior(*cast(np.float32, initial, transition, scores), [5, 4])
+        totals, marginals, counts = zip(
+            enumerate_posterior(initial, transition[0], scores[0]),
+            enumerate_posterior(initial, transition[1, :4], scores[1, :4]),
+            strict=True,
+        )
+        assert_allclose(found.log_likelihood, totals, atol=1e-3)
+        assert_allclose(np.vstack(found.marginals)[:9], np.vstack(marginals), atol=1e-4)
+        assert_allclose(found.transition_counts, sum(counts), atol=1e-4)
+
+
 @pytest.mark.parametrize("parallel", [False, True])
 @pytest.mark.parametrize("steps", [(), (7,), (2, 7)])
 def test_every_kernel_matches_enumeration(x64, steps, parallel):

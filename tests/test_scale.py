@@ -2,9 +2,9 @@
 
 import errno
 import itertools
-import time
 import warnings
 from contextlib import suppress
+from functools import partial
 
 import jax
 import numpy as np
@@ -27,7 +27,8 @@ from sonorant.models import (
     SupervectorHMM,
 )
 from sonorant.runtime import checkpoint
-from sonorant.runtime import parallel as lanes
+from sonorant.runtime.lanes import heavy_step
+from sonorant.runtime.parallel import CAPACITY, Capacity, side_by_side
 from sonorant.runtime.resumable import setting
 
 pytestmark = [
@@ -64,19 +65,22 @@ def test_many_fits_are_the_fits_made_alone(width):
         assert_same(fits[name], sonorant.fit(HMM, data, "vi", seed, restarts=2, lanes=1), 1e-9)
 
 
-def test_a_lane_keeps_its_precision_whichever_thread_runs_it():
-    third = lanes.heavy_step(lambda value: value / 3)
+def test_lanes_of_any_length_and_precision_get_their_own_results():
+    third = heavy_step(lambda value: value / 3)
 
-    def precise():
-        with jax.enable_x64(True):
-            return third(np.ones(()))
+    def divided(times):
+        with jax.enable_x64(times % 2 == 1):
+            value = np.array(81.0 + times)
+            for _ in range(times):
+                value = third(value)
+            return value
 
-    def leave_once_it_waits():
-        while not lanes._LANES.get().waiting:
-            time.sleep(0.001)
-
-    with setting(lanes.CAPACITY, lanes.Capacity(2, fused=True)):
-        assert lanes.side_by_side([precise, leave_once_it_waits])[0].dtype == np.float64
+    with setting(CAPACITY, Capacity(3, fused=True)):
+        found = side_by_side([partial(divided, times) for times in range(6)])
+        with pytest.raises(TypeError, match="unsupported operand"):
+            side_by_side([partial(divided, 9), partial(third, "text")])
+    np.testing.assert_allclose(found, (81 + np.arange(6)) / 3 ** np.arange(6), rtol=1e-6)
+    assert [value.dtype for value in found[1:3]] == [np.float64, np.float32]
 
 
 @pytest.mark.extended

@@ -22,8 +22,8 @@ from sonorant.inference.program.program import Program
 from sonorant.kernels.numerics import weighted
 from sonorant.runtime.compiled import compiled
 from sonorant.runtime.devices import Sharding, to_host
+from sonorant.runtime.lanes import heavy_step
 from sonorant.runtime.notices import listing
-from sonorant.runtime.parallel import heavy_step
 
 
 class NonFiniteError(FloatingPointError):

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool
 # A rescue is seldom needed, yet is much of a kernel's compile time and slows the fast path. In this
 # context it is left out, and floats that needed it are NaN, so the caller must try again outside.
 WITHOUT_RESCUE = jax.make_user_context(False)
+_RESCUED: set[tuple] = set()
 
 
 def redo_unless[T](trusted: Bool[Array, ""], result: T, redo: Callable[[], T]) -> T:
@@ -26,21 +27,32 @@ def redo_unless[T](trusted: Bool[Array, ""], result: T, redo: Callable[[], T]) -
             result,
         )
     return lax.while_loop(
-        lambda state: ~state[0], lambda _: (jnp.asarray(True), redo()), (trusted, result)
+        lambda state: ~state[0],
+        lambda _: (jnp.asarray(True), jax.tree.map(_in_plain_order, redo())),
+        (trusted, result),
     )[1]
+
+
+def _in_plain_order(values: Array) -> Array:
+    """Or else XLA copies the fast result into whatever order in memory suits the slow one."""
+    return lax.optimization_barrier(values.ravel()).reshape(values.shape)
 
 
 def rescued_on_demand[T](function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)`, whose first result turns NaN if it needed a rescue.
 
-    Outside any trace it runs without its rescues first. That means waiting for the result, which
-    only on a CPU costs nothing.
+    Outside any trace it runs without its rescues first, unless such arguments have needed them.
+    That means waiting for the result, which only on a CPU costs nothing.
     """
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
-    if not traced and jax.default_backend() == "cpu":
+    leaves = jax.tree.leaves(arguments)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or jax.default_backend() != "cpu":
+        return function(*arguments)
+    kind = function, *(getattr(leaf, "shape", leaf) for leaf in leaves)
+    if kind not in _RESCUED:
         with WITHOUT_RESCUE(True):
             result = function(*arguments)
         first = jax.tree.leaves(result)[0]
         if not isinstance(first, jax.core.Tracer) and not np.isnan(np.asarray(first)).any():
             return result
+        _RESCUED.add(kind)
     return function(*arguments)

@@ -20,7 +20,7 @@ from sonorant.inference.problem import NonFiniteError, PrecisionError, Problem
 from sonorant.inference.stream import Stream
 from sonorant.kernels.rescue import WITHOUT_RESCUE
 from sonorant.runtime.compiled import compiled
-from sonorant.runtime.parallel import heavy_step
+from sonorant.runtime.lanes import heavy_step
 from sonorant.runtime.resumable import iterate
 
 # A block's features given its statistics, and what its prior then adds to the objective.

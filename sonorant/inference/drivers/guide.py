@@ -16,7 +16,8 @@ from sonorant.inference.problem import NonFiniteError, Outcome, Problem
 from sonorant.kernels.keys import new_key
 from sonorant.runtime.compiled import compiled
 from sonorant.runtime.devices import to_host
-from sonorant.runtime.parallel import HANDLER_STACK, heavy_step
+from sonorant.runtime.lanes import heavy_step
+from sonorant.runtime.parallel import HANDLER_STACK
 from sonorant.runtime.progress import begin_stage
 from sonorant.runtime.resumable import iterate
 

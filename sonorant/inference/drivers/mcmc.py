@@ -22,7 +22,8 @@ from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.stream import Stream
 from sonorant.kernels.keys import new_key
 from sonorant.runtime.devices import to_host
-from sonorant.runtime.parallel import heavy_step, independently
+from sonorant.runtime.lanes import heavy_step
+from sonorant.runtime.parallel import independently
 from sonorant.runtime.progress import begin_stage
 from sonorant.runtime.resumable import iterate, once
 

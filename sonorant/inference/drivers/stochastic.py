@@ -23,7 +23,7 @@ from sonorant.inference.part import check_count, check_positive
 from sonorant.inference.problem import NonFiniteError, Outcome, Problem, expected_statistics
 from sonorant.inference.stream import Stream
 from sonorant.kernels.forms import block_factor
-from sonorant.runtime.parallel import heavy_step
+from sonorant.runtime.lanes import heavy_step
 from sonorant.runtime.progress import begin_stage
 from sonorant.runtime.resumable import iterate, once
 

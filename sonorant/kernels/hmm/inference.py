@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sonorant.kernels.hmm import log_space, scaled
+from sonorant.kernels.hmm import arcs, log_space, scaled
 from sonorant.kernels.hmm import paths as hmm_paths
 from sonorant.kernels.hmm.log_space import Chains, map_rows
 from sonorant.kernels.numerics import weighted, with_derivative_of
@@ -19,6 +19,7 @@ from sonorant.kernels.rescue import redo_unless, rescued_on_demand
 
 # With fewer rows or states, log space for the whole batch costs less than picking rows out.
 _LEAST_FOR_RESCUE_BY_ROWS, _TURNS_OF_A_RESCUE = 8, 64
+_LEAST_FOR_ARCS = 6 * arcs.MOST_ARCS
 
 
 class HMMPosterior(NamedTuple):
@@ -336,12 +337,18 @@ def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array,
     rows, _, states = chains.log_emission.shape
     by_rows = min(rows, states) >= _LEAST_FOR_RESCUE_BY_ROWS and chains.one_matrix
 
-    def exact(chains: Chains) -> tuple[Array, Array, Array]:
-        normalizers, marginals, counts = map_rows(
-            partial(log_space.posterior, parallel=parallel), chains
-        )
+    def in_log_space(posterior: Callable, chains: Chains) -> tuple[Array, Array, Array]:
+        normalizers, marginals, counts = map_rows(posterior, chains)
         marginals = jnp.where(chains.valid[..., None], marginals, 0)
         return normalizers, marginals, counts.sum(0, keepdims=True) if pooled else counts
+
+    exact = partial(in_log_space, partial(log_space.posterior, parallel=parallel))
+
+    def rescue(chains: Chains) -> tuple[Array, Array, Array]:
+        if states < _LEAST_FOR_ARCS or not chains.one_matrix:
+            return exact(chains)
+        sparse = arcs.is_sparse(chains.log_transition[0, 0])
+        return jax.lax.cond(sparse, partial(in_log_space, arcs.posterior), exact, chains)
 
     def with_exact_rows(
         chains: Chains, found: scaled.ScaledPosterior
@@ -355,7 +362,7 @@ def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array,
             own = jax.tree.map(lambda x: x[chosen] if len(x) == rows else x, chains)
             used = (chosen < rows)[:, None]
             own = own._replace(valid=own.valid & used, linked=own.linked & used)
-            (*by_row, total), (*again, counts) = result, exact(own)
+            (*by_row, total), (*again, counts) = result, rescue(own)
             placed = [old.at[chosen].set(new) for old, new in zip(by_row, again, strict=True)]
             if not pooled:
                 return placed[0], placed[1], total.at[chosen].set(counts)
@@ -370,7 +377,7 @@ def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array,
 
     def fast(chains: Chains) -> tuple[Array, Array, Array]:
         found = scaled.posterior(chains, pooled)
-        redo = partial(with_exact_rows, chains, found) if by_rows else partial(exact, chains)
+        redo = partial(with_exact_rows, chains, found) if by_rows else partial(rescue, chains)
         return redo_unless(found.trusted.all(), (found.normalizers, *found[2:4]), redo)
 
     return (exact if parallel else with_derivative_of(exact, fast))(chains)

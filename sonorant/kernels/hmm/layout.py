@@ -21,15 +21,20 @@ _REDUCTIONS: dict[Callable, Callable] = {
 
 
 class Layout(NamedTuple):
-    """Messages are (frames, rows, states), or for a scan over many rows, rows last."""
+    """Messages are (frames, rows, states), or for a scan over many rows, rows last.
+
+    Matrices that vary stay as they are given, since turning them costs more than the scan.
+    """
 
     rows: int
     states: int
     fused: bool = False
+    one_matrix: bool = True
 
     @property
     def wide(self) -> bool:
-        return not self.fused and self.rows >= max(self.states, 8) and self.states <= 32
+        many_rows = self.rows >= max(self.states, 8) and self.states <= 32
+        return many_rows and self.one_matrix and not self.fused
 
     @property
     def axis(self) -> int:
@@ -86,31 +91,13 @@ class Layout(NamedTuple):
         )
         return chosen.T if self.wide else chosen
 
-    def matrices_inward(self, matrices: Float[Array, "#rows #frames states states"]) -> Array:
-        """As (frames, states, ...), where each of the first states has a message: its row."""
-        if not self.wide:
-            return matrices.transpose(1, 2, 0, 3)
-        spare = -self.rows % _VECTOR_WIDTH if len(matrices) == self.rows else 0
-        return jnp.pad(matrices.transpose(1, 2, 3, 0), ((0, 0),) * 3 + ((0, spare),))
-
-    def matrices_outward(self, matrices: Array) -> Float[Array, "rows frames states states"]:
-        if self.wide:
-            return matrices[..., : self.rows].transpose(3, 0, 1, 2)
-        return matrices.transpose(2, 0, 1, 3)
-
-    def by_origin(self, messages: Array) -> Array:
-        """Each state's entry, placed to multiply its row of matrices that are laid inward."""
-        return messages[..., None, :] if self.wide else messages.mT[..., None]
-
     def through(self, messages: Array, matrices: Array, backwards: bool = False) -> Array:
-        """`propagate` for matrices that are laid inward, or with `backwards` their transposes."""
-        if backwards:
-            sums = self.fold(jnp.add, matrices * messages[..., None, :, :])
-            return sums[..., 0, :] if self.wide else sums[..., 0].mT
-        terms = self.by_origin(messages) * matrices
+        """`propagate` with a matrix for each row, or with `backwards` its transpose."""
+        terms = matrices * jnp.expand_dims(messages, 1 if backwards else 2)
+        axis = 2 if backwards else 1
         if self.unrolled:
-            return functools.reduce(jnp.add, jnp.unstack(terms, axis=-3))
-        return terms.sum(-3)
+            return functools.reduce(jnp.add, jnp.unstack(terms, axis=axis))
+        return terms.sum(axis)
 
     def propagate(self, messages: Array, matrix: Float[Array, "states states"]) -> Array:
         """Σ_i messages[i] matrix[i, j]. A library call only pays for itself on large operands."""

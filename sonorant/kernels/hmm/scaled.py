@@ -26,7 +26,7 @@ def _limits(dtype: jnp.dtype) -> tuple[float, float]:
 
 
 class Scaled(NamedTuple):
-    """The `transition` is one matrix that all frames share, or else matrices laid inward."""
+    """The `transition` is one matrix that all frames share, or else (#rows, #frames) of them."""
 
     layout: Layout
     transition: Array
@@ -34,9 +34,11 @@ class Scaled(NamedTuple):
     linked: Array
     log_scale: Array
 
-    @property
-    def shared(self) -> bool:
-        return self.transition.ndim == 2
+    def matrices_into(self, frame: Array) -> Float[Array, "#rows states states"]:
+        """An index past the end takes the last."""
+        return lax.dynamic_index_in_dim(
+            self.transition, frame, 1, keepdims=False, allow_negative_indices=False
+        )
 
 
 def _exp(logs: Array) -> Array:
@@ -48,7 +50,7 @@ def _exp(logs: Array) -> Array:
 
 def exponentiate(chains: Chains) -> Scaled:
     rows, _, states = chains.log_emission.shape
-    layout = Layout(rows, states, chains.form == "fused")
+    layout = Layout(rows, states, chains.form == "fused", chains.one_matrix)
     # A state that is hard to enter from anywhere has that cost moved into its emission, which is
     # rescaled frame by frame. Stick-breaking priors make many such states.
     if chains.one_matrix:
@@ -56,13 +58,10 @@ def exponentiate(chains: Chains) -> Scaled:
         transition = jnp.exp(chains.log_transition[0, 0] - finite_or_zero(entry)[None])
         entry = layout.inward(entry[None, None])
     else:
-        logs = layout.matrices_inward(chains.log_transition)
-        entry = (
-            functools.reduce(jnp.maximum, jnp.unstack(logs, axis=1))
-            if layout.unrolled
-            else logs.max(1)
-        )
-        transition = _exp(logs - finite_or_zero(entry)[:, None])
+        logs = chains.log_transition.reshape(*chains.log_transition.shape[:2], -1)
+        entry = Layout(1, states**2).fold(jnp.maximum, logs)
+        transition = _exp(logs - finite_or_zero(entry)).reshape(chains.log_transition.shape)
+        entry = layout.inward(entry)
     arrays = chains.log_emission, chains.valid[..., None], chains.linked[..., None]
     scores, valid, linked = map(layout.inward, arrays)
     scores += jnp.where(linked, entry, layout.inward(chains.log_initial[:, None]))
@@ -80,13 +79,13 @@ def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, 
     # Each message is normalised after it is propagated, so the division overlaps the product.
     # The enlarged matrix keeps that product clear of underflow.
     small = _limits(scaled.emission.dtype)[0]
-    matrix = (transition.T if reverse else transition) / small if scaled.shared else transition
+    if layout.one_matrix:
+        matrix = (transition.T if reverse else transition) / small
 
     def propagate(joint: Array, frame: Array | None) -> Array:
         if frame is None:
             return layout.propagate(joint, matrix)
-        own = lax.dynamic_index_in_dim(matrix, frame, keepdims=False, allow_negative_indices=False)
-        return layout.through(joint * (1 / small), own, reverse)
+        return layout.through(joint * (1 / small), scaled.matrices_into(frame))
 
     def step(carry: tuple[Array, Array], frame: tuple) -> tuple[tuple, tuple]:
         (joint, total), (emission, linked, number) = carry, frame
@@ -107,8 +106,7 @@ def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, 
         joint = blocks.sweep(fused_step, matrix, emission, linked, in_logs=False)[order]
         total = layout.fold(jnp.add, joint)
         return joint / total, total
-    # Matrix t leads into frame t. An index past the end takes the last, and is never linked.
-    numbers = None if scaled.shared else jnp.arange(len(scaled.emission), dtype=jnp.int32) + reverse
+    numbers = None if layout.one_matrix else jnp.arange(len(scaled.emission), dtype=jnp.int32)
     first = start, layout.fold(jnp.add, start)
     return lax.scan(step, first, (*frames, numbers), reverse=reverse)[1]
 
@@ -149,17 +147,26 @@ def _smooth_after_loop(
     return joint * scale, scale, layout.pair(filtered * (scale * linked), later, pooled)
 
 
-def _smooth_by_frame(scaled: Scaled, filtered: Array, floor: float) -> tuple[Array, Array, Array]:
+def _smooth_by_frame(scaled: Scaled, filtered: Array, totals: Array) -> tuple[Array, Array, Array]:
     """The backward pass with a matrix for each row or frame, whose counts are by row and frame."""
-    layout, (later, _) = scaled.layout, _sweep(scaled, floor, reverse=True)
-    earlier = layout.by_origin(preceding(filtered))
-    pairs = jnp.where(scaled.linked[:, None], earlier * scaled.transition * later[:, None], 0)
-    scale = 1 / layout.fold(jnp.add, pairs.sum(1))
-    counts = pairs * jnp.where(scaled.linked, scale, 0)[:, None]
-    # A frame's marginal is the mass that leaves it, or at a sequence's end its filtered one.
-    leaving = layout.through(jnp.ones_like(later), following(counts), backwards=True)
-    goes_on = following(scaled.linked)
-    return jnp.where(goes_on, leaving, filtered), jnp.where(goes_on, following(scale), 1), counts
+    layout, gains = scaled.layout, scaled.emission / totals
+
+    def step(later: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        frame, gain, goes_on = inputs
+        arrived = layout.through(later, scaled.matrices_into(frame + 1), backwards=True)
+        backward = jnp.where(goes_on, arrived, 1)
+        return backward * gain, backward
+
+    inputs = jnp.arange(len(gains), dtype=jnp.int32), gains, following(scaled.linked)
+    backward = lax.scan(step, jnp.zeros_like(gains[0]), inputs, reverse=True)[1]
+    # Rounding lets the scale drift along a sequence.
+    backward /= layout.fold(jnp.add, filtered * backward)
+    ends = preceding(filtered), jnp.where(scaled.linked, backward * gains, 0)
+    earlier, later = lax.optimization_barrier([layout.outward(own) for own in ends])
+    # Padding may hold anything, which a sum over frames or rows must not see.
+    counts = earlier[..., None] * (scaled.transition * later[..., None, :])
+    counts = jnp.where(counts > 0, counts, 0)
+    return filtered * backward, layout.fold(jnp.maximum, backward), counts
 
 
 class ScaledPosterior(NamedTuple):
@@ -180,16 +187,15 @@ def posterior(chains: Chains, pooled: bool) -> ScaledPosterior:
     scaled = exponentiate(chains)
     layout = scaled.layout
     filtered, totals = _sweep(scaled, floor)
-    if scaled.shared:
+    if layout.one_matrix:
         # A running float32 total of the counts loses digits over many thousands of steps.
         in_loop = pooled and layout.rows >= 24 and not layout.unrolled and len(totals) <= 8192
         smooth = _smooth_in_loop if in_loop and not layout.fused else _smooth_after_loop
         marginals, scale, counts = smooth(scaled, filtered, floor, pooled)
         counts = (counts[: layout.rows] * scaled.transition[None])[:, None]
     else:
-        marginals, scale, counts = _smooth_by_frame(scaled, filtered, floor)
-        counts = counts.sum(0, keepdims=True) if len(scaled.transition) == 1 else counts
-        counts = layout.matrices_outward(counts)
+        marginals, scale, counts = _smooth_by_frame(scaled, filtered, totals)
+        counts = counts.sum(1, keepdims=True) if scaled.transition.shape[1] == 1 else counts
         counts = counts.sum(0, keepdims=True) if pooled else counts
     leaks = layout.outward(((2 * layout.states * floor) * scale / totals).sum(0, keepdims=True))
     trusted = leaks[:, 0, 0] < tolerance
