@@ -63,7 +63,6 @@ def test_a_prior_is_the_same_once_saved(prior):
         ({"priors": ["rates=Gamma(-1, 1)"]}, "is not like 'rates=Gamma"),
         ({"priors": "rates=Normal(5, 3)"}, "rates reaches beyond its range"),
         ({"shared": "transition"}, "transition cannot be shared"),
-        ({"random_effects": "durations", "durations": 3}, "durations cannot have random effects"),
     ],
 )
 def test_what_cannot_be_stated_is_refused(settings, message):

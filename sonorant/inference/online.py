@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from sonorant.data.batch import Batch, one_per_row
 from sonorant.distributions.autoregressive import Autoregression
 from sonorant.inference.model import Features
+from sonorant.inference.new_groups import count_new, from_their_prior
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.program.program import Program
 from sonorant.inference.residuals import plain_chain
@@ -19,7 +20,7 @@ from sonorant.runtime.compiled import compiled
 
 @compiled
 def _advanced(program: Program, draws: Features, batch: Batch, last: Array | None) -> Array:
-    """Each draw's log filtered probabilities after the batch's one frame."""
+    """Each draw's log probabilities after the batch's one frame, with its density in them."""
 
     def advance(features: Features, last: Array | None) -> Array:
         process = plain_chain(program, features, batch)
@@ -29,8 +30,7 @@ def _advanced(program: Program, draws: Features, batch: Batch, last: Array | Non
         prior = chain.log_initial.reshape(count)
         if last is not None:
             prior = logsumexp(last[:, None] + chain.log_transition.reshape(count, count), 0)
-        joint = prior + process.emission.scores(batch)[0, 0]
-        return joint - logsumexp(joint)
+        return prior + process.emission.scores(batch)[0, 0]
 
     return jax.vmap(advance)(draws, last)
 
@@ -45,7 +45,7 @@ class OnlineFilter:
 
     def __init__(self, fit: Posterior, group: str | None = None) -> None:
         self._fit, self._group, self._logs = fit, group, None
-        self._draws = jax.tree.map(lambda *own: np.stack(own), *fit.thinned())
+        self._draws: Features | None = None
 
     def update(self, frame: Any, inputs: Any = None) -> Float[np.ndarray, " states"]:
         """Take the next frame.
@@ -72,12 +72,19 @@ class OnlineFilter:
         )
         fit.program.check(data)
         batch = fit.pack(data, one_per_row(data.lengths))[1]
+        if self._draws is None:
+            draws = from_their_prior(fit.program, fit.thinned(), batch)
+            self._draws = jax.tree.map(lambda *own: np.stack(own), *draws)
         with jax.enable_x64(True):
             logs: Any = np.asarray(_advanced(fit.program, self._draws, batch, self._logs))
-        if np.isnan(logs).any():
+        # A new group's draws are weighed by its frames. Others have seen them, or ones like them.
+        totals = np.logaddexp.reduce(
+            logs, None if count_new(fit.program, batch) else 1, keepdims=True
+        )
+        if not np.isfinite(totals).all():
             raise ValueError("no state can give the frame")
-        self._logs = logs
-        return np.exp(logs).mean(0)
+        self._logs = logs = logs - totals
+        return np.exp(logs).sum(0) / totals.size
 
 
 def _row(name: str, values: Any, size: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from sonorant.data.dataset import Dataset
 from sonorant.distributions.sequences import ProgramError
 from sonorant.inference.draws import spread
 from sonorant.inference.model import Features
+from sonorant.inference.new_groups import at_their_mode, given_their_frames
 from sonorant.inference.part import check_count
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.program.program import Program
@@ -56,6 +57,7 @@ def trajectories(
     fit: Posterior, features: Features, data: Dataset, packing: Packing
 ) -> list[Trajectory]:
     _, batch = fit.pack(data, packing)
+    features = at_their_mode(fit.program, features, batch)
     with jax.enable_x64(True):
         belief = _latent(fit.program, features, batch)
     parts = (packing.gather(belief[name]) for name in ("latent", "covariances"))
@@ -152,7 +154,7 @@ def _expected(program: Program, features: Features, batch: Batch, places: tuple)
 
 def _exact_mean(fit: Posterior, batch: Batch, places: tuple) -> np.ndarray | None:
     """In the data's units, with NaN wherever there is no closed form."""
-    parameters, total = fit.thinned(), np.zeros(())
+    parameters, total = given_their_frames(fit.program, fit.thinned(), batch), np.zeros(())
     for features in parameters:
         if (values := _expected(fit.program, features, batch, places)) is None:
             return None
@@ -176,8 +178,9 @@ def _predict(
             _check_generative(fit.program)
             batch, frames = fit.pack(data[indices], packing)[1], summaries[:, *places]
             missing = np.isnan(frames[0])
+            own = given_their_frames(fit.program, parameters, batch)[: len(parameters)]
             with jax.enable_x64(True):
-                drawn = _draw_missing(fit, parameters, batch, places, missing, draws, rng)
+                drawn = _draw_missing(fit, own, batch, places, missing, draws, rng)
                 exact = _exact_mean(fit, batch, places)
             frames[:, missing] = _summarized(drawn, level)
             if exact is not None:

@@ -14,6 +14,7 @@ from sonorant.distributions.hidden_chain import HiddenChain
 from sonorant.distributions.markov import MarkovChain
 from sonorant.distributions.process import blank, mask_of
 from sonorant.inference.model import Features
+from sonorant.inference.new_groups import at_their_mode
 from sonorant.inference.posterior import Posterior
 from sonorant.inference.program.program import Program
 from sonorant.kernels import hmm_filter
@@ -71,6 +72,7 @@ def pseudo_residuals(
     from scipy.special import ndtri
 
     _, batch = fit.pack(data, packing)
+    features = at_their_mode(fit.program, features, batch)
     with jax.enable_x64(True):
         below, equal = np.asarray(_ranks(fit.program, features, batch, new_key(rng)))
     shares = (below + rng.random(below.shape) * (equal + 1)) / (_DRAWS + 1)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from sonorant.data.batch import Batch, Packing
 from sonorant.data.dataset import Dataset
 from sonorant.distributions.chain import AbstractChain
-from sonorant.inference import findings, notebook, prediction
+from sonorant.inference import findings, new_groups, notebook, prediction
 from sonorant.inference.criteria import free_parameters
 from sonorant.inference.draws import spread
 from sonorant.inference.effects import effect_table
@@ -164,10 +164,18 @@ class Fit(Posterior):
 
     def _filtered(self, data: Dataset, packing: Packing) -> list[np.ndarray]:
         _, batch = self.pack(data, packing)
-        draws = self.thinned()
-        with jax.enable_x64(True):
-            total = sum(np.asarray(_filter(self.program, own, batch)) for own in draws)
-        return packing.gather(np.asarray(total) / len(draws))
+        if not new_groups.count_new(self.program, batch):
+            draws = self.thinned()
+            shares = [np.broadcast_to(1 / len(draws), (len(draws), n)) for n in data.lengths]
+        else:
+            draws, totals = self._running_totals(data, packing)
+            shares = [np.exp(own - np.logaddexp.reduce(own))[:, 1:] for own in totals]
+        total = 0
+        for number, features in enumerate(draws):
+            weights = packing.scatter([own[number] for own in shares], float, 0)[..., None]
+            with jax.enable_x64(True):
+                total += weights * np.asarray(_filter(self.program, features, batch))
+        return packing.gather(total)
 
     def online(self, group: str | None = None) -> OnlineFilter:
         """A filter whose `update(frame)` gives `filtered` one frame at a time."""
@@ -229,11 +237,30 @@ class Fit(Posterior):
         return self._in_parts(data, self._log_predictive)
 
     def _log_predictive(self, data: Dataset, packing: Packing) -> list[np.ndarray]:
-        draws = list(self.log_likelihoods(data, self.thinned(), packing))
-        if len(draws) == 1:
-            return draws[0]
-        totals = (np.logaddexp.reduce(np.cumsum(frames, 1)) for frames in zip(*draws, strict=True))
-        return [_increments(total - np.log(len(draws))) for total in totals]
+        draws = self.thinned()
+        if len(draws) == 1 and not self.model.takes_new_groups:
+            return next(self.log_likelihoods(data, draws, packing))
+        totals = self._running_totals(data, packing)[1]
+        return [_increments(np.logaddexp.reduce(own)) for own in totals]
+
+    def _running_totals(
+        self, data: Dataset, packing: Packing
+    ) -> tuple[list[Features], list[Float[np.ndarray, "draws frames+1"]]]:
+        """Draws, and for each sequence their log weights before it and after each of its frames.
+
+        A new group's sequences inform each other, so theirs carry on from one to the next.
+        """
+        batch = self.pack(data, packing)[1]
+        draws, log_weights = new_groups.weighted_draws(self.program, self.thinned(), batch)
+        by_sequence = zip(*self.log_likelihoods(data, draws, packing), strict=True)
+        so_far, totals = dict[int, np.ndarray](), []
+        for row, frames in zip(packing.rows, by_sequence, strict=True):
+            group = -1 if batch.groups is None else int(batch.groups[row])
+            before = so_far.get(group, log_weights[:, row] - np.log(len(draws)))
+            totals.append(np.cumsum(np.column_stack([before, frames]), 1))
+            if group >= len(self.program.group_names):
+                so_far[group] = totals[-1][:, -1]
+        return draws, totals
 
     def fill(
         self, data: Any = None, *, level: float = 0.9, draws: int = 400, seed: int = 0
@@ -365,7 +392,8 @@ class Fit(Posterior):
 
     def _decode(self, data: Dataset, packing: Packing) -> tuple[list[np.ndarray], list[np.ndarray]]:
         _, batch = self.pack(data, packing)
-        draws, total, padding = self.thinned(), 0, self.padding(data)
+        draws = new_groups.given_their_frames(self.program, self.thinned(), batch)
+        total, padding = 0, self.padding(data)
         with jax.enable_x64(True):
             for features in draws:
                 found = decode(padding.program, padding.features(features), batch)
@@ -387,8 +415,7 @@ def read_fit(path: Path, function: Callable | None = None) -> Fit:
 
 
 def _increments(totals: np.ndarray) -> np.ndarray:
-    earlier = np.r_[0, totals[:-1]]
-    return totals - np.where(np.isneginf(earlier), 0, earlier)
+    return totals[1:] - np.where(np.isneginf(totals[:-1]), 0, totals[:-1])
 
 
 @compiled

@@ -62,7 +62,7 @@ from sonorant.models.parts.transitions import (
 )
 
 _MOST_GROWTH, _GROWTH_BUDGET = 160, 4_000_000
-_CHAIN_SITES = frozenset({"initial", "transition"})
+_CHAIN_SITES = frozenset({"initial", "transition", "durations"})
 
 
 class AbstractHMM(AbstractChainModel):
@@ -230,8 +230,6 @@ class HMM(AbstractHMM):
     def __check_init__(self) -> None:
         if self._restated and self.groups:
             raise ValueError("priors, shared and random_effects cannot be combined with groups")
-        if self.durations and _CHAIN_SITES.intersection(self.random_effects):
-            raise ValueError("with durations, the transitions cannot have random effects")
 
     @property
     def _restated(self) -> list[str]:

@@ -130,6 +130,10 @@ class Program(eqx.Module):
             values[site.name] = safe_exp(own) if site.probabilities else own
         for name, group in self.site_groups.items():
             values |= group.split(features[name])
+        for site in self.structure.group_effects:
+            # `inference.new_groups` puts an entry for each new group in place of the last.
+            if (new := features.get(site.name)) is not None:
+                values[site.name] = jnp.concatenate([values[site.name][..., :-1], new], -1)
         return run(self.model, self._data(batch), values)
 
     def blocks(self) -> dict[str, AbstractBlock]:
@@ -158,8 +162,9 @@ class Program(eqx.Module):
     def dims(self) -> dict[str, tuple[str, ...]]:
         """The names of each parameter's axes. One column's own emission has its own features."""
         dims = {n: axes for block in self.block_shapes().values() for n, axes in block.dims.items()}
-        by_group = [name for name, axes in dims.items() if axes[-1:] == ("group",)]
-        dims |= {name.removesuffix("effects") + "by_group": dims[name] for name in by_group}
+        for site in self.structure.group_effects:
+            name = site.name.removesuffix("_effects")
+            dims[f"{name}_by_group"] = max(site.axes, (*dims.get(name, ()), "group"), key=len)
         for name, axes in dims.items():
             column, own = name.rpartition(".")[0], ("feature", "other_feature", "symbol")
             dims[name] = tuple(f"{column}.{a}" if column and a in own else a for a in axes)
@@ -261,7 +266,7 @@ class Program(eqx.Module):
         return batch._replace(graphs=pack_graphs(data.graphs, packing))
 
     def _groups_of(self, data: Dataset) -> np.ndarray:
-        """Each sequence's number among the training groups. It raises for a new one, if used."""
+        """Each sequence's number among the training groups, which any new ones follow."""
         assert self.training
         if self.structure.divisible and not self.structure.reads_groups:
             return np.zeros(len(data), int)
@@ -273,7 +278,9 @@ class Program(eqx.Module):
             known = np.isclose(openings, self.training.values[groups, 0], equal_nan=True).all(1)
             groups = np.where(known, groups, -1)
         if self.model.takes_new_groups:
-            return np.where(groups < 0, len(numbers), groups)
+            new = groups < 0
+            groups[new] = len(numbers) + np.unique(data.group_index[new], return_inverse=True)[1]
+            return groups
         if (groups < 0).any():
             raise ValueError(
                 f"{data.names[groups.argmin()]}: the program has parameters by sequence or group, "

@@ -89,6 +89,12 @@ class Structure(NamedTuple):
         return tuple(site for site in self.sites if site.update == update)
 
     @property
+    def group_effects(self) -> tuple[Site, ...]:
+        """The sites of random effects, whose last axis has each group and then a new one."""
+        named = (site for site in self.sites if site.name.endswith("_effects"))
+        return tuple(site for site in named if site.axes[-1:] == ("group",))
+
+    @property
     def gradient_sites(self) -> tuple[str, ...]:
         return tuple(site.name for site in self.sites if site.update != "conjugate")
 
@@ -136,9 +142,8 @@ def structure_of(trace: Trace) -> Structure:
     # NumPyro's distributions score each feature apart.
     values = width + gaussians * (1 + process.state_dim + (width if emissions else 0))
     values += 3 * process.state_dim**2
-    values += sum(
-        _VALUES_PER_SEGMENT * c.log_durations.size for c in parts_of(process, SegmentChain)
-    )
+    for chain in parts_of(process, SegmentChain):
+        values += _VALUES_PER_SEGMENT * math.prod(chain.log_durations.shape[-2:])
     varying = [c for c in parts_of(process, MarkovChain) if c.log_transition.ndim > 2]
     values += sum(chain.num_states**2 for chain in varying)
     held = {name: getattr(site["fn"], "prior", None) for name, site in trace.latent.items()}

@@ -4,29 +4,26 @@ effects by group. The parts that sample those parameters know nothing of it.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
-from jaxtyping import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from sonorant.data.dataset import Dataset
-from sonorant.distributions.families import unwrapped
-from sonorant.distributions.probabilities import safe_log
 from sonorant.distributions.sequences import ProgramData
 from sonorant.distributions.sites import Probabilities, Regressions
 from sonorant.inference.program.running import Message, is_setting
 from sonorant.models.parts.priors import Priors, Stated
+from sonorant.models.parts.random_effects import by_row, support_of
 from sonorant.runtime.notices import listing
 
-# How far groups are expected to differ: in logs or log odds, and as a share of a normal prior.
-_SPREAD_OF_LOGS, _SPREAD_OF_NORMALS = 0.3, 0.1
-_SHARES_BY_GROUP = "initial", "transition", "probabilities"
+# What an angle's vector gives can vary by group, as if these were their priors.
+_DERIVED = {"mean_angles": partial(dist.Normal, 0, 3), "concentrations": dist.LogNormal}
 
 
 @contextmanager
@@ -60,6 +57,10 @@ class _Restating(Messenger):
 
     def process_message(self, site: Message) -> None:
         name = site.get("name", "")
+        derived = _DERIVED.get(name.rpartition(".")[2]) if site["type"] == "deterministic" else None
+        if derived and name in self.random_effects and name not in (*self.priors, *self.shared):
+            self.seen.append(name)
+            self.defaults[name] = derived()
         if site["type"] != "sample" or is_setting(site) or isinstance(site["fn"], Regressions):
             return
         self.seen.append(name)
@@ -77,16 +78,13 @@ class _Restating(Messenger):
         if name in self.shared:
             site["value"] = jnp.broadcast_to(site["value"], default.shape())
         if name in self.random_effects:
-            site["value"] = _by_group(site, default, self.data)
-
-
-def _support(prior: dist.Distribution) -> constraints.Constraint:
-    return constraints.simplex if isinstance(prior, Probabilities) else unwrapped(prior).support
+            axes = _axes(site, default)
+            site["value"] = by_row(name, site["value"], default, axes, self.data)
 
 
 def _axes(site: Message, prior: dist.Distribution) -> tuple[str, ...]:
     """The names of those that no plate gives."""
-    return prior.axes if isinstance(prior, Probabilities) else site["infer"].get("axes", ())
+    return prior.axes if isinstance(prior, Probabilities) else site.get("infer", {}).get("axes", ())
 
 
 def _share(site: Message) -> None:
@@ -100,7 +98,7 @@ def _share(site: Message) -> None:
 
 def _restate(site: Message, stated: Stated) -> None:
     name, default = site["name"], site["fn"]
-    shape, support = default.shape(), _support(default)
+    shape, support = default.shape(), support_of(default)
     # A vector's entries may have priors of their own, unlike a simplex's or a covariance's.
     support = constraints.real if support is constraints.real_vector else support
     if len(shape) == 2 and shape[1] == 1:
@@ -136,33 +134,3 @@ def _extremes(prior: dist.Distribution) -> np.ndarray:
     reach = 1.0 if prior.event_dim else 20.0
     ends = [transform(jnp.full(transform.inverse_shape(prior.shape()), x)) for x in (-reach, reach)]
     return np.reshape(ends, (2, *(1,) * 4, *prior.shape()))
-
-
-def _by_group(site: Message, default: dist.Distribution, data: ProgramData) -> Array:
-    """Each row's own value, with an axis for frames. A last group stands for new ones."""
-    value, support, base = site["value"], _support(default), unwrapped(default)
-    shares = support is constraints.simplex
-    if support.event_dim and not (shares and site["name"].endswith(_SHARES_BY_GROUP)):
-        raise ValueError(f"{site['name']} cannot have random effects")
-    # Any prefix is added again.
-    name, axes = site["name"].rpartition(".")[2], _axes(site, default)
-    typical = _SPREAD_OF_NORMALS * base.scale if isinstance(base, dist.Normal) else _SPREAD_OF_LOGS
-    # The probabilities of one row have one spread among them.
-    shape, own_axes = (value.shape[:-1], axes[:-1]) if shares else (value.shape, axes)
-    prior = dist.LogNormal(jnp.log(typical), 1).expand(shape)
-    spread = numpyro.sample(
-        f"{name}_spread", prior.to_event(len(own_axes)), infer={"axes": own_axes}
-    )
-    spread = jnp.expand_dims(jnp.asarray(spread), range(len(prior.batch_shape), value.ndim + 1))
-    prior = dist.Normal(0, spread).expand((*value.shape, data.num_groups + 1))
-    effects = numpyro.sample(
-        f"{name}_effects", prior.to_event(len(axes) + 1), infer={"axes": (*axes, "group")}
-    )
-    if shares:
-        each = jax.nn.softmax(safe_log(value)[..., None] + effects, -2)
-    else:
-        link = biject_to(support).inv
-        each = link.inv(link(value)[..., None] + effects)
-    numpyro.deterministic(f"{name}_by_group", each)
-    by_row = jnp.moveaxis(each, -1, 0)[data.groups]
-    return by_row if name == "initial" else by_row[:, None]

@@ -18,7 +18,7 @@ from sonorant.distributions.normal_weights import NormalWeights
 from sonorant.distributions.prior import AbstractPrior
 from sonorant.distributions.probabilities import safe_log
 from sonorant.distributions.recurrence import MOVE_WEIGHTS, RecurrenceBlock, RecurrentChain
-from sonorant.distributions.semi_markov import SegmentChain
+from sonorant.distributions.segments_by_row import segment_chain
 from sonorant.distributions.sites import Regressions
 from sonorant.distributions.sticky import StickyRows
 from sonorant.inference.part import Part, check_positive
@@ -79,7 +79,7 @@ class AbstractTransitions(Part):
 
         # A visit to z lasts n ~ durations[z] frames, and then the state changes.
         log_durations = durations.sample(self.exits(num_states))
-        return SegmentChain(safe_log(initial), safe_log(transition), log_durations)
+        return segment_chain(safe_log(initial), safe_log(transition), log_durations)
 
 
 def _frozen_mask(mask: Any) -> Any:
