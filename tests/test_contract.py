@@ -222,6 +222,26 @@ def test_the_program_and_the_filter_match_enumeration(name, points):
     assert_allclose(joint, sum(path_log_density(*triple) for triple in triples))
 
 
+@pytest.mark.extended
+def test_a_few_frames_find_the_best_mode_of_their_vector():
+    problem = bind("durations-speakers", sequences("durations-speakers", [4, 2, 1]))
+    batch, grid = problem.batch, np.linspace(-30, 30, 3001)
+
+    @jax.jit
+    def errors(key):
+        process = problem.process(prior_point(problem, key).features(problem))
+
+        def joint(vector):
+            own = process.given({"ivector": jnp.full((len(batch.lengths), 1), vector)})
+            return own.log_prob(batch) + jax.scipy.stats.norm.logpdf(vector)
+
+        exact = jax.nn.logsumexp(jax.lax.map(joint, grid), 0) + np.log(grid[1] - grid[0])
+        return process.log_predictive(batch).sum(1) - exact
+
+    found = [errors(new_key(np.random.default_rng(seed))) for seed in range(40)]
+    assert_allclose(found, 0, atol=0.5)
+
+
 def test_the_drivers_and_numpyro_see_one_density(name, points):
     data = sequences(name, [4, 2, 1])
     problem = bind(name, data)

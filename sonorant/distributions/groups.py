@@ -7,7 +7,9 @@ the vectors' moments, so the chain rule gives what the frames say about the vect
 serves an HMM, a chain of segments, an LDS and a switching LDS.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -50,6 +52,8 @@ from sonorant.kernels.numerics import (
 _DECODING_SWEEPS, _NEAR_SWEEPS = 12, 2
 # In the prior's standard deviations: the step over which a slope's change is taken.
 _PROBE = 1e-3
+# A group of fewer frames also starts from vectors this many deviations out, to either side.
+_FEW_FRAMES, _REACHES = 100, (0.4, 1.2, 2.2)
 # The proposals for the predictive density: what share of the evidence each has, and its draws.
 _TEMPERINGS = {1.0: 40, 0.5: 12, 0.1: 6, 0.0: 6}
 
@@ -185,7 +189,32 @@ class GroupedProcess(AbstractGrouped, AbstractCoupledProcess):
 
         widened = self.emitting(self.effect.widened(rows))
         first = swept(widened, widened.decode(batch).memory)
+        if not self.state_dim:
+            short = (batch.lengths > 0) & (batch.lengths < _FEW_FRAMES)
+            best = partial(self._best_start, batch, first[0], lambda own: sweep(0, (own, None))[0])
+            found = jax.lax.cond(short.any(), best, lambda: first[0])
+            first = jnp.where(short[:, None, None], found, first[0]), None
         return jax.lax.fori_loop(0, _DECODING_SWEEPS, sweep, first)
+
+    def _best_start(
+        self, batch: Batch, evidence: Moments, sweep: Callable[[Moments], Moments]
+    ) -> Moments:
+        """A few frames can be given to the states in several ways, each with its own vector."""
+        points = np.random.default_rng(0).normal(size=(len(_REACHES), self.effect.rank))
+        points *= np.array(_REACHES)[:, None] / np.sqrt((points**2).mean(1, keepdims=True))
+        # Evidence that pins the vector to each point, and to its opposite.
+        pinned = np.zeros((2 * len(points), *evidence.shape))
+        pinned[..., 1:, 1:] = -np.eye(self.effect.rank) / (2 * _PROBE**2)
+        pinned[..., 0, 1:] = np.vstack([points, -points])[:, None] / _PROBE**2
+
+        def tried(start: Moments) -> tuple[Moments, Array]:
+            evidence = jax.lax.fori_loop(0, _NEAR_SWEEPS, lambda _, own: sweep(own), start)
+            belief, divergence = posterior_belief(evidence)
+            return evidence, self.given(belief).log_prob(batch) - divergence
+
+        starts = jnp.concatenate([evidence[None], pinned.astype(evidence.dtype)])
+        found, bounds = jax.lax.map(tried, starts)
+        return found[bounds.argmax(0), np.arange(len(evidence))]
 
     def belief(self, batch: Batch) -> Memory:
         evidence, inner = self._settle(batch)
