@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from scipy.linalg import block_diag
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 from tones import RATE, WORDS, run, speak, write_manifest
+from tqdm import tqdm
 
 from sonorant import SonorantWarning
 from sonorant.speech.recognition import (
@@ -30,9 +32,11 @@ from sonorant.speech.recognition import (
 from sonorant.speech.recognition.acoustics import Acoustics, Counts, Scorer
 from sonorant.speech.recognition.aligner import program
 from sonorant.speech.recognition.estimation import Aligned, Estimator
+from sonorant.speech.recognition.perceptron import train_perceptron
 from sonorant.speech.recognition.projection import Projection
 from sonorant.speech.recognition.scoring import errors_removed
 
+SAVED = Path(__file__).parent / "saved_fits/recognizers-3/supervector-hmm"
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
@@ -79,6 +83,30 @@ def test_new_speakers_are_recognised_in_the_manifests_order(tones, tmp_path, opt
     said = list(csv.reader((folder / "test.csv").read_text().splitlines()))
     assert list(csv.reader(out.read_text().splitlines())) == [row[::2] for row in said]
     assert "word error 0.00% of 24 words" in printed
+
+
+@pytest.mark.extended
+def test_a_perceptron_gives_the_likelihood_ratios_of_its_states(optimized):
+    rng = np.random.default_rng(0)
+    states = rng.choice(3, 40_000, p=[0.7, 0.2, 0.1])
+    frames = rng.normal(states[:, None] * [100, 0], [100, 0.01]).astype(np.float32)
+    perceptron = train_perceptron([frames, frames], states, 4, 10, rng, tqdm(disable=True))
+    found = perceptron.joined_with(np.zeros((2000, 4)), frames[:2000]) / 2
+    # Its inputs were heard through noise of 0.3 of their deviation.
+    exact = -((frames[:2000, :1] / 100 - np.arange(3)) ** 2) / (2 * (1 + 0.3**2 * 1.44))
+    assert abs(np.diff(found[:, :3] - exact)).mean() < 0.2
+
+
+def test_a_saved_recogniser_keeps_its_perceptron(tones, tmp_path):
+    recognizer, test = load_recognizer(SAVED), read_manifest(tones[0] / "test.csv")
+    expected = json.loads((SAVED / "expected.json").read_text())
+    recognizer.save(tmp_path / "again")
+    frames = np.full((1, len(recognizer.perceptron.scale)), 0.5, np.float32)
+    found = load_recognizer(tmp_path / "again").perceptron.joined_with(0, frames)
+    assert_allclose(found[0], expected["scores"], atol=1e-3)
+    assert word_errors(test, recognizer.recognize(test)).rate == 0
+    deaf = recognizer.perceptron._replace(last=100 * recognizer.perceptron.last[:, ::-1])
+    assert word_errors(test, replace(recognizer, perceptron=deaf).recognize(test)).rate > 0.3
 
 
 def test_words_have_times_and_confidences(tones, tmp_path):

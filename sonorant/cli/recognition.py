@@ -54,6 +54,7 @@ def train(
     ] = None,
     group_by: Annotated[Grouping | None, Option(help="What shares a vector in training.")] = None,
     iterations: Annotated[int | None, Option(help="Sweeps per stage.")] = None,
+    epochs: Annotated[int | None, Option(help="The perceptron's passes; 0 for none.")] = None,
     state_dim: Annotated[int | None, Option(help="ldm: the size of the continuous state.")] = None,
     regions: Annotated[
         int | None, Option(help="ldm: regions per phone; by default by its class.")
@@ -91,7 +92,7 @@ def train(
     settings |= given(state_dim=state_dim, regions=regions, dynamics=dynamics, noise=noise)
     settings |= given(durations=durations, max_duration=max_duration, passes=passes, tier=tier)
     settings |= given(events=events, width=width, features=features, units=units)
-    settings |= given(memory=memory, checkpoint_seconds=checkpoint_seconds)
+    settings |= given(memory=memory, checkpoint_seconds=checkpoint_seconds, epochs=epochs)
     if model == "supervector-hmm":
         settings["checkpoint"] = folder_beside(out)
     RECOGNIZER.check_destination(out, overwrite)

@@ -99,7 +99,7 @@ class SavedFormat(NamedTuple):
 
 
 FIT = SavedFormat("a saved fit", "fit.json", "posterior.npz", version=2)
-RECOGNIZER = SavedFormat("a recogniser", "recognizer.json", "acoustics.npz", version=2)
+RECOGNIZER = SavedFormat("a recogniser", "recognizer.json", "acoustics.npz", version=3)
 INVERTER = SavedFormat("an inversion model", "inverter.json", "inverter.npz", version=1)
 TRACKER = SavedFormat("a separation model", "separation.json", "tracker.npz", version=1)
 

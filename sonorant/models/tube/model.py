@@ -88,6 +88,12 @@ class TubeFit(Sequence[Analysis]):
         )
         return ranked[-1].diagnostics if ranked else {}
 
+    @property
+    def notices(self) -> list[str]:
+        """What the runs of `nuts` or `guide` warned of, each after its recording's name."""
+        runs = ((own.analysis.recording.name, own.fit) for own in self.checks)
+        return [f"{name}: {notice}" for name, fit in runs if fit for notice in fit.notices]
+
     def _sampled(self, index: int) -> "Fit":
         if not self.checks or (fit := self.checks[index].fit) is None:
             raise ValueError(
@@ -100,17 +106,19 @@ class TubeFit(Sequence[Analysis]):
         """After "nuts" or "guide", `Fit.parameters` of the first recording's vowel or word."""
         return self._sampled(0).parameters
 
-    def draws(self, index: int = 0) -> dict[str, np.ndarray]:
+    def draws(self, count: int = 1000, seed: int = 0, *, index: int = 0) -> dict[str, np.ndarray]:
         """Get the posterior draws of one recording's vowel or word, after "nuts" or "guide".
 
         Args:
+            count: As for `Fit.draws`.
+            seed: Likewise.
             index: The recording's position.
 
         Returns:
             An array for each site, with leading axes (chains, draws). Among them are `f0`, `f1`,
                 `f2` and `f3` in Hz and `open_quotient`, each with shape (chains, draws, frames).
         """
-        return self._sampled(index).draws()
+        return self._sampled(index).draws(count, seed)
 
     def table(self, level: float = 0.9, index: int = 0) -> "pd.DataFrame":
         """Summarise pitch and formants at each sampled frame, after "nuts" or "guide".

@@ -17,6 +17,7 @@ from sonorant.speech.recognition.adaptation import feature_transform, map_means,
 from sonorant.speech.recognition.beam import BeamSearch
 from sonorant.speech.recognition.lattice import Sentence
 from sonorant.speech.recognition.networks import transcript_network
+from sonorant.speech.recognition.perceptron import Perceptron
 from sonorant.speech.recognition.routes import best_route
 from sonorant.speech.recognition.settings import TRANSFORM_STRENGTH
 from sonorant.speech.recognition.units import Units
@@ -63,16 +64,27 @@ class Group:
 
 
 class Decoder:
-    def __init__(self, units: Units, search: BeamSearch, rated: bool) -> None:
-        self.search, self.rated = search, rated
+    def __init__(
+        self, units: Units, search: BeamSearch, perceptron: Perceptron | None, rated: bool
+    ) -> None:
+        self.search, self.perceptron, self.rated = search, perceptron, rated
         self.network = lru_cache(1024)(partial(transcript_network, units))
 
-    def decode(self, groups: Sequence[Group], with_paths: bool) -> None:
-        """Give the groups their sentences, and perhaps the states along those that changed."""
+    def _scores(self, group: Group, index: int, adapted: bool) -> np.ndarray:
+        scores = group.scorer.scores(group.frames[index], group.means(index))
+        if adapted and self.perceptron:
+            return self.perceptron.joined_with(scores, group.frames[index])
+        return scores
+
+    def decode(self, groups: Sequence[Group], with_paths: bool, adapted: bool = True) -> None:
+        """Give the groups their sentences, and perhaps the states along those that changed.
+
+        Groups that are yet to be `adapted` may lie far from anything that the perceptron knows.
+        """
         items = [(group, index) for group in groups for index in range(len(group.frames))]
         durations = groups[0].scorer.model.log_durations
         for batch in batches([len(group.frames[i]) for group, i in items], len(durations)):
-            scores = [own.scorer.scores(own.frames[i], own.means(i)) for own, i in items[batch]]
+            scores = [self._scores(*item, adapted) for item in items[batch]]
             sentences = self.search.sentences(scores, durations, self.rated)
             for (group, index), sentence, own in zip(items[batch], sentences, scores, strict=True):
                 before, group.sentences[index] = group.sentences[index], sentence

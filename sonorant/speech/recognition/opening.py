@@ -17,6 +17,7 @@ from sonorant.speech.recognition.language import NGram
 from sonorant.speech.recognition.ldm.recognizer import SegmentRecognizer
 from sonorant.speech.recognition.ldm.search import SegmentAcoustics
 from sonorant.speech.recognition.ldm.settings import SegmentTraining
+from sonorant.speech.recognition.perceptron import Perceptron
 from sonorant.speech.recognition.projection import Projection
 from sonorant.speech.recognition.recognizer import Recognizer
 from sonorant.speech.recognition.settings import Training
@@ -83,6 +84,10 @@ def _supervector(description: dict[str, Any], arrays: Arrays) -> Recognizer:
     parts["phones"] = _group(PhoneModels, "phones", arrays)
     if any(len(part) != parents.max() + 1 for part in parts["phones"]):
         raise ValueError("the arrays of its phones do not fit its units")
+    trained = "perceptron/last" in arrays
+    parts["perceptron"] = _group(Perceptron, "perceptron", arrays) if trained else None
+    if trained and parts["perceptron"].last.shape[-1] != len(parents):
+        raise ValueError("its perceptron does not fit its units")
     placed = "boundaries/means" in arrays
     parts["boundaries"] = _group(BoundaryModel, "boundaries", arrays) if placed else None
     return Recognizer(Training(**description["settings"]), **parts)

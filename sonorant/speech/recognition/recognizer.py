@@ -41,6 +41,7 @@ from sonorant.speech.recognition.language import NGram
 from sonorant.speech.recognition.lattice import Sentence
 from sonorant.speech.recognition.networks import check_searchable
 from sonorant.speech.recognition.normalization import normalized
+from sonorant.speech.recognition.perceptron import Perceptron
 from sonorant.speech.recognition.projection import Projection
 from sonorant.speech.recognition.settings import Decoding, Training
 from sonorant.speech.recognition.units import Units
@@ -86,6 +87,7 @@ class Recognizer(AbstractSearchRecognizer):
         supervector: The HMM whose means move with each speaker's vector.
         canonical: The same, for frames that each speaker's affine transform has moved.
         eigenvoices: The HMM of the eigenvoice baseline.
+        perceptron: The network whose scores join the Gaussians', if there is one.
         phones: The aligner's phone models.
         boundaries: The aligner's model of boundaries.
         traces: The objective per frame at each step, by the stage of training.
@@ -113,6 +115,7 @@ class Recognizer(AbstractSearchRecognizer):
     supervector: Acoustics
     canonical: Acoustics
     eigenvoices: Acoustics
+    perceptron: Perceptron | None
     phones: PhoneModels
     boundaries: BoundaryModel | None
     traces: dict[str, list[float]]
@@ -275,12 +278,12 @@ class Recognizer(AbstractSearchRecognizer):
         start, step = (
             self._adapter(decoding) if decoding.adapt != "none" else (self.independent, None)
         )
-        decoder, first = Decoder(self.units, search, rated), Scorer(start)
+        decoder, first = Decoder(self.units, search, self.perceptron, rated), Scorer(start)
 
         def decode(batch: slice) -> list[tuple[list[Sentence | None], Any]]:
             heard = [[self.projection.apply(frames[i]) for i in own] for own in members[batch]]
             groups = [Group(own, first) for own in heard]
-            decoder.decode(groups, with_paths=bool(step))
+            decoder.decode(groups, with_paths=bool(step), adapted=not step)
             if step:
                 decoder.adapt(groups, step, decoding.rounds)
             return [(group.sentences, summary(group) if summary else None) for group in groups]

@@ -51,10 +51,12 @@ class Training:
             third as many realignments.
         tying: How firmly a mean is held to that of its phone, in frames.
         loading_tying: How firmly the loadings are held to their prior, in frames.
-        seed: The seed of the vectors' first guess.
+        seed: The seed of the vectors' first guess, and of the perceptron.
         units: With no lexicon, "words" gives each word a model and "letters" spells them out. By
             default they are words if there are at most 200, which are either isolated or said five
             times each on average.
+        epochs: The perceptron's passes over the frames, up to ten million frames in all. With 0, or
+            with under 20 speakers or 200 s of speech, there is no perceptron.
     """
 
     components: int = 1
@@ -68,6 +70,7 @@ class Training:
     loading_tying: float = 3000.0
     seed: int = 0
     units: str | None = None
+    epochs: int = 4
 
     def __post_init__(self) -> None:
         check_count("components", self.components, most=256)
@@ -75,6 +78,7 @@ class Training:
         check_count("states", 1 if self.states is None else self.states, most=100)
         check_count("context_count", self.context_count or 0, least=0)
         check_count("iterations", self.iterations)
+        check_count("epochs", self.epochs, least=0)
         check_count("seed", self.seed, least=0)
         check_positive("tying", self.tying)
         check_positive("loading_tying", self.loading_tying)

@@ -1,5 +1,6 @@
 """From transcripts to a recogniser. The aligner's phones give the first states of the frames; then
-come contexts and a projection, mixtures, each speaker's transform, and the supervectors.
+come contexts and a projection, mixtures, each speaker's transform, the supervectors and a
+perceptron.
 """
 
 import math
@@ -28,6 +29,12 @@ from sonorant.speech.recognition.decoding import LEAST_TRANSFORM_FRAMES
 from sonorant.speech.recognition.estimation import Aligned, Estimator, split_gaussians
 from sonorant.speech.recognition.language import estimate_bigram
 from sonorant.speech.recognition.networks import Network, transcript_network
+from sonorant.speech.recognition.perceptron import (
+    LEAST_FRAMES,
+    LEAST_SPEAKERS,
+    Perceptron,
+    train_perceptron,
+)
 from sonorant.speech.recognition.projection import Projection
 from sonorant.speech.recognition.recognizer import Recognizer
 from sonorant.speech.recognition.routes import Route, best_route
@@ -144,10 +151,23 @@ class _Trainer:
             supervector,
             canonical,
             eigenvoices(independent, sample, rank, MLLR_STRENGTH),
+            self._perceptron(plain.data, moved.data),
             self.aligner.phones,
             self.aligner.boundaries,
             self.traces,
         )
+
+    def _perceptron(self, plain: Aligned, moved: Aligned) -> Perceptron | None:
+        """One serves frames both with and without their speaker's transform."""
+        speakers = len(self.manifest.groups("speaker"))
+        if (
+            not self.settings.epochs
+            or speakers < LEAST_SPEAKERS
+            or len(plain.states) < LEAST_FRAMES
+        ):
+            return None
+        given = plain.states, len(self.units.parents), self.settings.epochs
+        return train_perceptron([moved.frames, plain.frames], *given, self.rng, self.bar)
 
     def _estimator(self, frames: Sequence[Frames], earlier: Acoustics | None = None) -> Estimator:
         data = Aligned(
