@@ -1,8 +1,11 @@
 """Textbook fits by `em`, with default priors and with flat ones, beside the published maxima.
 
-Times are warm seconds with four restarts. statsmodels is timed on the two models that it has.
+Times are warm seconds with four restarts. statsmodels is timed on the two models that it has, and
+depmixS4 on its own if the path of `Rscript` is given.
 """
 
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
 
@@ -22,6 +25,26 @@ LAGS = 4
 # Hamilton's likelihood depends on five regimes in a row, so each such history is a state.
 HISTORIES = np.indices([2] * (LAGS + 1)).reshape(LAGS + 1, -1).T
 FOLLOWS = (HISTORIES[:, None, :-1] == HISTORIES[None, :, 1:]).all(-1)
+# Each prints the likelihood and the median seconds of four starts, of which the best is kept.
+DEPMIX = """
+suppressMessages(library(depmixS4))
+set.seed(0)
+quakes <- read.csv("quakes.csv")
+speed <- read.csv("speed.csv", stringsAsFactors = TRUE)
+choices <- function(...) depmix(
+  list(rt ~ 1, corr ~ 1), speed, 2, family = list(gaussian(), multinomial("identity")),
+  ntimes = c(168, 134, 137), ...
+)
+for (model in list(
+  depmix(count ~ 1, quakes, 2, family = poisson()),
+  depmix(count ~ 1, quakes, 3, family = poisson()),
+  choices(), choices(transition = ~Pacc)
+)) {
+  four <- function() max(replicate(4, logLik(fit(model, verbose = FALSE))))
+  capture.output(seconds <- replicate(3, system.time(best <<- four())[["elapsed"]]))
+  cat("depmixS4:", best, "in", median(seconds), "s\\n")
+}
+"""
 
 
 def hamilton(data):
@@ -65,7 +88,7 @@ def with_flat_priors(model, fit):
     wide, priors = 1e5, {}
     for name, values in fit.parameters.items():
         kind = name.rpartition(".")[2]
-        if kind in ("transition", "probabilities"):
+        if kind in ("initial", "transition", "probabilities"):
             priors[name] = dist.Dirichlet(np.ones(values.shape[-1]))
         elif kind in ("rates", "deviations") or name == "step.means":
             priors[name] = dist.HalfNormal(wide)
@@ -93,6 +116,8 @@ if __name__ == "__main__":
         )
 
     folder = corpus("series")
+    if sys.argv[1:]:
+        subprocess.run([sys.argv[1], "-"], input=DEPMIX, text=True, cwd=folder, check=True)
     gnp, flows = pd.read_csv(folder / "gnp.csv").gnp, pd.read_csv(folder / "nile.csv").volume
     level = LDS(1, priors={"dynamics": 1, "dynamics_bias": 0, "emission": 1, "emission_bias": 0})
     found = sonorant.fit(level, flows.to_numpy(), "em").parameters

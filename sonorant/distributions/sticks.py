@@ -26,12 +26,14 @@ def _tails(counts: Float[Array, "*batch size"]) -> Float[Array, "*batch size-1"]
     return jax.lax.cumsum(counts[..., 1:], counts.ndim - 1, reverse=True)
 
 
-def pseudo_counts(concentration: Array) -> Array:
-    return jnp.where(concentration > 0, jnp.maximum(concentration - 1, _LEAST_PSEUDO_COUNT), 0)
+def pseudo_counts(concentration: Array, least: float = _LEAST_PSEUDO_COUNT) -> Array:
+    return jnp.where(concentration > 0, jnp.maximum(concentration - 1, least), 0)
 
 
 class AbstractSticks(AbstractConjugate):
     """Item k takes a Beta(a_k, b_k) share of what is left: none if a_k is 0, and all if b_k is."""
+
+    least_pseudo_count: ClassVar[float] = _LEAST_PSEUDO_COUNT
 
     @abc.abstractmethod
     def betas(self) -> tuple[Float[Array, "*batch size-1"], Float[Array, "*batch size-1"]]: ...
@@ -105,7 +107,7 @@ class AbstractSticks(AbstractConjugate):
         return jnp.log(a / b)
 
     def mode(self, statistics: Array) -> tuple[Array, Array]:
-        pseudo = jax.tree.map(pseudo_counts, self)
+        pseudo = jax.tree.map(lambda own: pseudo_counts(own, self.least_pseudo_count), self)
         point = pseudo.update(statistics).mean()
         return point, pseudo.log_kernel(point)
 
@@ -145,6 +147,14 @@ class Dirichlet(AbstractSticks):
             A prior of the same family.
         """
         return type(self)(jnp.where(self.concentration > 0, self.concentration + statistics, 0))
+
+
+class StatedDirichlet(Dirichlet):
+    """A user's own prior, whose mode is wanted as it is. If it is flat, that is the maximum of the
+    likelihood.
+    """
+
+    least_pseudo_count: ClassVar[float] = 1e-5
 
 
 class Sticks(AbstractSticks):

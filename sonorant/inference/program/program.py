@@ -32,7 +32,7 @@ from sonorant.distributions.probabilities import safe_exp
 from sonorant.distributions.process import AbstractProcess, Memory
 from sonorant.distributions.sequences import ProgramData, ProgramError
 from sonorant.distributions.sites import AbstractConjugateSite, Regressions
-from sonorant.distributions.sticks import Dirichlet
+from sonorant.distributions.sticks import StatedDirichlet
 from sonorant.inference.model import AbstractModel, Features, FunctionModel, Statistics
 from sonorant.inference.program.additions import OCCUPANCY, AveragedEmission, tilted
 from sonorant.inference.program.inspection import inspect
@@ -145,7 +145,7 @@ class Program(eqx.Module):
                 blocks[name] = prior.block(name)
             else:
                 counts = jnp.broadcast_to(prior.concentration, shape).astype(float)
-                blocks[name] = ProbabilityBlock(Dirichlet(counts), axes, name)
+                blocks[name] = ProbabilityBlock(StatedDirichlet(counts), axes, name)
         for name, group in self.site_groups.items():
             center, spread = map(jnp.asarray, self.scales[name][:2])
             sites = ProgramSites(spread, None, center, self.model, data, group)
