@@ -83,7 +83,9 @@ def test_minibatches_reach_the_full_bound():
     ],
 )
 @pytest.mark.extended
-def test_nonparametric_models_find_three_states_at_an_offset(model, method):
+def test_nonparametric_models_find_three_states_at_an_offset(model, method, request):
+    if method == "gibbs":
+        request.getfixturevalue("optimized")
     fit = sonorant.fit(model, np.split(FRAMES + 1e4, 2), method)
     assert fit.states_used == 3
     assert accuracy(fit.states(), LABELS) == 1

@@ -81,6 +81,7 @@ def test_a_shared_covariance_is_the_pooled_one():
 
 
 @pytest.mark.extended
+@pytest.mark.exhaustive
 def test_subjects_get_their_own_rates_and_moves_and_a_new_one_their_spread(optimized):
     rng, leaving = np.random.default_rng(0), np.geomspace(0.03, 0.3, 8)
     rates = np.array([3, 25]) * np.exp(0.3 * rng.normal(size=(8, 2)))

@@ -120,7 +120,7 @@ def test_mixture_components_are_aligned():
 
 
 @pytest.mark.extended
-def test_importance_sampling_agrees_with_refitting(sampled):
+def test_importance_sampling_agrees_with_refitting(sampled, optimized):
     quick, slow = sonorant.compare(sampled), sonorant.compare(sampled, method="k-fold")
     assert (quick.method, slow.method) == ("loo", "k-fold")
     assert [ranking.run for ranking in quick] == ["5 states", "1 states"]

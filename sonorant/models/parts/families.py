@@ -18,6 +18,7 @@ from jaxtyping import Array
 from sonorant.data.batch import Batch
 from sonorant.data.dataset import Dataset
 from sonorant.data.encoding import Encoding
+from sonorant.distributions.plain_gammas import PlainBeta, PlainNegativeBinomial
 from sonorant.distributions.zero_mass import WithZeros
 from sonorant.inference.guesses import local_mean, standard_frames
 from sonorant.inference.part import check_count
@@ -31,7 +32,7 @@ def _around(name: str, typical: Array | float) -> Array:
 
 def _probability(name: str) -> Array:
     """Nearly uniform, but with its mode off the ends, so that no outcome is ruled out."""
-    return jnp.asarray(numpyro.sample(name, dist.Beta(1.05, 1.05)))
+    return jnp.asarray(numpyro.sample(name, PlainBeta(1.05, 1.05)))
 
 
 def _smoothed(rng: np.random.Generator, values: np.ndarray, widths: list[int]) -> np.ndarray:
@@ -87,7 +88,7 @@ class NegativeBinomial(AbstractCounts):
 
     def distribution(self, column: Column) -> dist.Distribution:
         means, sizes = _around("means", column.mean + 0.01), _around("sizes", 5.0)
-        return dist.NegativeBinomial2(means * jnp.exp(column.effect()), sizes)
+        return PlainNegativeBinomial(means * jnp.exp(column.effect()), sizes)
 
 
 class Binomial(Family):
@@ -216,7 +217,7 @@ class Beta(Family):
     def distribution(self, column: Column) -> dist.Distribution:
         logits, precisions = logit(_probability("means")), _around("precisions", 10.0)
         logits = logits + column.effect()
-        return dist.Beta(precisions * jax.nn.sigmoid(logits), precisions * jax.nn.sigmoid(-logits))
+        return PlainBeta(precisions * jax.nn.sigmoid(logits), precisions * jax.nn.sigmoid(-logits))
 
     def allows(self, values: np.ndarray) -> np.ndarray:
         return (values > 0) & (values < 1)
