@@ -144,6 +144,9 @@ def test_subjects_get_their_own_dynamics():
     model = LDS(1, priors=fixed, random_effects="dynamics")
     fit = sonorant.fit(model, [rng.normal(own, 0.3) for own in states], "em", restarts=1)
     assert_allclose(fit.parameters["dynamics_by_group"][0, 0, :4], memories, atol=0.1)
+    newcomer = signal.lfilter([1], [1, -0.85], rng.normal(size=400))
+    newcomer[-1] = 5
+    assert_allclose(fit.forecast(newcomer)[0].mean, 0.85 * 5, rtol=0.12)
 
 
 @pytest.mark.extended

@@ -166,7 +166,7 @@ def describe_draws(program: Program, features: dict[str, np.ndarray]) -> Draws:
             block = {name: jnp.asarray(values[picks]) for name, values in flat.items()}
             parts.append(jax.device_get(_describe_block(program, block)))
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    for name in (name for name in joined if name.endswith("mean_angles")):
+    for name in (name for name in joined if name.removesuffix("_by_group").endswith("mean_angles")):
         # Draws on both sides of ±π are kept together, so that they can be averaged.
         middle = np.angle(np.exp(1j * joined[name]).mean(0))
         joined[name] = middle + np.angle(np.exp(1j * (joined[name] - middle)))

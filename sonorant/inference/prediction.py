@@ -178,7 +178,7 @@ def _predict(
             _check_generative(fit.program)
             batch, frames = fit.pack(data[indices], packing)[1], summaries[:, *places]
             missing = np.isnan(frames[0])
-            own = given_their_frames(fit.program, parameters, batch)[: len(parameters)]
+            own = given_their_frames(fit.program, parameters, batch)[:most]
             with jax.enable_x64(True):
                 drawn = _draw_missing(fit, own, batch, places, missing, draws, rng)
                 exact = _exact_mean(fit, batch, places)

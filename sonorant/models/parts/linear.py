@@ -109,7 +109,7 @@ def apart_from_coordinates(draws: Draws) -> Draws:
         "emission_slopes",
     )
     kept = {name: draws[name] for name in plain if name in draws}
-    by_group: tuple[str, ...] = "emission_variances_", "emission_slopes_", "emission_bias_spread"
+    by_group = (*(f"{name}_" for name in plain if "emission" in name), "emission_bias_spread")
     if "dynamics" in draws and draws["dynamics"].shape[-1] == 1:
         by_group += "dynamics_by_group", "dynamics_spread"
     kept |= {name: own for name, own in draws.items() if name.startswith(by_group)}
