@@ -16,7 +16,7 @@ from sonorant import SonorantWarning
 from sonorant.data.formats.writers import write_textgrid
 from sonorant.data.labels import read_tiers
 from sonorant.speech.recognition import load_recognizer, read_manifest, train_aligner
-from sonorant.speech.recognition.aligner import boundaries
+from sonorant.speech.recognition.aligner import boundaries, training
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 # It was trained on tones, with the lexicon "up AA1 IY0", "down 0.7 IY1 AA0",
@@ -121,7 +121,11 @@ def test_a_long_recording_aligns_whole_and_a_wrong_stretch_of_it_is_doubted(tmp_
 
 
 @pytest.mark.extended
-def test_phones_are_learnt_from_one_long_recording_with_an_unknown_word(tmp_path):
+@pytest.mark.parametrize("most_to_guess", [20_000, 2000])
+def test_phones_are_learnt_from_one_long_recording_with_an_unknown_word(
+    tmp_path, monkeypatch, most_to_guess
+):
+    monkeypatch.setattr(training, "_MOST_FRAMES_TO_GUESS", most_to_guess)
     words = list(np.random.default_rng(0).choice(list(WORDS), 100))
     onsets = record(tmp_path / "long.lab", 0, ["mid", *words], " ".join(["er", *words]))
     lexicon = {word: tuple(map(tuple, variants)) for word, variants in WORDS.items()}

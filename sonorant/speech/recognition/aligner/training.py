@@ -20,9 +20,9 @@ from sonorant.data.formats.manifests import read_manifest
 from sonorant.data.utterances import Manifest
 from sonorant.inference.resources import Resources
 from sonorant.inference.stream import SAMPLES_IN_MEMORY
-from sonorant.runtime.notices import notify
 from sonorant.runtime.progress import begin_stage, progress_bar
 from sonorant.runtime.resumable import once
+from sonorant.speech.recognition.aligner.growing import LongRecording, grown
 from sonorant.speech.recognition.aligner.model import Aligner
 from sonorant.speech.recognition.aligner.phones import Moments
 from sonorant.speech.recognition.aligner.pieces import (
@@ -41,8 +41,10 @@ from sonorant.speech.recognition.units import Units
 
 # The prior's variance is renewed after this many sweeps.
 _SWEEPS = 3
-_LONG_ROUNDS = 4
-_MOST_FRAMES_TO_GUESS = 20_000
+_ROUNDS_FROM_A_GUESS, _ROUNDS_ONCE_GROWN = 4, 2
+# The rate of speech places words only in recordings of up to the first number of frames. With
+# under the second number in those, the first model is grown.
+_MOST_FRAMES_TO_GUESS, _LEAST_FRAMES_TO_START = 20_000, 6000
 _ENOUGH_FRAMES, _ENOUGH_USES = 100_000, 30
 
 
@@ -156,20 +158,21 @@ class AlignerTraining:
         return moments
 
     def _cut(self, long: list[Piece], moments: Moments) -> Moments:
-        """Add the `long` recordings to the pieces, as cut by a model that begins from a guess."""
+        """Add the `long` recordings to the pieces, as a first model cuts them."""
         utterances = [self.manifest.utterances[own.owner] for own in long]
-        if not self.pieces and min(len(own.frames) for own in long) > _MOST_FRAMES_TO_GUESS:
-            notify(
-                "Every recording has minutes of speech, and training on such alone often fails. If "
-                "they come out doubtful, train on a few minutes of short ones, and align with that."
-            )
-        guessed = [
-            p
-            for pair in zip(long, utterances, strict=True)
-            for p in cut_by_guess(*pair, self.units)
-        ]
-        moments = self._climbed(self.pieces + self._fitting(guessed), moments, "guessed cuts")
-        begin_stage(self.bar, "long recordings", _LONG_ROUNDS)
+        pairs = list(zip(long, utterances, strict=True))
+        sizes = np.array([len(own.frames) for own in self.wholes])
+        brief = sizes <= _MOST_FRAMES_TO_GUESS
+        if brief.all() or sizes[brief].sum() >= _LEAST_FRAMES_TO_START:
+            guessed = [p for pair in pairs for p in cut_by_guess(*pair, self.units)]
+            moments = self._climbed(self.pieces + self._fitting(guessed), moments, "guessed cuts")
+            rounds = _ROUNDS_FROM_A_GUESS
+        else:
+            begin_stage(self.bar, "beginnings")
+            recordings = [LongRecording.of(*pair) for pair in pairs]
+            moments = once(partial(grown, recordings, self.units, moments))
+            rounds = _ROUNDS_ONCE_GROWN
+        begin_stage(self.bar, "long recordings", rounds)
         states = len(self.units.parents)
 
         def realigned(moments: Moments) -> Moments:
@@ -184,7 +187,7 @@ class AlignerTraining:
             )
             return Moments(*(own[:states] for own in whole))
 
-        for _ in range(_LONG_ROUNDS):
+        for _ in range(rounds):
             moments = once(partial(realigned, moments))
             self.bar.update()
         aligner = self._with(moments)
