@@ -170,11 +170,11 @@ class Fit(Posterior):
         else:
             draws, totals = self._running_totals(data, packing)
             shares = [np.exp(own - np.logaddexp.reduce(own))[:, 1:] for own in totals]
-        total = 0
+        total = np.zeros(())
         for number, features in enumerate(draws):
             weights = packing.scatter([own[number] for own in shares], float, 0)[..., None]
             with jax.enable_x64(True):
-                total += weights * np.asarray(_filter(self.program, features, batch))
+                total = total + weights * np.asarray(_filter(self.program, features, batch))
         return packing.gather(total)
 
     def online(self, group: str | None = None) -> OnlineFilter:

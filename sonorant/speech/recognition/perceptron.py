@@ -116,4 +116,5 @@ def train_perceptron(
             state = jax.block_until_ready(_descended(state, noise, batches))
             bar.update()
     log_prior = np.log((np.bincount(states, minlength=count) + 1) / size, dtype=np.float32)
-    return Perceptron(scale, *jax.device_get(state[0]), log_prior)
+    first, second, last = jax.device_get(state[0])
+    return Perceptron(scale, first, second, last, log_prior)
