@@ -15,15 +15,17 @@ from sonorant.data.utterances import Utterance
 from sonorant.kernels.graph import graph_posterior, stack_graphs, with_durations
 from sonorant.speech.recognition.aligner.phones import FRAME_WEIGHT, Moments, PhoneModels
 from sonorant.speech.recognition.aligner.pieces import Piece
+from sonorant.speech.recognition.aligner.trust import verdict_on
 from sonorant.speech.recognition.networks import Network, transcript_network
 from sonorant.speech.recognition.routes import best_route
 from sonorant.speech.recognition.units import Units
 
-# Forward-backward runs on the first frames. With few recordings that may go astray, so each of
-# these lengths is tried, and they are judged once they have grown to the next.
-_FIRST_LENGTHS, _JUDGED_LENGTH, _FEW_RECORDINGS = (1500, 1000, 2200), 12_000, 3
+# Forward-backward runs on the first frames. It often goes astray, so these lengths are tried in
+# turn, until one has grown into a stretch that reaches the score of a right transcript.
+_FIRST_LENGTHS = 2000, 1500, 3000, 2500, 1750, 1250, 3500, 2250, 1000, 2750
+_JUDGED_FRAMES, _LEAST_SCORE = 16_000, 0.4
 _FIRST_SWEEPS, _MOST_RECORDINGS = 20, 8
-_GROWTH, _TURNS, _ENOUGH_FRAMES = 1.4, 3, 40_000
+_GROWTH, _TURNS, _ENOUGH_FRAMES = 1.4, 2, 40_000
 # A stretch is offered this many times the words that the average rate would put in it.
 _SPARE_WORDS = 1.7
 _MEAN_TYING_FRAMES, _VARIANCE_SHARE, _LEAVING_SILENCE = 10, 0.8, 0.1
@@ -73,10 +75,12 @@ class _PlainPhones:
 
 
 class _Stretch(NamedTuple):
-    """What Viterbi training found in the recordings' first `length` frames."""
+    """What Viterbi training found in the recordings' first `length` frames. The `score` is
+    the `Verdict`'s on the first of them.
+    """
 
     length: int
-    log_score: float
+    score: float
     moments: Moments
     phones: PhoneModels
 
@@ -94,18 +98,23 @@ def grown(recordings: Sequence[LongRecording], units: Units, flat: Moments) -> M
             routes = [best_route(network, phones.log_durations, own) for network, own in pairs]
             moments = Moments.along(frames, routes, len(flat.counts))
             phones = plain.given(moments.counts / FRAME_WEIGHT, moments.sums / FRAME_WEIGHT)
-        return _Stretch(length, sum(own.log_score for own in routes), moments, phones)
+        scores = phones.scores(frames[0])
+        verdict = verdict_on(units, networks[0], phones.log_durations, scores, routes[0])
+        return _Stretch(length, verdict.score, moments, phones)
 
     def lengthened(stretch: _Stretch, length: int) -> _Stretch:
         while stretch.length < (most := min(length, longest)):
             stretch = trained(stretch.phones, min(int(_GROWTH * stretch.length), most))
         return stretch
 
-    enough = _ENOUGH_FRAMES // len(recordings)
-    lengths = _FIRST_LENGTHS if len(recordings) <= _FEW_RECORDINGS else _FIRST_LENGTHS[:1]
-    starts = (trained(_first_phones(recordings, units, plain, n), n) for n in lengths)
-    tries = (lengthened(own, min(_JUDGED_LENGTH, enough)) for own in starts)
-    return lengthened(max(tries, key=lambda own: own.log_score), enough).moments
+    tries = []
+    for length in _FIRST_LENGTHS:
+        start = trained(_first_phones(recordings, units, plain, length), length)
+        tries.append(lengthened(start, _JUDGED_FRAMES // len(recordings)))
+        if tries[-1].score >= _LEAST_SCORE:
+            break
+    best = max(tries, key=lambda own: own.score)
+    return lengthened(best, _ENOUGH_FRAMES // len(recordings)).moments
 
 
 def _first_phones(
