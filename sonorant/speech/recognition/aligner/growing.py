@@ -15,15 +15,15 @@ from sonorant.data.utterances import Utterance
 from sonorant.kernels.graph import graph_posterior, stack_graphs, with_durations
 from sonorant.speech.recognition.aligner.phones import FRAME_WEIGHT, Moments, PhoneModels
 from sonorant.speech.recognition.aligner.pieces import Piece
-from sonorant.speech.recognition.aligner.trust import verdict_on
+from sonorant.speech.recognition.aligner.trust import LEAST_SCORE, verdict_on
 from sonorant.speech.recognition.networks import Network, transcript_network
-from sonorant.speech.recognition.routes import best_route
+from sonorant.speech.recognition.routes import Route, best_route
 from sonorant.speech.recognition.units import Units
 
 # Forward-backward runs on the first frames. It often goes astray, so these lengths are tried in
 # turn, until one has grown into a stretch that reaches the score of a right transcript.
 _FIRST_LENGTHS = 2000, 1500, 3000, 2500, 1750, 1250, 3500, 2250, 1000, 2750
-_JUDGED_FRAMES, _LEAST_SCORE = 16_000, 0.4
+_JUDGED_FRAMES = 16_000
 _FIRST_SWEEPS, _MOST_RECORDINGS = 20, 8
 _GROWTH, _TURNS, _ENOUGH_FRAMES = 1.4, 2, 40_000
 # A stretch is offered this many times the words that the average rate would put in it.
@@ -75,12 +75,13 @@ class _PlainPhones:
 
 
 class _Stretch(NamedTuple):
-    """What Viterbi training found in the recordings' first `length` frames. The `score` is
-    the `Verdict`'s on the first of them.
+    """What Viterbi training found in the recordings' first `length` frames, and the `network` and
+    `route` of the first of them.
     """
 
     length: int
-    score: float
+    network: Network
+    route: Route
     moments: Moments
     phones: PhoneModels
 
@@ -98,9 +99,12 @@ def grown(recordings: Sequence[LongRecording], units: Units, flat: Moments) -> M
             routes = [best_route(network, phones.log_durations, own) for network, own in pairs]
             moments = Moments.along(frames, routes, len(flat.counts))
             phones = plain.given(moments.counts / FRAME_WEIGHT, moments.sums / FRAME_WEIGHT)
-        scores = phones.scores(frames[0])
-        verdict = verdict_on(units, networks[0], phones.log_durations, scores, routes[0])
-        return _Stretch(length, verdict.score, moments, phones)
+        return _Stretch(length, networks[0], routes[0], moments, phones)
+
+    def score(stretch: _Stretch) -> float:
+        length, network, route, _, phones = stretch
+        scores = phones.scores(recordings[0].whole.frames[:length])
+        return verdict_on(units, network, phones.log_durations, scores, route).score
 
     def lengthened(stretch: _Stretch, length: int) -> _Stretch:
         while stretch.length < (most := min(length, longest)):
@@ -110,10 +114,11 @@ def grown(recordings: Sequence[LongRecording], units: Units, flat: Moments) -> M
     tries = []
     for length in _FIRST_LENGTHS:
         start = trained(_first_phones(recordings, units, plain, length), length)
-        tries.append(lengthened(start, _JUDGED_FRAMES // len(recordings)))
-        if tries[-1].score >= _LEAST_SCORE:
+        stretch = lengthened(start, _JUDGED_FRAMES // len(recordings))
+        tries.append((score(stretch), stretch))
+        if tries[-1][0] >= LEAST_SCORE:
             break
-    best = max(tries, key=lambda own: own.score)
+    _, best = max(tries, key=lambda own: own[0])
     return lengthened(best, _ENOUGH_FRAMES // len(recordings)).moments
 
 

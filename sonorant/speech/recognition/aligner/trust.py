@@ -13,7 +13,7 @@ from sonorant.speech.recognition.networks import Network
 from sonorant.speech.recognition.routes import Route, best_route
 from sonorant.speech.recognition.units import Units
 
-_LEAST_SCORE = 0.4
+LEAST_SCORE = 0.4
 # A long transcript is doubtful too if this many words in a row score under the second figure.
 _STRETCH_WORDS, _LEAST_STRETCH_SCORE = 10, 0.15
 
@@ -42,7 +42,7 @@ def verdict_on(
     words = 1 - totals / np.where(lengths > 0, expected, np.nan)
     return Verdict(
         float(score),
-        score < _LEAST_SCORE or _has_bad_stretch(totals, expected, is_word),
+        score < LEAST_SCORE or _has_bad_stretch(totals, expected, is_word),
         words[is_word],
     )
 
