@@ -43,7 +43,7 @@ def test_a_strategy_changes_the_program_but_not_the_posterior(form):
 def test_blocks_of_a_long_row_are_exact_whatever_it_remembers(transition):
     scores = 0.1 * np.random.default_rng(1).normal(size=(2, 1100, 2))
     chain, lengths = (log([0.3, 0.7]), log(transition), scores), np.array([1100, 700])
-    assert forms.frames_per_block(*scores.shape) < 200
+    assert forms.blocks_per_row(*scores.shape, fused=True) > 10
     with strategy("scan"):
         best = hmm_viterbi(*chain, lengths)
     with strategy("fused"), WITHOUT_RESCUE(True):

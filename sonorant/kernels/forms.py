@@ -15,7 +15,12 @@ MOST_FUSED_STATES = 128
 _FREE_OPERATIONS = 2**20
 # About as many threads as a GPU runs at once.
 _THREADS = 2**17
-_LEAST_FRAMES_PER_BLOCK = 128
+VECTOR_WIDTH, MANY_LANES, MOST_UNROLLED_STATES = 8, 24, 12
+# LLVM unrolls a loop over 64 lanes or fewer, and then stores their values one by one.
+_LANES_ON_A_CPU, _LANES_FOR_PRODUCTS = 72, 48
+_LEAST_WORK_TO_CUT = 2**16
+# Running totals in float32 lose digits over longer blocks.
+_LEAST_FRAMES_PER_BLOCK, _MOST_FRAMES_PER_BLOCK = 64, 8192
 _LEAST_FRAMES_IN_PARALLEL = 64
 _BLOCKS_PER_LAUNCH = 64
 
@@ -28,6 +33,8 @@ def _checked(name: str) -> str:
 
 # Unlike a plain variable, this is part of the key under which JAX keeps compiled programs.
 CURRENT = jax.make_user_context(_checked(os.environ.get("SONORANT_KERNELS", "scan")))
+# Whether the program that is being traced will run so often that compiling hardly counts.
+RUN_OFTEN = jax.make_user_context(False)
 
 
 def strategy(name: str) -> Any:
@@ -61,10 +68,21 @@ def hmm_form(rows: int, frames: int, states: int, one_matrix: bool) -> str:
     return "scan" if form == "fused" and not fusible else form
 
 
-def frames_per_block(rows: int, frames: int, states: int) -> int:
-    """Cutting rows up doubles the work, so it is for those that leave most threads idle."""
-    size = max(_LEAST_FRAMES_PER_BLOCK, rows * frames * states // _THREADS)
-    return size if 8 * size <= frames else frames
+def blocks_per_row(rows: int, frames: int, states: int, fused: bool) -> int:
+    """Cutting rows up adds work and compiling, so it is for those that leave most lanes idle."""
+    if fused or on_accelerator():
+        lanes = (_THREADS if fused else _FREE_OPERATIONS) // states
+    elif rows * frames * states >= _LEAST_WORK_TO_CUT // (8 if RUN_OFTEN.value else 1):
+        lanes = _LANES_ON_A_CPU if states <= MOST_UNROLLED_STATES else _LANES_FOR_PRODUCTS
+    else:
+        lanes = rows
+    most = frames // _LEAST_FRAMES_PER_BLOCK
+    blocks = min(max(-(-lanes // rows), -(-frames // _MOST_FRAMES_PER_BLOCK)), most)
+    if blocks < 2 or rows * blocks < MANY_LANES:
+        return 1
+    # Blocks that come out even need no padding.
+    choices = range(blocks, min(2 * blocks, most) + 1)
+    return next((n for n in choices if frames % n == rows * n % VECTOR_WIDTH == 0), blocks)
 
 
 def has_fused_kernel() -> bool:

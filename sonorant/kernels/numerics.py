@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
 LOG_2PI = math.log(2 * math.pi)
@@ -23,6 +24,13 @@ def matmul(left: Array, right: Array) -> Array:
 def einsum(subscripts: str, *operands: Array) -> Array:
     """`jnp.einsum` at full precision."""
     return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
+
+
+def transposed(values: Array, axes: tuple[int, ...]) -> Array:
+    """A transpose that is a pass of its own. XLA tiles those, and not the ones that it fuses."""
+    turned = lax.optimization_barrier(values).transpose(axes)
+    in_order = Layout(major_to_minor=tuple(range(values.ndim)))
+    return lax.optimization_barrier(with_layout_constraint(turned, in_order))
 
 
 def finite_or_zero(values: Array) -> Array:

@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool
 # A rescue is seldom needed, yet is much of a kernel's compile time and slows the fast path. In this
 # context it is left out, and floats that needed it are NaN, so the caller must try again outside.
 WITHOUT_RESCUE = jax.make_user_context(False)
+# The caller reads the first result, so marking the others would be a wasted pass over them.
+_FIRST_IS_CHECKED = jax.make_user_context(False)
 _RESCUED: set[tuple] = set()
 
 
@@ -22,10 +24,11 @@ def redo_unless[T](trusted: Bool[Array, ""], result: T, redo: Callable[[], T]) -
     only when some member of the batch needs it.
     """
     if WITHOUT_RESCUE.value:
-        return jax.tree.map(
-            lambda part: jnp.where(trusted, part, jnp.nan) if part.dtype.kind == "f" else part,
-            result,
-        )
+        parts, tree = jax.tree.flatten(result)
+        floats = [place for place, part in enumerate(parts) if part.dtype.kind == "f"]
+        for place in floats[:1] if _FIRST_IS_CHECKED.value else floats:
+            parts[place] = jnp.where(trusted, parts[place], jnp.nan)
+        return tree.unflatten(parts)
     return lax.while_loop(
         lambda state: ~state[0],
         lambda _: (jnp.asarray(True), jax.tree.map(_in_plain_order, redo())),
@@ -49,7 +52,7 @@ def rescued_on_demand[T](function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
     kind = function, *(getattr(leaf, "shape", leaf) for leaf in leaves)
     if kind not in _RESCUED:
-        with WITHOUT_RESCUE(True):
+        with WITHOUT_RESCUE(True), _FIRST_IS_CHECKED(True):
             result = function(*arguments)
         first = jax.tree.leaves(result)[0]
         if not isinstance(first, jax.core.Tracer) and not np.isnan(np.asarray(first)).any():

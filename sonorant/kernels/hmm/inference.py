@@ -369,7 +369,7 @@ def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array,
             return (
                 placed[0],
                 placed[1],
-                (total - scaled.posterior(own, True).counts).clip(0) + counts,
+                (total - scaled.posterior(own, True, part_of=chains).counts).clip(0) + counts,
             )
 
         first = found.normalizers, found.marginals, found.counts
@@ -378,7 +378,7 @@ def _smooth(chains: Chains, parallel: bool, pooled: bool) -> tuple[Array, Array,
     def fast(chains: Chains) -> tuple[Array, Array, Array]:
         found = scaled.posterior(chains, pooled)
         redo = partial(with_exact_rows, chains, found) if by_rows else partial(rescue, chains)
-        return redo_unless(found.trusted.all(), (found.normalizers, *found[2:4]), redo)
+        return redo_unless(found.trusted.all(), found[:3], redo)
 
     return (exact if parallel else with_derivative_of(exact, fast))(chains)
 
@@ -431,16 +431,15 @@ def _posterior(chains: Chains, parallel: bool, unbatch: Callable) -> HMMPosterio
 def _filter(chains: Chains, parallel: bool, unbatch: Callable) -> HMMFiltered:
     def exact(chains: Chains) -> tuple[Array, Array]:
         messages, normalizers = map_rows(partial(log_space.forward, parallel=parallel), chains)
-        return jnp.exp(messages), normalizers
+        return normalizers, jnp.where(chains.valid[..., None], jnp.exp(messages), 0)
 
     def fast(chains: Chains) -> tuple[Array, Array]:
         filtered, normalizers, trusted = scaled.forward(chains)
-        return redo_unless(trusted, (filtered, normalizers), lambda: exact(chains))
+        return redo_unless(trusted, (normalizers, filtered), lambda: exact(chains))
 
     forward = exact if parallel else with_derivative_of(exact, fast)
-    filtered, normalizers = forward(chains)
+    normalizers, filtered = forward(chains)
     normalizers = jnp.where(chains.valid, normalizers, 0)
-    filtered = jnp.where(chains.valid[..., None], filtered, 0)
     return HMMFiltered(*map(unbatch, (normalizers.sum(1), filtered, normalizers)))
 
 
@@ -469,10 +468,8 @@ def _sample(
         return map_rows(backtrack, chains, filtered + noise), normalizers
 
     if not parallel and chains.one_matrix:
-        # Counts by row stay out of the backward loop, so the compiler can drop them.
-        fast = scaled.posterior(chains, pooled=False)
-        paths = fast.draw(key)
-        paths, normalizers = redo_unless(fast.trusted.all(), (paths, fast.normalizers), exact)
+        paths, normalizers, trusted = scaled.sample(chains, key)
+        paths, normalizers = redo_unless(trusted, (paths, normalizers), exact)
     else:
         paths, normalizers = exact()
     return _total(normalizers, chains, True), unbatch(_masked(chains, paths, normalizers))

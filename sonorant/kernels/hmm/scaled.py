@@ -5,7 +5,6 @@ The posterior mass that passed through the floor then bounds the error, and call
 log space when it is not negligible.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,199 +12,229 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from sonorant.kernels import forms
 from sonorant.kernels.hmm import blocks, fused, paths
+from sonorant.kernels.hmm.blocks import Sum
 from sonorant.kernels.hmm.layout import Layout
 from sonorant.kernels.hmm.log_space import Chains
 from sonorant.kernels.numerics import finite_or_zero
 from sonorant.kernels.ragged import following, preceding
 
-
-def _limits(dtype: jnp.dtype) -> tuple[float, float]:
-    """The floor, and the most posterior mass that may pass through it."""
-    return (2.0**-960, 1e-14) if dtype == jnp.float64 else (2.0**-100, 1e-6)
+# With few lanes, counts over more states than this are cheaper as one product after the loop.
+_MOST_STATES_IN_LOOP = 16
 
 
 class Scaled(NamedTuple):
-    """The `transition` is one matrix that all frames share, or else (#rows, #frames) of them."""
+    """Chains as probabilities, each frame's divided by the exponential of its `log_scale`.
+
+    `transition` is one matrix, or (#rows, #frames) of them as they were given. Then `leaving` has
+    the one out of each frame, in the layout of the rest.
+    """
 
     layout: Layout
     transition: Array
+    leaving: Array | None
     emission: Array
-    linked: Array
     log_scale: Array
+    linked: Array
 
-    def matrices_into(self, frame: Array) -> Float[Array, "#rows states states"]:
-        """An index past the end takes the last."""
-        return lax.dynamic_index_in_dim(
-            self.transition, frame, 1, keepdims=False, allow_negative_indices=False
-        )
+    @property
+    def floor(self) -> float:
+        return 2.0**-960 if self.emission.dtype == jnp.float64 else 2.0**-100
+
+    @property
+    def tolerance(self) -> float:
+        """The most posterior mass that may pass through the floor."""
+        return 1e-14 if self.emission.dtype == jnp.float64 else 1e-6
+
+    def move(self, messages: Array, leaving: Array | None, back: bool = False) -> Array:
+        """Messages one frame on, or one `back`."""
+        if leaving is not None:
+            return self.layout.through(messages, leaving, back)
+        return self.layout.propagate(messages, self.transition.T if back else self.transition)
 
 
 def _exp(logs: Array) -> Array:
-    if logs.shape[-1] % 16:
+    if logs.shape[-1] % 8:
         # Fused with a short inner loop, the exponential is not vectorised.
         return jnp.exp(lax.optimization_barrier(logs.ravel())).reshape(logs.shape)
     return jnp.exp(logs)
 
 
 def exponentiate(chains: Chains) -> Scaled:
-    rows, _, states = chains.log_emission.shape
-    layout = Layout(rows, states, chains.form == "fused", chains.one_matrix)
+    layout, logs = Layout.of(chains), chains.log_transition
+
+    def by_frame(values: Array) -> Array:
+        return jnp.broadcast_to(values, (*chains.valid.shape, values.shape[-1]))
+
     # A state that is hard to enter from anywhere has that cost moved into its emission, which is
     # rescaled frame by frame. Stick-breaking priors make many such states.
     if chains.one_matrix:
-        entry = chains.log_transition[0, 0].max(0)
-        transition = jnp.exp(chains.log_transition[0, 0] - finite_or_zero(entry)[None])
-        entry = layout.inward(entry[None, None])
+        entry, leaving = logs[0, 0].max(0)[None], None
+        transition, entry = jnp.exp(logs[0, 0] - finite_or_zero(entry)), layout.by_lane(entry)[None]
     else:
-        logs = chains.log_transition.reshape(*chains.log_transition.shape[:2], -1)
-        entry = Layout(1, states**2).fold(jnp.maximum, logs)
-        transition = _exp(logs - finite_or_zero(entry)).reshape(chains.log_transition.shape)
-        entry = layout.inward(entry)
-    arrays = chains.log_emission, chains.valid[..., None], chains.linked[..., None]
-    scores, valid, linked = map(layout.inward, arrays)
-    scores += jnp.where(linked, entry, layout.inward(chains.log_initial[:, None]))
-    scores = jnp.where(valid, scores, 0)
+        flat = logs.reshape(*logs.shape[:2], -1)
+        entry = Layout(1, 1, layout.states**2).fold(jnp.maximum, flat)
+        flat = _exp(flat - finite_or_zero(entry))
+        transition, entry = flat.reshape(logs.shape), layout.inward(by_frame(entry))
+        leaving = layout.inward(following(by_frame(flat), 1))
+    scores, linked = layout.scores(chains, entry)
     peak = finite_or_zero(layout.fold(jnp.maximum, scores))
-    return Scaled(layout, transition, _exp(scores - peak), linked, peak)
+    return Scaled(layout, transition, leaving, _exp(scores - peak), peak, linked)
 
 
 def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, Array]:
-    """Messages that include their own frame's emission, and their normalisers.
+    """Normalised messages that include their own frame's emission, and their normalisers."""
+    layout, emission = scaled.layout, scaled.emission
+    linked = layout.following(scaled.linked) if reverse else scaled.linked
+    # Each message is normalised after it is moved, so the division overlaps the product. The
+    # enlarged matrix keeps that product clear of underflow.
+    small = scaled.floor
+    enlarged = scaled._replace(transition=scaled.transition / small)
 
-    The body stays a short chain of operations, which XLA compiles into a single native loop.
-    """
-    layout, transition = scaled.layout, scaled.transition
-    # Each message is normalised after it is propagated, so the division overlaps the product.
-    # The enlarged matrix keeps that product clear of underflow.
-    small = _limits(scaled.emission.dtype)[0]
-    if layout.one_matrix:
-        matrix = (transition.T if reverse else transition) / small
-
-    def propagate(joint: Array, frame: Array | None) -> Array:
-        if frame is None:
-            return layout.propagate(joint, matrix)
-        return layout.through(joint * (1 / small), scaled.matrices_into(frame))
-
-    def step(carry: tuple[Array, Array], frame: tuple) -> tuple[tuple, tuple]:
-        (joint, total), (emission, linked, number) = carry, frame
-        prior = jnp.where(linked, propagate(joint, number) * (small / total), 1)
-        joint = prior * emission + floor
+    def step(carry: tuple, linked: Array, own: Array, leaving: Array | None) -> tuple:
+        onward, share = carry
+        joint = lax.optimization_barrier(
+            jnp.where(linked, onward * (small * share), 1) * own + floor
+        )
         total = layout.fold(jnp.add, joint)
-        return (joint, total), (joint * (1 / total), total)
+        onward = enlarged.move(joint if leaving is None else joint * (1 / small), leaving, reverse)
+        share = lax.optimization_barrier(1 / total)
+        return (onward, share), (joint * share, total)
 
     def fused_step(last: list[Array], entries: list[Array], own: Array, linked: Array) -> Array:
         prior = fused.fold(jnp.add, list(map(jnp.multiply, last, entries)))
         return jnp.where(linked, prior * (small / fused.fold(jnp.add, last)), 1) * own + floor
 
-    start = jnp.ones_like(scaled.emission[0])
-    frames = scaled.emission, following(scaled.linked) if reverse else scaled.linked
     if layout.fused:
-        order = slice(None, None, -1 if reverse else 1)
-        emission, linked = (own[order] for own in frames)
-        joint = blocks.sweep(fused_step, matrix, emission, linked, in_logs=False)[order]
+        matrix = enlarged.transition.T if reverse else enlarged.transition
+        joint = blocks.fused_scan(layout, fused_step, matrix, emission, linked, reverse=reverse)
         total = layout.fold(jnp.add, joint)
         return joint / total, total
-    numbers = None if layout.one_matrix else jnp.arange(len(scaled.emission), dtype=jnp.int32)
-    first = start, layout.fold(jnp.add, start)
-    return lax.scan(step, first, (*frames, numbers), reverse=reverse)[1]
+    start = jnp.ones_like(emission[0]), jnp.ones_like(scaled.log_scale[0])
+    frames = linked, emission, scaled.leaving
+    return blocks.scan(layout, step, start, *frames, reverse=reverse)
 
 
-def _smooth_in_loop(
-    scaled: Scaled, filtered: Array, floor: float, pooled: bool
-) -> tuple[Array, Array, Array]:
-    """The backward pass for many rows. It uses each message while that is in the cache, and
-    overwrites the filtered probabilities, since fresh memory costs as much as the arithmetic.
-    """
-    layout = scaled.layout
+class Smoothed(NamedTuple):
+    """`leaks` bounds the posterior mass that passed through either floor, in each lane."""
 
-    def step(carry: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple, Array]:
-        later, counts, marginals = carry
-        frame, emission, linked = inputs
-        here = lax.dynamic_index_in_dim(marginals, frame, keepdims=False)
-        backward = jnp.where(linked, layout.propagate(later, scaled.transition.T), 1)
-        scale = 1 / layout.fold(jnp.add, here * backward)
-        counts += layout.pair(here[None], (later * (scale * linked))[None], pooled)
-        marginals = lax.dynamic_update_index_in_dim(marginals, here * backward * scale, frame, 0)
-        later = backward * emission + floor
-        return (later * (1 / layout.fold(jnp.add, later)), counts, marginals), scale
-
-    start = jnp.zeros_like(filtered[0]), jnp.zeros_like(scaled.transition)[None], filtered
-    inputs = jnp.arange(len(filtered), dtype=jnp.uint32), scaled.emission, following(scaled.linked)
-    (_, counts, marginals), scale = lax.scan(step, start, inputs, reverse=True)
-    return marginals, scale, counts
+    marginals: Array
+    counts: Array
+    leaks: Array
 
 
-def _smooth_after_loop(
-    scaled: Scaled, filtered: Array, floor: float, pooled: bool
-) -> tuple[Array, Array, Array]:
-    """The backward pass for narrow or long batches, with all it can do outside the loop."""
-    layout = scaled.layout
-    later, linked = following(_sweep(scaled, floor, reverse=True)[0]), following(scaled.linked)
-    joint = filtered * jnp.where(linked, layout.propagate(later, scaled.transition.T), 1)
-    scale = 1 / layout.fold(jnp.add, joint)
-    return joint * scale, scale, layout.pair(filtered * (scale * linked), later, pooled)
+def _backward(
+    scaled: Scaled, later: Array, linked: Array, filtered: Array, leaving: Array | None
+) -> tuple[Array, Array]:
+    """A frame's backward message, and the scale that makes it a posterior, given `filtered`."""
+    backward = lax.optimization_barrier(
+        jnp.where(linked, scaled.move(later, leaving, back=True), 1)
+    )
+    overlap = scaled.layout.fold(jnp.add, filtered * backward)
+    return backward, lax.optimization_barrier(1 / (overlap + scaled.floor))
 
 
-def _smooth_by_frame(scaled: Scaled, filtered: Array, totals: Array) -> tuple[Array, Array, Array]:
+def _smooth_in_loop(scaled: Scaled, filtered: Array, totals: Array, pooled: bool) -> Smoothed:
+    """The backward pass that uses each message while it is in the cache."""
+    layout, floor = scaled.layout, scaled.floor
+
+    def step(
+        later: Array, linked: Array, filtered: Array, total: Array, emission: Array
+    ) -> tuple[Array, tuple]:
+        backward, scale = _backward(scaled, later, linked, filtered, None)
+        weights, onward = filtered * scale, backward * scale * emission + floor
+        pairs = layout.pair(weights, jnp.where(linked, later, 0), pooled)
+        return onward, (weights * backward, Sum(pairs), Sum(backward * scale * (floor / total)))
+
+    frames = layout.following(scaled.linked), filtered, totals, scaled.emission
+    marginals, pairs, leaks = blocks.scan(
+        layout, step, jnp.ones_like(filtered[0]), *frames, reverse=True, in_place=True
+    )
+    counts = (layout.pairs_by_row(pairs.value, pooled) * scaled.transition[None])[:, None]
+    return Smoothed(marginals, counts, 3 * layout.fold(jnp.add, leaks.value).ravel())
+
+
+def _smooth_by_frame(scaled: Scaled, filtered: Array, totals: Array, pooled: bool) -> Smoothed:
     """The backward pass with a matrix for each row or frame, whose counts are by row and frame."""
-    layout, gains = scaled.layout, scaled.emission / totals
+    layout, floor = scaled.layout, scaled.floor
 
-    def step(later: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        frame, gain, goes_on = inputs
-        arrived = layout.through(later, scaled.matrices_into(frame + 1), backwards=True)
-        backward = jnp.where(goes_on, arrived, 1)
-        return backward * gain, backward
+    def step(
+        later: Array, linked: Array, filtered: Array, emission: Array, leaving: Array
+    ) -> tuple[Array, tuple]:
+        backward = jnp.multiply(*_backward(scaled, later, linked, filtered, leaving))
+        return backward * emission, (backward,)
 
-    inputs = jnp.arange(len(gains), dtype=jnp.int32), gains, following(scaled.linked)
-    backward = lax.scan(step, jnp.zeros_like(gains[0]), inputs, reverse=True)[1]
-    # Rounding lets the scale drift along a sequence.
-    backward /= layout.fold(jnp.add, filtered * backward)
-    ends = preceding(filtered), jnp.where(scaled.linked, backward * gains, 0)
-    earlier, later = lax.optimization_barrier([layout.outward(own) for own in ends])
-    # Padding may hold anything, which a sum over frames or rows must not see.
+    frames = layout.following(scaled.linked), filtered, scaled.emission, scaled.leaving
+    (backward,) = blocks.scan(layout, step, jnp.ones_like(filtered[0]), *frames, reverse=True)
+    later = layout.outward(jnp.where(scaled.linked, backward * scaled.emission / totals, 0))
+    earlier, later = lax.optimization_barrier((preceding(layout.outward(filtered), 1), later))
     counts = earlier[..., None] * (scaled.transition * later[..., None, :])
+    # Padding may hold anything, which a sum over frames or rows must not see.
     counts = jnp.where(counts > 0, counts, 0)
-    return filtered * backward, layout.fold(jnp.maximum, backward), counts
+    counts = counts.sum(1, keepdims=True) if scaled.transition.shape[1] == 1 else counts
+    counts = counts.sum(0, keepdims=True) if pooled else counts
+    leaks = (3 * floor / totals * layout.fold(jnp.add, backward)).sum(0)
+    return Smoothed(filtered * backward, counts, leaks.ravel())
+
+
+def _smooth_after_loop(scaled: Scaled, filtered: Array, totals: Array, pooled: bool) -> Smoothed:
+    """The backward pass as a sweep that runs beside the forward one, with all else outside it."""
+    layout, linked = scaled.layout, scaled.layout.following(scaled.linked)
+    later = jnp.where(linked, layout.following(_sweep(scaled, scaled.floor, reverse=True)[0]), 0)
+    joint = filtered * jnp.where(linked, scaled.move(later, None, back=True), 1)
+    scale = 1 / (layout.fold(jnp.add, joint) + scaled.floor)
+    pairs = layout.pairs_over_steps(filtered * scale, later, pooled)
+    counts = (layout.pairs_by_row(pairs, pooled) * scaled.transition[None])[:, None]
+    leaks = (2 * layout.states * scaled.floor * scale / totals).sum(0)
+    return Smoothed(joint * scale, counts, leaks.ravel())
+
+
+def _smoother(chains: Chains, pooled: bool) -> Callable[[Scaled, Array, Array, bool], Smoothed]:
+    if not chains.one_matrix:
+        return _smooth_by_frame
+    layout = Layout.of(chains)
+    cheap = layout.lanes >= forms.MANY_LANES or layout.states <= _MOST_STATES_IN_LOOP
+    in_loop = layout.wide or (pooled and cheap and not layout.fused)
+    return _smooth_in_loop if in_loop else _smooth_after_loop
+
+
+def _log_normalizers(scaled: Scaled, totals: Array) -> Float[Array, "rows frames"]:
+    return scaled.layout.outward(jnp.log(totals) + scaled.log_scale)[..., 0]
+
+
+def _trusted(scaled: Scaled, totals: Array, check: Callable[[], Array]) -> Bool[Array, ""]:
+    """`check` takes another pass. It is spared if every move is so likely that no mass at the
+    floor could come to matter, and no frame is impossible.
+    """
+    least = (scaled.layout.frames * scaled.layout.states * scaled.floor / scaled.tolerance) ** 0.5
+    certain = (scaled.transition.min() > least) & (totals > least).all()
+    return lax.cond(certain, lambda: certain, check)
 
 
 class ScaledPosterior(NamedTuple):
-    """`draw` gives a path from the posterior, for rows that share one matrix."""
-
     normalizers: Float[Array, "rows frames"]
-    draw: Callable[[PRNGKeyArray], paths.Paths]
     marginals: Float[Array, "rows frames states"]
     counts: Float[Array, "#rows #frames states states"]
     trusted: Bool[Array, " rows"]
 
 
-def posterior(chains: Chains, pooled: bool) -> ScaledPosterior:
+def posterior(chains: Chains, pooled: bool, part_of: Chains | None = None) -> ScaledPosterior:
     """Forward-backward. `pooled` sums the counts over rows, which are then no more trusted than
-    the worst of them.
+    the worst of them. Rows that are `part_of` a batch err just as they do there.
     """
-    floor, tolerance = _limits(chains.log_emission.dtype)
-    scaled = exponentiate(chains)
-    layout = scaled.layout
-    filtered, totals = _sweep(scaled, floor)
-    if layout.one_matrix:
-        # A running float32 total of the counts loses digits over many thousands of steps.
-        in_loop = pooled and layout.rows >= 24 and not layout.unrolled and len(totals) <= 8192
-        smooth = _smooth_in_loop if in_loop and not layout.fused else _smooth_after_loop
-        marginals, scale, counts = smooth(scaled, filtered, floor, pooled)
-        counts = (counts[: layout.rows] * scaled.transition[None])[:, None]
-    else:
-        marginals, scale, counts = _smooth_by_frame(scaled, filtered, totals)
-        counts = counts.sum(1, keepdims=True) if scaled.transition.shape[1] == 1 else counts
-        counts = counts.sum(0, keepdims=True) if pooled else counts
-    leaks = layout.outward(((2 * layout.states * floor) * scale / totals).sum(0, keepdims=True))
-    trusted = leaks[:, 0, 0] < tolerance
+    scaled, smooth = exponentiate(chains), _smoother(part_of or chains, pooled)
+    layout, (filtered, totals) = scaled.layout, _sweep(scaled, scaled.floor)
+    marginals, counts, leaks = smooth(scaled, filtered, totals, pooled)
+    leaks = layout.by_row(leaks)
+    trusted = leaks < scaled.tolerance
     # Whatever is smaller than the leak cannot be told from zero, which forbidden states must be.
-    marginals, least = layout.outward(marginals), jnp.where(trusted, leaks[:, 0, 0], 0).sum()
+    marginals = layout.outward(marginals)
+    seen = (marginals > leaks[:, None, None]) & chains.valid[..., None]
     return ScaledPosterior(
-        layout.outward(jnp.log(totals) + scaled.log_scale)[..., 0],
-        functools.partial(paths.sample, layout, scaled.transition, filtered, scaled.linked),
-        jnp.where((marginals > leaks) & chains.valid[..., None], marginals, 0),
-        jnp.where(counts > least, counts, 0),
+        _log_normalizers(scaled, totals),
+        jnp.where(seen, marginals, 0),
+        jnp.where(counts > jnp.where(trusted, leaks, 0).sum(), counts, 0),
         trusted,
     )
 
@@ -215,11 +244,26 @@ def forward(chains: Chains) -> tuple[Array, Array, Bool[Array, ""]]:
 
     The passes with and without the floor enclose the truth, so it is enough that they agree.
     """
-    floor, tolerance = _limits(chains.log_emission.dtype)
     scaled = exponentiate(chains)
     lower, totals = _sweep(scaled, 0.0)
-    upper, upper_totals = _sweep(scaled, floor)
-    trusted = (abs(upper - lower) < tolerance).all()
-    trusted &= (abs(upper_totals / totals - 1) < tolerance).all()
-    outward = scaled.layout.outward
-    return outward(lower), outward(jnp.log(totals) + scaled.log_scale)[..., 0], trusted
+
+    def agree() -> Array:
+        upper, upper_totals = _sweep(scaled, scaled.floor)
+        close = (abs(upper - lower) < scaled.tolerance).all()
+        return close & (abs(upper_totals / totals - 1) < scaled.tolerance).all()
+
+    filtered = jnp.where(chains.valid[..., None], scaled.layout.outward(lower), 0)
+    return filtered, _log_normalizers(scaled, totals), _trusted(scaled, totals, agree)
+
+
+def sample(chains: Chains, key: PRNGKeyArray) -> tuple[paths.Paths, Array, Bool[Array, ""]]:
+    """For rows that share one matrix: paths, log normalisers, and whether to trust them."""
+    scaled = exponentiate(chains)
+    layout, (filtered, totals) = scaled.layout, _sweep(scaled, scaled.floor)
+
+    def leaks_little() -> Array:
+        leaks = _smoother(chains, True)(scaled, filtered, totals, True).leaks
+        return (layout.by_row(leaks) < scaled.tolerance).all()
+
+    drawn = paths.sample(layout, scaled.transition, filtered, scaled.linked, key)
+    return drawn, _log_normalizers(scaled, totals), _trusted(scaled, totals, leaks_little)
