@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from oracles import base_data
+from scipy.signal import lfilter
 
 import sonorant
 from sonorant import SonorantWarning
 from sonorant.distributions.emissions import FullGaussian
+from sonorant.inference.drivers.convergence import effective_draws, r_hat
 from sonorant.models import LDS, Gaussian, GaussianHMM, StickBreakingHMM
 
 FRAMES = base_data()[0]
@@ -111,3 +113,23 @@ def test_what_a_linear_system_identifies_is_averaged():
     for name in ("emission_variances", "dynamics"):
         assert_allclose(fit.parameters[name], draws[name].mean((0, 1)))
     assert fit.parameters["emission"] in draws["emission"]
+
+
+@pytest.mark.parametrize("draws", [100, 251])
+def test_diagnostics_are_those_of_arviz(draws):
+    noise = np.random.default_rng(draws).normal(size=(4, draws))
+    by_chain = np.arange(4)[:, None]
+    kinds = {
+        "sticky": lfilter([1], [1, -0.9], noise),
+        "antithetic": lfilter([1], [1, 0.7], noise),
+        "tied": lfilter([1], [1, -0.5], noise).round(),
+        "shifted": noise + by_chain,
+        "unequally wide": noise * 2**by_chain,
+    }
+    posterior = arviz.from_dict({"posterior": kinds})
+    sizes = arviz.ess(posterior), arviz.ess(posterior, method="tail", prob=(0.05, 0.95))
+    for name, values in kinds.items():
+        least = min(values.size, *(float(own[name]) for own in sizes))
+        assert effective_draws(values[..., None]) == pytest.approx(least, rel=0.03)
+        expected = max(1, float(arviz.rhat(posterior)[name]))
+        assert r_hat(values[..., None]) == pytest.approx(expected, rel=1e-6)

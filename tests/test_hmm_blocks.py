@@ -22,9 +22,10 @@ CHAINS = {
 
 
 @pytest.fixture(autouse=True)
-def _cut_and_never_rescued():
-    with forms.RUN_OFTEN(True), WITHOUT_RESCUE(True):
-        assert forms.blocks_per_row(*SHAPE, fused=False) > 10
+def _cut_and_never_rescued(monkeypatch):
+    monkeypatch.setattr(forms, "_LEAST_WORK_TO_CUT", 0)
+    assert forms.blocks_per_row(*SHAPE, fused=False) > 10
+    with WITHOUT_RESCUE(True):
         yield
 
 
@@ -87,10 +88,15 @@ def test_members_of_a_vmap_take_as_many_turns_as_they_need():
     assert_allclose(found, exact, atol=1e-11)
 
 
-def test_a_drawn_path_is_the_one_that_uncut_rows_give():
+def test_a_drawn_path_is_the_one_that_uncut_rows_give(monkeypatch):
     initial, scores, ends, _ = ragged(SHAPE)
-    for moves in map(log, CHAINS.values()):
-        cut = hmm_sample(jax.random.key(0), initial, moves, scores, **ends)
-        with forms.RUN_OFTEN(False):
-            assert forms.blocks_per_row(*SHAPE, fused=False) == 1
-            assert_array_equal(cut, hmm_sample(jax.random.key(0), initial, moves, scores, **ends))
+
+    def draws():
+        key = jax.random.key(0)
+        return [hmm_sample(key, initial, log(own), scores, **ends) for own in CHAINS.values()]
+
+    cut = draws()
+    monkeypatch.setattr(forms, "blocks_per_row", lambda *_: 1)
+    # On a CPU this is the same strategy, but it does not share compiled programs.
+    with forms.strategy("by-shape"):
+        assert_array_equal(cut, draws())

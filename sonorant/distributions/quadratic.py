@@ -1,7 +1,7 @@
 """Gaussian log densities of many frames under many states, as matrix products."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,21 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sonorant.data.batch import Gaps
-from sonorant.kernels.forms import block_factor
-from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, einsum, invert_lower, matmul
+from sonorant.kernels.forms import block_factor, on_accelerator
+from sonorant.kernels.numerics import (
+    LOG_2PI,
+    cholesky,
+    diagonal,
+    einsum,
+    invert_lower,
+    matmul,
+    transposed,
+    with_derivative_of,
+)
 
 _BLOCK_ELEMENTS = 2**18
 _NARROW_GAP = 4
+_FEW_TERMS, _FEW_STATES = 16, 12
 
 
 def map_blocks(function: Callable[..., Array], size: int, *arrays: Array) -> Array:
@@ -49,11 +59,34 @@ def linear_scores(
 ) -> Float[Array, "*frames states"]:
     """`basis(frames) @ coefficients.T`, without holding the basis of every frame."""
     scores = map_blocks(
-        lambda block: matmul(basis(block), coefficients.astype(block.dtype).T),
+        lambda block: _combined(basis(block), coefficients.astype(block.dtype)),
         int(np.clip(_BLOCK_ELEMENTS // coefficients.shape[1], 256, 4096)),
         frames.reshape(-1, frames.shape[-1]),
     )
     return scores.reshape(*frames.shape[:-1], -1)
+
+
+def _combined(
+    terms: Float[Array, "block terms"], coefficients: Float[Array, "states terms"]
+) -> Float[Array, "block states"]:
+    """`terms @ coefficients.T`. A CPU's library takes several times too long over thin matrices,
+    unless the frames lie last, as they then do for the gradient.
+    """
+    if terms.shape[1] > _FEW_TERMS or len(coefficients) > _FEW_STATES or on_accelerator():
+        return matmul(terms, coefficients.T)
+
+    def frames_last(terms: Array, coefficients: Array) -> Array:
+        return einsum(
+            "tn,tk->nk", transposed(terms, (1, 0)), jax.lax.optimization_barrier(coefficients.T)
+        )
+
+    def term_by_term(terms: Array, coefficients: Array) -> Array:
+        pairs = zip(jnp.unstack(terms, axis=1), coefficients.T, strict=True)
+        return jax.lax.optimization_barrier(
+            reduce(jnp.add, [term[:, None] * own[None] for term, own in pairs])
+        )
+
+    return with_derivative_of(frames_last, term_by_term)(terms, coefficients)
 
 
 def quadratic_scores(

@@ -33,8 +33,6 @@ def _checked(name: str) -> str:
 
 # Unlike a plain variable, this is part of the key under which JAX keeps compiled programs.
 CURRENT = jax.make_user_context(_checked(os.environ.get("SONORANT_KERNELS", "scan")))
-# Whether the program that is being traced will run so often that compiling hardly counts.
-RUN_OFTEN = jax.make_user_context(False)
 
 
 def strategy(name: str) -> Any:
@@ -72,7 +70,7 @@ def blocks_per_row(rows: int, frames: int, states: int, fused: bool) -> int:
     """Cutting rows up adds work and compiling, so it is for those that leave most lanes idle."""
     if fused or on_accelerator():
         lanes = (_THREADS if fused else _FREE_OPERATIONS) // states
-    elif rows * frames * states >= _LEAST_WORK_TO_CUT // (8 if RUN_OFTEN.value else 1):
+    elif rows * frames * states >= _LEAST_WORK_TO_CUT:
         lanes = _LANES_ON_A_CPU if states <= MOST_UNROLLED_STATES else _LANES_FOR_PRODUCTS
     else:
         lanes = rows

@@ -1,11 +1,15 @@
-"""Whether chains have converged, by the standard of ArviZ (Vehtari et al., 2021)."""
+"""Whether chains have converged, by the standard of ArviZ (Vehtari et al., 2021).
 
-import warnings
+Its diagnostics are built here on NumPyro's, since importing it takes longer than a small fit.
+"""
+
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from numpyro.diagnostics import effective_sample_size, gelman_rubin
+from scipy.special import ndtri
 
 from sonorant.distributions.blocks import state_axes
 from sonorant.inference.draws import describe_draws, in_use
@@ -14,7 +18,7 @@ from sonorant.inference.program.program import Program
 MOST_R_HAT = 1.01
 LEAST_EFFECTIVE_DRAWS = 400
 MOST_DIVERGENT_SHARE = 0.01
-# Each costs a few milliseconds. Past this, evenly spaced ones stand for the rest.
+# Each costs about a millisecond. Past this, evenly spaced ones stand for the rest.
 _MOST_QUANTITIES = 2000
 
 type Quantities = Float[np.ndarray, "chains draws quantities"]
@@ -56,29 +60,41 @@ def _of_states(
 
 
 def r_hat(quantities: Quantities) -> float | None:
-    """The largest rank-normalised split R-hat. One chain has none."""
-    from arviz_stats.base import array_stats
-
+    """The largest rank-normalised split R-hat, in the bulk or the tails. One chain has none."""
     if len(quantities) < 2:
         return None
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        each = array_stats.rhat(quantities, 0, 1) if quantities.size else np.ones(1)
+    halves = _halves(quantities)
+    folded = abs(halves - np.median(halves, (0, 1)))
+    each = [gelman_rubin(_normal_scores(own)) for own in (halves, folded)]
     # Chains that never move have an infinite one, which JSON cannot hold.
-    return float(min(np.fmax.reduce(each, initial=1), 1e6))
+    return float(min(np.fmax.reduce(each, None, initial=1), 1e6))
 
 
 def effective_draws(quantities: Quantities) -> float:
     """The least effective sample size, in the bulk or the tails."""
-    from arviz_stats.base import array_stats
-
-    least = float(np.prod(quantities.shape[:2]))
+    count = np.prod(quantities.shape[:2])
     if not quantities.size:
-        return least
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        for method, prob in (("bulk", None), ("tail", (0.05, 0.95))):
-            each = array_stats.ess(quantities, 0, 1, method=method, prob=prob)
-            least = float(np.fmin.reduce(each, initial=least))
-    return least
+        return float(count)
+    halves = _halves(quantities)
+    tails = [1.0 * (halves <= edge) for edge in np.quantile(quantities, [0.05, 0.95], (0, 1))]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        each = np.array([effective_sample_size(own) for own in (_normal_scores(halves), *tails)])
+    return float(each.min(initial=count, where=each > 0))
+
+
+def _halves(quantities: Quantities) -> Quantities:
+    half = quantities.shape[1] // 2
+    return np.concatenate([quantities[:, :half], quantities[:, -half:]])
+
+
+def _normal_scores(quantities: Quantities) -> Quantities:
+    """Each draw's rank among all, as a normal quantile. Ties share their mean rank."""
+    flat = quantities.reshape(np.prod(quantities.shape[:2]), -1)
+    ranks = np.empty(flat.shape)
+    for place, values in enumerate(flat.T):
+        _, which, ties = np.unique(values, return_inverse=True, return_counts=True)
+        ranks[:, place] = (ties.cumsum() - (ties - 1) / 2)[which]
+    return ndtri((ranks - 3 / 8) / (len(flat) + 1 / 4)).reshape(quantities.shape)
 
 
 def chains_by_mode(quantities: Quantities) -> list[list[int]]:

@@ -69,7 +69,7 @@ class Layout(NamedTuple):
     @property
     def unrolled(self) -> bool:
         """Whether sums over states are written out, so that they fuse into one loop."""
-        return self.states <= (forms.MOST_UNROLLED_STATES if self.wide else 4)
+        return self.states <= (forms.MOST_UNROLLED_STATES if self.wide else 8)
 
     def inward(self, values: Float[Array, "rows frames states"]) -> Array:
         """Frames and lanes that are added hold zeros."""
@@ -185,7 +185,7 @@ class Layout(NamedTuple):
 
     def pair(self, early: Array, late: Array, pooled: bool) -> Array:
         """Outer products of one step's messages, by lane or in sum, for `pairs_by_row`."""
-        if not pooled or (self.unrolled and self.states**2 * self.lanes <= _MOST_PAIRS_BY_LANE):
+        if not pooled or self.states**2 * self.lanes <= _MOST_PAIRS_BY_LANE:
             return early[:, None] * late[None] if self.wide else early[..., None] * late[:, None]
         if self.wide:
             return einsum("ib,jb->ij", early, late)[..., None]

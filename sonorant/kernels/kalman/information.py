@@ -5,7 +5,7 @@ number of the scaled precision. Callers fall back on the square-root form when t
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -29,6 +29,7 @@ from sonorant.kernels.small import apply, product, rows_first, rows_last, transp
 
 # In nats per frame.
 _MOST_ROUNDING = 1e-4
+_MOST_TERMS = 16
 
 
 class Pattern(NamedTuple):
@@ -56,11 +57,19 @@ class _Evidence(NamedTuple):
     precision: Float[Array, "#rows frames state state"]
 
 
+def _inner(left: Array, right: Array) -> Array:
+    """Over the last axis. A reduction along a short one is several times slower than its terms."""
+    products = left * right
+    if products.shape[-1] > _MOST_TERMS:
+        return products.sum(-1)
+    return reduce(jnp.add, jnp.unstack(products, axis=-1))
+
+
 def _times(matrix: Array, vectors: Array) -> Array:
     """A (#rows, #frames) matrix times each vector; one large product if the matrix is shared."""
     if matrix.shape[:2] == (1, 1):
         return matmul(vectors, matrix[0, 0].T)
-    return (matrix * vectors[..., None, :]).sum(-1)
+    return _inner(matrix, vectors[..., None, :])
 
 
 def _evidence(data: Observed, separable: bool | Array, states: Array | None) -> _Evidence:
@@ -78,7 +87,7 @@ def _evidence(data: Observed, separable: bool | Array, states: Array | None) -> 
         loading, white = matmul(root, system.emission), _times(root, residual)
         weights = seen.astype(white.dtype)
         constants = (jnp.log(diagonal(root)) - LOG_2PI / 2)[..., None, :]
-        value = _times(constants, weights)[..., 0] - (white**2).sum(-1) / 2
+        value = _times(constants, weights)[..., 0] - _inner(white, white) / 2
         if separable is True:
             precision = weights[..., :1, None] * matmul(loading.mT, loading)
         else:
@@ -160,7 +169,7 @@ def _log_joint(data: Observed, prior: _Prior, separable: bool | Array, states: A
     system = data.system
     jumps = states - _times(system.dynamics, preceding(states, 1)) - system.dynamics_bias
     opening = states[:, :1] - system.initial_mean
-    later = (jumps * _times(prior.later, jumps)).sum(-1) + prior.later_log
+    later = _inner(jumps, _times(prior.later, jumps)) + prior.later_log
     first = (opening * _times(prior.first, opening)).sum(-1) + prior.first_log
     costs = jnp.where(_linked(data), later, jnp.where(data.valid, first, 0))
     return (_evidence(data, separable, states).value - costs / 2).sum(1)
