@@ -28,14 +28,20 @@ print(sonorant.fit(GaussianHMM({}), data, "em").score()[0], len(compiled))
 """
 
 
-@pytest.mark.parametrize("method", ["em", "vi"])
+@pytest.mark.parametrize(
+    ("method", "emission", "gaps"),
+    [("em", "full", True), ("vi", "full", False), ("vi", "diagonal", True)],
+)
 @pytest.mark.extended
-def test_spare_states_change_no_result(method, monkeypatch):
-    frames, _ = base_data()
-    shared = sonorant.fit(GaussianHMM(3), frames, method)
+def test_spare_states_and_features_change_no_result(method, emission, gaps, monkeypatch):
+    frames, model = base_data()[0].copy(), GaussianHMM(3, emission)
+    if gaps:
+        frames[5], frames[::7, 0] = np.nan, np.nan
+    shared = sonorant.fit(model, frames, method)
+    assert padding.Padding.of(shared.program, len(frames))[1:] == (3, frames.shape[1])
     scores, marginals = shared.score(), shared.marginals()[0]
     monkeypatch.setattr(padding, "MOST_VALUES", -1)
-    exact = sonorant.fit(GaussianHMM(3), frames, method)
+    exact = sonorant.fit(model, frames, method)
     assert_allclose(shared.objective, exact.objective, atol=1e-6)
     assert_allclose(scores, exact.score(), atol=1e-6)
     assert_allclose(marginals, exact.marginals()[0], atol=1e-6)

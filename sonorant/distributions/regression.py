@@ -9,21 +9,22 @@ R's other entries, each divided by the diagonal of its row.
 """
 
 import math
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import digamma, gammaln
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from sonorant.distributions.gamma import log_gamma_draw
 from sonorant.distributions.prior import AbstractConjugate
 from sonorant.kernels.numerics import LOG_2PI, cholesky, diagonal, invert_lower, matmul
 
 
-def _quadratic(whitener: Array, log_root_determinant: Array, num_outputs: int) -> Array:
+def _quadratic(whitener: Array, log_root_determinant: Array, num_outputs: int | Array) -> Array:
     corner = np.zeros(whitener.shape[-1:] * 2, bool)
     corner[0, 0] = True
     constant = (log_root_determinant - num_outputs * LOG_2PI / 2)[..., None, None]
@@ -111,6 +112,15 @@ class Regression(AbstractConjugate):
         return self.scatter.shape[-1] - self.num_outputs
 
     @property
+    def _dimension(self) -> Any:
+        """How many outputs have a density."""
+        return self.num_outputs
+
+    def _over_outputs(self, terms: Float[Array, "*batch outputs"]) -> Float[Array, " *batch"]:
+        """The sum over those outputs."""
+        return terms.sum(-1)
+
+    @property
     def feature_shape(self) -> tuple[int, ...]:
         return self.scatter.shape
 
@@ -121,8 +131,8 @@ class Regression(AbstractConjugate):
 
     def _per_output(self, values: Array) -> Array:
         """Degrees of freedom of the χ² variables in Bartlett's decomposition."""
-        offsets = np.arange(1 - self.num_outputs, 1).reshape((1,) * values.ndim + (-1,))
-        return values[..., None] + offsets
+        offsets = np.arange(1, self.num_outputs + 1).reshape((1,) * values.ndim + (-1,))
+        return (values - self._dimension)[..., None] + offsets
 
     def _unpack(self, point: Array) -> tuple[Array, Array]:
         outputs, inputs = self.num_outputs, self._num_inputs
@@ -155,25 +165,27 @@ class Regression(AbstractConjugate):
     def _log_kernel(self, point: Array) -> Array:
         """The unnormalised log density of B and Σ⁻¹."""
         whitener, log_diagonal = self._unpack(point)
-        power = self.degrees - self.num_outputs - 1 + self._num_inputs
-        spread = (matmul(whitener, self.scatter) * whitener).sum()
-        return (power * log_diagonal.sum(-1)).sum() - spread / 2
+        power = self.degrees - self._dimension - 1 + self._num_inputs
+        spread = (matmul(whitener, self.scatter) * whitener).sum(-1)
+        return self._over_outputs(power[..., None] * log_diagonal - spread / 2).sum()
 
     def features(self, point: Array) -> Array:
         whitener, log_diagonal = self._unpack(point)
-        return _quadratic(whitener, log_diagonal.sum(-1), self.num_outputs)
+        return _quadratic(whitener, self._over_outputs(log_diagonal), self._dimension)
 
     def point_of(self, features: Array) -> Array:
         weights, covariance = regression_moments(features, self.num_outputs)
         return self._pack(_whitener(weights, invert_lower(cholesky(covariance))))
 
     def expected_features(self) -> Array:
-        outputs, inputs = self.num_outputs, self._num_inputs
+        outputs, inputs = self._dimension, self._num_inputs
         by_input, by_output = jnp.split(self._inverse_root(), [inputs], -2)
-        log_root = jnp.log(diagonal(by_output[..., inputs:])).sum(-1)
-        log_root += (digamma(self._per_output(self.degrees) / 2) + math.log(2)).sum(-1) / 2
-        scaled = [outputs**0.5 * by_input, jnp.sqrt(self.degrees)[..., None, None] * by_output]
-        return _quadratic(jnp.concatenate(scaled, -2), log_root, outputs)
+        logs = jnp.log(diagonal(by_output[..., inputs:]))
+        logs += (digamma(self._per_output(self.degrees) / 2) + math.log(2)) / 2
+        weights = jnp.full_like(self.degrees, outputs), self.degrees
+        pairs = zip(weights, (by_input, by_output), strict=True)
+        scaled = [jnp.sqrt(weight)[..., None, None] * rows for weight, rows in pairs]
+        return _quadratic(jnp.concatenate(scaled, -2), self._over_outputs(logs), outputs)
 
     def update(self, statistics: Array) -> Self:
         """The posterior after some frames.
@@ -186,17 +198,17 @@ class Regression(AbstractConjugate):
             A prior of the same family.
         """
         scatter = self.scatter + (statistics + statistics.mT) / 2
-        return type(self)(scatter, self.degrees + statistics[..., 0, 0], self.num_outputs)
+        return replace(self, scatter=scatter, degrees=self.degrees + statistics[..., 0, 0])
 
     def log_normalizer(self) -> Array:
         # Less (degrees · outputs / 2) log 2π, the constant that the features carry.
-        outputs, inputs = self.num_outputs, self._num_inputs
+        outputs, inputs = self._dimension, self._num_inputs
         logs = jnp.log(diagonal(cholesky(self.scatter)))
         return (
-            gammaln(self._per_output(self.degrees) / 2).sum(-1)
+            self._over_outputs(gammaln(self._per_output(self.degrees) / 2))
             + outputs * ((outputs - 1) / 4 - self.degrees / 2) * math.log(math.pi)
             + outputs * (inputs * LOG_2PI / 2 - logs[..., :inputs].sum(-1))
-            - self.degrees * logs[..., inputs:].sum(-1)
+            - self.degrees * self._over_outputs(logs[..., inputs:])
         )
 
     def log_prob(self, point: Array) -> Array:
@@ -218,9 +230,32 @@ class Regression(AbstractConjugate):
         return self._pack(matmul(bartlett, self._inverse_root()))
 
     def mean(self) -> Array:
-        return self._point(self.degrees - self.num_outputs - 1)
+        return self._point(self.degrees - self._dimension - 1)
 
     def mode(self, statistics: Array) -> tuple[Array, Array]:
         posterior = self.update(statistics)
-        point = posterior._point(posterior.degrees - self.num_outputs - 1 + self._num_inputs)
+        point = posterior._point(posterior.degrees - self._dimension - 1 + self._num_inputs)
         return point, self._log_kernel(point)
+
+
+class WithSpareOutputs(Regression):
+    """A `Regression` of its `real` outputs, which come first, for the drivers that climb.
+
+    The others must be zero in all data. They are then independent of the rest, and have no density.
+    """
+
+    real: Bool[Array, "*batch outputs"]
+
+    @staticmethod
+    def within(prior: Regression, real: Bool[Array, "*#batch outputs"]) -> "WithSpareOutputs":
+        """The marginal of a prior that treats every output as real."""
+        real = jnp.broadcast_to(real, (*prior.degrees.shape, prior.num_outputs))
+        degrees = prior.degrees - (~real).sum(-1)
+        return WithSpareOutputs(prior.scatter, degrees, prior.num_outputs, real)
+
+    @property
+    def _dimension(self) -> Array:
+        return self.real.sum(-1, dtype=self.degrees.dtype)
+
+    def _over_outputs(self, terms: Array) -> Array:
+        return jnp.where(self.real, terms, 0).sum(-1)

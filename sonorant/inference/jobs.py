@@ -129,7 +129,7 @@ def _run(job: Job, name: str, resources: Resources, bar: tqdm, capacity: Capacit
     alone = job.shape is None and not streamed and isinstance(job.driver, AbstractAscent)
     padding = Padding(job.traced or job.program)
     if alone and not sharding.mesh:
-        padding = Padding.of(job.program, job.data.num_frames * job.data.num_features)
+        padding = Padding.of(job.program, job.data.num_frames)
     fixed, first = padding.features(job.frozen), padding.features(job.start)
     template = Problem(padding.program, None, fixed, first, sharding)
 
@@ -138,7 +138,7 @@ def _run(job: Job, name: str, resources: Resources, bar: tqdm, capacity: Capacit
         if streamed:
             problem = Stream(template, job.data, job.labels, dtype, most_frames)
         else:
-            batch = job.program.batch(job.data, job.packing, dtype, job.labels)
+            batch = padding.batch(job.program.batch(job.data, job.packing, dtype, job.labels))
             problem = template.placing(padded(batch, job.shape or job.packing.shape))
         return padding.outcome(
             job.driver.run(problem, rng, bar), job.driver.name == "em", tuple(job.frozen)

@@ -163,6 +163,10 @@ class AbstractModel(Part):
         """If possible, the same model with states added that no path can enter."""
         return None
 
+    def with_spare_features(self, real: np.ndarray) -> "AbstractModel | None":
+        """If possible, the same model for data with columns of zeros where `real` is false."""
+        return None
+
     def identified_quantities(self, draws: Draws) -> Draws:
         """Choose the quantities whose draws can be averaged, and on which convergence is judged.
 

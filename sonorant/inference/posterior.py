@@ -59,7 +59,7 @@ class Posterior:
         return data
 
     def padding(self, data: Dataset) -> Padding:
-        return Padding.of(self.program, data.num_frames * data.num_features)
+        return Padding.of(self.program, data.num_frames)
 
     def pack(self, data: Dataset, packing: Packing | None = None) -> tuple[Packing, Batch]:
         packing = packing or self.program.pack(data)
@@ -82,6 +82,7 @@ class Posterior:
         packing, batch = self.pack(data, packing)
         units = packing.scatter([self.encoding.log_jacobian(frames) for frames in data], float, 0)
         padding = self.padding(data)
+        batch = padding.batch(batch)
         for features in map(padding.features, draws):
             with jax.enable_x64(True):
                 scores = np.asarray(log_predictive(padding.program, features, batch))

@@ -396,7 +396,7 @@ class Fit(Posterior):
         total, padding = 0, self.padding(data)
         with jax.enable_x64(True):
             for features in draws:
-                found = decode(padding.program, padding.features(features), batch)
+                found = decode(padding.program, padding.features(features), padding.batch(batch))
                 path, marginals, _ = jax.device_get(found)
                 total = total + marginals[..., : padding.real_states]
             mean = np.asarray(total) / len(draws)

@@ -33,7 +33,12 @@ from sonorant.inference.model import Draws
 from sonorant.inference.part import check_count
 from sonorant.models.chain import MAX_STATES, AbstractChainModel
 from sonorant.models.parts.durations import Durations, as_durations
-from sonorant.models.parts.emissions import AbstractEmission, Autoregressive
+from sonorant.models.parts.emissions import (
+    AbstractEmission,
+    Autoregressive,
+    Gaussian,
+    WithSpareFeatures,
+)
 from sonorant.models.parts.groups import (
     GroupVector,
     as_groups,
@@ -274,6 +279,11 @@ class HMM(AbstractHMM):
             return None
         real = np.arange(num_states) < self.num_states
         return HMM(num_states, self.emission, WithSpareStates(transitions, real))
+
+    def with_spare_features(self, real: np.ndarray) -> "HMM | None":
+        if type(self.emission) is not Gaussian:
+            return None
+        return replace(self, emission=WithSpareFeatures(**vars(self.emission), real=real))
 
 
 class GaussianHMM(HMM):

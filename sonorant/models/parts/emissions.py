@@ -5,10 +5,12 @@ import math
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jaxtyping import Bool
 
 from sonorant.data.batch import Batch
 from sonorant.data.clustering import cluster
@@ -28,6 +30,7 @@ from sonorant.distributions.blocks import RegressionBlock, Regressor, Space
 from sonorant.distributions.families import DistributionEmission
 from sonorant.distributions.probabilities import safe_log
 from sonorant.distributions.regressed import Inputs, RegressedGaussian
+from sonorant.distributions.regression import WithSpareOutputs
 from sonorant.distributions.sequences import ProgramData
 from sonorant.distributions.sites import Probabilities, Regressions
 from sonorant.inference.guesses import local_mean, motion_descriptors, steady_descriptors
@@ -138,19 +141,38 @@ class Gaussian(AbstractEmission):
             # The other parameters are then those at the inputs' means.
             space = Space("input", np.zeros(len(inputs.columns)), inputs.deviation)
             regressors = *regressors, Regressor("slopes", space, _SLOPE_STRENGTH)
-        prior = RegressionBlock.of(
-            ("means", "variances" if diagonal else "covariances"),
-            shape,
-            Space.observed(data.encoding),
-            jnp.minimum(data.encoding.noise, self.spread),
-            *regressors,
-            diagonal=diagonal,
-            bias_strength=self.mean_strength,
-        )
+        prior = self._block(shape, data.encoding, *regressors)
         terms = jnp.asarray(numpyro.sample("emission", Regressions(prior)))
         if inputs:
             return RegressedGaussian(terms, inputs, diagonal)
         return densities.DiagonalGaussian(terms) if diagonal else densities.FullGaussian(terms)
+
+    def _block(
+        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+    ) -> RegressionBlock:
+        diagonal = self.covariance == "diagonal"
+        return RegressionBlock.of(
+            ("means", "variances" if diagonal else "covariances"),
+            shape,
+            Space.observed(encoding),
+            jnp.minimum(encoding.noise, self.spread),
+            *regressors,
+            diagonal=diagonal,
+            bias_strength=self.mean_strength,
+        )
+
+
+class WithSpareFeatures(Gaussian):
+    """Only the `real` features count. As an array, they leave the program unchanged."""
+
+    real: Bool[np.ndarray, " features"] = eqx.field(kw_only=True)
+
+    def _block(
+        self, shape: dict[str, int], encoding: Encoding, *regressors: Regressor
+    ) -> RegressionBlock:
+        block, real = Gaussian._block(self, shape, encoding, *regressors), jnp.asarray(self.real)
+        real = real[:, None] if block.diagonal else real
+        return replace(block, prior=WithSpareOutputs.within(block.prior, real))
 
 
 class GaussianMixture(AbstractEmission):
