@@ -91,7 +91,9 @@ def test_an_unfinished_search_is_not_convergence():
 def test_an_objective_that_falls_is_reported(monkeypatch):
     def miscounted(self, batch, scores=FullGaussian.scores):
         # The values are right, but the gradient counts the squares twice.
-        excess = (self.features - jax.lax.stop_gradient(self.features)) * np.diag([0, 1])
+        excess = (self.features - jax.lax.stop_gradient(self.features)) * np.diag(
+            np.arange(self.features.shape[-1]) == 1
+        )
         return scores(FullGaussian(self.features + excess), batch)
 
     monkeypatch.setattr(FullGaussian, "scores", miscounted)
