@@ -53,6 +53,16 @@ def sharp_rows(count, shape=(64, 300, 120)):
     row(f"a sparse chain, {shape}, with {count} sharp rows", *times, times[1] / times[0])
 
 
+def long_memory(shape):
+    """A sticky chain whose frames say little, so that blocks of a long row do not soon agree."""
+    _, _, (_, _, scores), _ = draw_chain(shape)
+    transition = jnp.asarray(0.9999 * np.eye(shape[2]) + 1e-4 / shape[2], jnp.float32)
+    plain = transition[0], transition, scores / 40
+    logs = jnp.log(plain[0]), jnp.log(plain[1]), plain[2]
+    times = race(lambda: hmm_posterior(*logs), lambda: dynamax(*plain))
+    row(f"a long memory, {shape}", *times, times[1] / times[0])
+
+
 def gaps():
     """Ten iterations with one channel missing in half of the frames, and then 30 more in 2%."""
     frames = np.random.default_rng(0).normal(size=(10_000, 39))
@@ -74,4 +84,6 @@ if __name__ == "__main__":
         per_frame(*shape)
     for count in (0, 1, 8):
         sharp_rows(count)
+    for shape in (1, 50000, 4), (3, 2000, 64):
+        long_memory(shape)
     gaps()

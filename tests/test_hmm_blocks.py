@@ -23,7 +23,7 @@ CHAINS = {
 
 @pytest.fixture(autouse=True)
 def _cut_and_never_rescued(monkeypatch):
-    monkeypatch.setattr(forms, "_LEAST_WORK_TO_CUT", 0)
+    monkeypatch.setattr(forms, "_LEAST_WORK_TO_CUT", {True: 0, False: np.inf})
     assert forms.blocks_per_row(*SHAPE, fused=False) > 10
     with WITHOUT_RESCUE(True):
         yield
@@ -88,7 +88,7 @@ def test_members_of_a_vmap_take_as_many_turns_as_they_need():
     assert_allclose(found, exact, atol=1e-11)
 
 
-def test_a_drawn_path_is_the_one_that_uncut_rows_give(monkeypatch):
+def test_a_drawn_path_is_the_one_that_uncut_rows_give():
     initial, scores, ends, _ = ragged(SHAPE)
 
     def draws():
@@ -96,7 +96,6 @@ def test_a_drawn_path_is_the_one_that_uncut_rows_give(monkeypatch):
         return [hmm_sample(key, initial, log(own), scores, **ends) for own in CHAINS.values()]
 
     cut = draws()
-    monkeypatch.setattr(forms, "blocks_per_row", lambda *_: 1)
-    # On a CPU this is the same strategy, but it does not share compiled programs.
-    with forms.strategy("by-shape"):
+    with forms.RUN_OFTEN(False):
+        assert forms.blocks_per_row(*SHAPE, fused=False) == 1
         assert_array_equal(cut, draws())

@@ -103,7 +103,7 @@ def bytes_per_frame(structure: Structure) -> int:
     if not forms.on_accelerator():
         return _COPIES_OF_EACH_VALUE * size * structure.values_per_frame
     # There XLA fuses far more, and benchmarks/gpu_launches.py checks what is left.
-    return size * (5 * structure.values_per_frame // 2 + 2 * (structure.num_states or 0))
+    return size * 9 * (structure.values_per_frame + (structure.num_states or 0)) // 4
 
 
 def device_bytes() -> int | None:

@@ -18,9 +18,10 @@ _THREADS = 2**17
 VECTOR_WIDTH, MANY_LANES, MOST_UNROLLED_STATES = 8, 24, 12
 # LLVM unrolls a loop over 64 lanes or fewer, and then stores their values one by one.
 _LANES_ON_A_CPU, _LANES_FOR_PRODUCTS = 72, 48
-_LEAST_WORK_TO_CUT = 2**16
+# In frames times states: for a program that runs often, and for one that mostly waits to compile.
+_LEAST_WORK_TO_CUT = {True: 2**16, False: 2**21}
 # Running totals in float32 lose digits over longer blocks.
-_LEAST_FRAMES_PER_BLOCK, _MOST_FRAMES_PER_BLOCK = 64, 8192
+_LEAST_FRAMES_PER_BLOCK, MOST_FRAMES_PER_BLOCK = 64, 8192
 _LEAST_FRAMES_IN_PARALLEL = 64
 _BLOCKS_PER_LAUNCH = 64
 
@@ -33,6 +34,8 @@ def _checked(name: str) -> str:
 
 # Unlike a plain variable, this is part of the key under which JAX keeps compiled programs.
 CURRENT = jax.make_user_context(_checked(os.environ.get("SONORANT_KERNELS", "scan")))
+# Whether what is being traced will run so often that its compiling hardly counts.
+RUN_OFTEN = jax.make_user_context(True)
 
 
 def strategy(name: str) -> Any:
@@ -70,12 +73,14 @@ def blocks_per_row(rows: int, frames: int, states: int, fused: bool) -> int:
     """Cutting rows up adds work and compiling, so it is for those that leave most lanes idle."""
     if fused or on_accelerator():
         lanes = (_THREADS if fused else _FREE_OPERATIONS) // states
-    elif rows * frames * states >= _LEAST_WORK_TO_CUT:
+    elif rows * frames * states >= _LEAST_WORK_TO_CUT[RUN_OFTEN.value]:
         lanes = _LANES_ON_A_CPU if states <= MOST_UNROLLED_STATES else _LANES_FOR_PRODUCTS
-    else:
+    elif rows >= VECTOR_WIDTH:
         lanes = rows
+    else:
+        return 1
     most = frames // _LEAST_FRAMES_PER_BLOCK
-    blocks = min(max(-(-lanes // rows), -(-frames // _MOST_FRAMES_PER_BLOCK)), most)
+    blocks = min(max(-(-lanes // rows), -(-frames // MOST_FRAMES_PER_BLOCK)), most)
     if blocks < 2 or rows * blocks < MANY_LANES:
         return 1
     # Blocks that come out even need no padding.

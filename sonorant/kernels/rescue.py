@@ -18,21 +18,24 @@ _RESCUED: set[tuple] = set()
 
 
 def redo_unless[T](trusted: Bool[Array, ""], result: T, redo: Callable[[], T]) -> T:
-    """`result` if it is trusted, and otherwise `redo()`.
-
-    Under `vmap`, `cond` runs both branches every time. A loop of at most one turn runs `redo`
-    only when some member of the batch needs it.
-    """
+    """`result` if it is trusted, and otherwise `redo()`."""
     if WITHOUT_RESCUE.value:
         parts, tree = jax.tree.flatten(result)
         floats = [place for place, part in enumerate(parts) if part.dtype.kind == "f"]
         for place in floats[:1] if _FIRST_IS_CHECKED.value else floats:
             parts[place] = jnp.where(trusted, parts[place], jnp.nan)
         return tree.unflatten(parts)
+    return redo_if(~trusted, result, redo)
+
+
+def redo_if[T](needed: Bool[Array, ""], result: T, redo: Callable[[], T]) -> T:
+    """Under `vmap`, `cond` runs both branches every time. A loop of at most one turn runs `redo`
+    only when some member of the batch needs it.
+    """
     return lax.while_loop(
-        lambda state: ~state[0],
-        lambda _: (jnp.asarray(True), jax.tree.map(_in_plain_order, redo())),
-        (trusted, result),
+        lambda state: state[0],
+        lambda _: (jnp.asarray(False), jax.tree.map(_in_plain_order, redo())),
+        (needed, result),
     )[1]
 
 

@@ -93,7 +93,8 @@ class _Program:
         def of_arrays(arrays: list[Any]) -> Any:
             given = iter(arrays)
             leaves = [kind[1] if isinstance(kind, tuple) else next(given) for kind in kinds]
-            return function(*tree.unflatten(leaves))
+            with forms.RUN_OFTEN(False):
+                return function(*tree.unflatten(leaves))
 
         # A program that came from JAX's own cache cannot be stored, so it gets a new name.
         of_arrays.__name__ = function.__name__ + (f"_{os.urandom(4).hex()}" if path else "")

@@ -20,6 +20,7 @@ from sonorant.inference.drivers.starts import starts_of_chains
 from sonorant.inference.part import check_count
 from sonorant.inference.problem import Outcome, Problem
 from sonorant.inference.stream import Stream
+from sonorant.kernels.forms import RUN_OFTEN
 from sonorant.kernels.keys import new_key
 from sonorant.runtime.devices import to_host
 from sonorant.runtime.lanes import heavy_step
@@ -171,6 +172,7 @@ def _advance(
     sampler: AbstractSampler, problem: Problem, reference: Array, state: Any, key: PRNGKeyArray
 ) -> tuple[Any, dict[str, Any]]:
     keys = jax.random.split(key, _STEPS_PER_CALL)
-    return jax.lax.scan(
-        lambda state, key: sampler.step(problem, state, reference, key), state, keys
-    )
+    with RUN_OFTEN(True):
+        return jax.lax.scan(
+            lambda state, key: sampler.step(problem, state, reference, key), state, keys
+        )

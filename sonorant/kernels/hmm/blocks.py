@@ -3,6 +3,7 @@
 Most chains soon forget how they began. So each block starts from a guess, made by a blind run
 through the end of its neighbour. If the neighbour's true ending differs by more than rounding, all
 take another turn. Each makes one more block exact, so a chain that never forgets only takes longer.
+On a CPU that would be far longer, so there one pass through the blocks in order soon takes over.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from jaxtyping import Array, Bool, Float
 from sonorant.kernels import forms
 from sonorant.kernels.hmm import fused
 from sonorant.kernels.hmm.layout import Layout
+from sonorant.kernels.rescue import redo_if
 
 type Frames = Float[Array, "steps lanes states"]
 type Links = Bool[Array, "steps lanes 1"]
@@ -24,6 +26,7 @@ type Matrix = Float[Array, "states states"]
 
 # How many units in the last place two endings may differ by.
 _ROUNDING = 32
+_FEW_TURNS = 4
 
 
 class Sum(NamedTuple):
@@ -65,12 +68,25 @@ def scan(
         cleared = (_blank(own, steps) if isinstance(own, Sum) else own for own in outputs)
         return lax.fori_loop(0, steps, advance, (entering, tuple(cleared)))
 
+    def through_block(carry: Any, block: Array) -> tuple[Any, Any]:
+        own = jax.tree.map(partial(layout.of_block, block), (linked, *frames))
+        carry = lax.scan(lambda c, x: (traced_once(c, *x)[0], None), carry, own, reverse=reverse)[0]
+        return carry, carry
+
+    def in_order() -> Any:
+        first = jax.tree.map(partial(layout.of_block, 0), start)
+        endings = lax.scan(through_block, first, jnp.arange(layout.blocks), reverse=reverse)[1]
+        return jax.tree.map(layout.of_blocks, endings)
+
     outputs = tuple(_blank(own, steps) for own in traced_once.eval_shape(start, *at(0, frames))[1])
     if layout.blocks == 1:
         return run(start, (frames[0], *outputs[1:]) if in_place else outputs)[1]
     guess = lax.fori_loop(_first_blind_step(layout), steps, advance, (start, ()))[0]
     joined = linked[-1 if reverse else 0]
-    return _until_joined(layout, run, guess, outputs, joined, reverse, in_logs)
+    costly = layout.blocks > _FEW_TURNS and not forms.on_accelerator()
+    return _until_joined(
+        layout, run, guess, outputs, joined, reverse, in_logs, in_order if costly else None
+    )
 
 
 def _blank(output: Any, steps: int) -> Any:
@@ -134,8 +150,11 @@ def _until_joined[T](
     joined: Array,
     reverse: bool,
     in_logs: bool,
+    true_endings: Callable[[], Any] | None = None,
 ) -> T:
     """Repeat `run`, which takes what enters the lanes and gives their endings and outputs."""
+    # With few states, a turn is cheap beside a pass in order.
+    tries = layout.blocks if true_endings is None else max(1, 12 // layout.states)
 
     def passed_on(endings: Any) -> Any:
         shift = -1 if reverse else 1
@@ -152,7 +171,12 @@ def _until_joined[T](
         endings, outputs = run(entering, outputs)
         next_entering = passed_on(endings)
         moves = jnp.array(jax.tree.leaves(jax.tree.map(moved, entering, next_entering)))
-        return moves.any() & (turns < layout.blocks), turns + 1, next_entering, outputs
+        again = moves.any() & (turns <= tries)
+        if true_endings:
+            next_entering = redo_if(
+                again & (turns == tries), next_entering, lambda: passed_on(true_endings())
+            )
+        return again, turns + 1, next_entering, outputs
 
     state = jnp.asarray(True), jnp.int32(1), passed_on(guess), outputs
     return lax.while_loop(lambda state: state[0], turn, state)[3]

@@ -101,6 +101,16 @@ class Layout(NamedTuple):
         used = totals[: self.rows * self.blocks]
         return used.reshape(self.rows, self.blocks, *totals.shape[1:]).sum(1)
 
+    def of_block(self, block: Array | int, values: Array) -> Array:
+        """The lanes that hold this block of each row."""
+        return values.take(jnp.arange(self.rows) * self.blocks + block, self.lane_axis, mode="clip")
+
+    def of_blocks(self, messages: Array) -> Array:
+        """One message for all lanes, from a stack of those `of_block`."""
+        by_lane = jnp.moveaxis(messages, self.lane_axis, 0).reshape(self.rows * self.blocks, -1)
+        by_lane = jnp.pad(by_lane, ((0, self.lanes - len(by_lane)), (0, 0)))
+        return by_lane.T if self.wide else by_lane
+
     def following(self, values: Array) -> Array:
         """Each frame's successor. A row's last frame gets the first of another row."""
         return jnp.concatenate([values[1:], jnp.roll(values[:1], -1, self.lane_axis)])

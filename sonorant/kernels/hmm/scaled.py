@@ -195,7 +195,8 @@ def _smoother(chains: Chains, pooled: bool) -> Callable[[Scaled, Array, Array, b
         return _smooth_by_frame
     layout = Layout.of(chains)
     cheap = layout.lanes >= forms.MANY_LANES or layout.states <= _MOST_STATES_IN_LOOP
-    in_loop = layout.wide or (pooled and cheap and not layout.fused)
+    short = layout.steps <= forms.MOST_FRAMES_PER_BLOCK
+    in_loop = layout.wide or (pooled and cheap and short and not layout.fused)
     return _smooth_in_loop if in_loop else _smooth_after_loop
 
 
