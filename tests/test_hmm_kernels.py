@@ -244,6 +244,12 @@ def test_paths_in_every_layout(x64, rows, states):
     assert (abs(errors) <= 4.5 * np.sqrt((marginals + 1e-3) / len(draws))).all()
 
 
+def test_a_nan_among_the_moves_gives_no_path():
+    initial, transition, scores = random_chain(np.random.default_rng(6), (2, 4, 3))
+    transition[0, 1] = np.nan
+    assert_array_equal(hmm_viterbi(initial, transition, scores), -1)
+
+
 def test_vmap_redoes_only_what_needs_it():
     easy, hard = (left_to_right([0, 5, 50], [0, frame, 5, 5]) for frame in (5, 50))
     stacked = jnp.stack([easy[2], hard[2]])

@@ -35,11 +35,10 @@ def _walk_back(
 
 def viterbi(chains: Chains) -> tuple[Paths, Float[Array, "rows frames"]]:
     """The paths, and what the best score gains at each frame."""
-    # Scores have no floor, so a chain that cannot return to a state never forgets its start.
-    layout, matrix = (
-        Layout.of(chains, cut=chains.form == "fused" or forms.on_accelerator()),
-        chains.log_transition[0, 0],
-    )
+    # Scores have no floor, so a chain that cannot return to a state never forgets its start. On a
+    # CPU, blocks would gain too little for that risk.
+    layout = Layout.of(chains, cut=chains.form == "fused" or forms.on_accelerator())
+    matrix = chains.log_transition[0, 0]
     scores, linked = layout.scores(chains)
 
     def fused_step(last: list[Array], entries: list[Array], own: Array, linked: Array) -> Array:
@@ -62,7 +61,9 @@ def viterbi(chains: Chains) -> tuple[Paths, Float[Array, "rows frames"]]:
         return map_rows(partial(backtrack, parallel=True), chains, best), best.max(-1)
     start = jnp.zeros_like(scores[0]), jnp.zeros(linked.shape[1:], scores.dtype)
     best, gains = blocks.scan(layout, step, start, linked, scores, in_logs=True, in_place=True)
-    return _walk_back(layout, choose, linked, best), layout.outward(gains)[..., 0]
+    # `best_into` may drop a NaN, which must not pass for a forbidden move.
+    gains = jnp.where(jnp.isnan(matrix).any(), jnp.nan, layout.outward(gains)[..., 0])
+    return _walk_back(layout, choose, linked, best), gains
 
 
 def sample(
@@ -80,5 +81,7 @@ def sample(
         weights = filtered * jnp.where(linked, layout.columns(matrix, later), 1)
         return layout.quantile(weights, uniform)
 
-    uniform = 1 - jax.random.uniform(key, (layout.rows, layout.frames), filtered.dtype)
+    # A share of zero would choose a forbidden state, which has the floor's weight.
+    shape, dtype = (layout.rows, layout.frames), filtered.dtype
+    uniform = jax.random.uniform(key, shape, dtype, minval=jnp.finfo(dtype).eps)
     return _walk_back(layout, choose, linked, filtered, layout.inward(uniform[..., None]))
