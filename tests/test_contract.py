@@ -397,17 +397,22 @@ def test_gewekes_test_catches_a_planted_error():
     ],
     indirect=True,
 )
-def test_gibbs_and_nuts_agree(name):
+def test_gibbs_and_nuts_agree(name, request):
     # A random walk explains steps in level as well as two states do, and short chains stay in one
     # of those modes. Fewer frames let them cross, and steps in variance leave only one.
     data = sequences(name, [12, 8] if name in ("slds", "recurrent-counts") else [40, 24])
     if name in ("autoregressive", "recurrent-ar", "slds-per-regime"):
         data = [frames * 20 ** (np.arange(len(frames)) // 8 % 2)[:, None] for frames in data]
+    draws = 400
+    if name == "slds":
+        # NUTS can spend 400 draws in one region of this posterior.
+        draws = 1200
+        request.getfixturevalue("optimized")
     fits = [
         sonorant.fit(
             (MODELS | NONLINEAR)[name], data, method, chains=1, warmup=200, draws=draws, restarts=1
         )
-        for method, draws in (("gibbs", 400), ("nuts", 400))
+        for method in ("gibbs", "nuts")
     ]
     errors = [fit.trace.std() / fit.diagnostics["effective_draws"] ** 0.5 for fit in fits]
     assert abs(fits[0].objective - fits[1].objective) < min(

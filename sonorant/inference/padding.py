@@ -90,7 +90,7 @@ class Padding(NamedTuple):
         later: dict[str, tuple[int, ...]] = {"transition": (self.real_states,)}
         if real := self.real_features:
             later |= {"means": (real,), "variances": (real,), "covariances": (real, real)}
-            diagonal = np.ndim(arrays.get("emission")) == leading + _DIAGONAL_AXES
+            diagonal = np.ndim(arrays.get("emission", ())) == leading + _DIAGONAL_AXES
             later["emission"] = (real,) if diagonal else (1 + real, 1 + real)
         sizes = {
             name: (*[None] * leading, self.real_states, *later.get(name, ())) for name in arrays

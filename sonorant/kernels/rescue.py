@@ -24,7 +24,7 @@ def redo_unless[T](trusted: Bool[Array, ""], result: T, redo: Callable[[], T]) -
         floats = [place for place, part in enumerate(parts) if part.dtype.kind == "f"]
         for place in floats[:1] if _FIRST_IS_CHECKED.value else floats:
             parts[place] = jnp.where(trusted, parts[place], jnp.nan)
-        return tree.unflatten(parts)
+        return jax.tree.unflatten(tree, parts)
     return redo_if(~trusted, result, redo)
 
 

@@ -89,7 +89,7 @@ def _halves(quantities: Quantities) -> Quantities:
 
 def _normal_scores(quantities: Quantities) -> Quantities:
     """Each draw's rank among all, as a normal quantile. Ties share their mean rank."""
-    flat = quantities.reshape(np.prod(quantities.shape[:2]), -1)
+    flat = np.concatenate(quantities)
     ranks = np.empty(flat.shape)
     for place, values in enumerate(flat.T):
         _, which, ties = np.unique(values, return_inverse=True, return_counts=True)

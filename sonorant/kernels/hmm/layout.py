@@ -149,9 +149,9 @@ class Layout(NamedTuple):
     def quantile(self, weights: Array, share: Array) -> Array:
         """The first state by which one frame's weights add up to a positive `share` of them all."""
         if self.wide:
-            *sums, total = itertools.accumulate(self.split(weights))
+            *partial_sums, total = itertools.accumulate(self.split(weights))
             return sum(
-                ((own < share * total).astype(jnp.int32) for own in sums),
+                ((own < share * total).astype(jnp.int32) for own in partial_sums),
                 jnp.zeros_like(share, jnp.int32),
             )
         # Sums by a matrix product may fall by rounding, or rise at a weight of zero.
