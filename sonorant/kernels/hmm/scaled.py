@@ -90,7 +90,10 @@ def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, 
     # Each message is normalised after it is moved, so the division overlaps the product. The
     # enlarged matrix keeps that product clear of underflow.
     small = scaled.floor
-    enlarged = scaled._replace(transition=scaled.transition / small)
+    # Only a shared matrix is swept in reverse. Turned inside the loop, it would be read by columns.
+    enlarged = scaled._replace(
+        transition=(scaled.transition.T if reverse else scaled.transition) / small
+    )
 
     def step(carry: tuple, linked: Array, own: Array, leaving: Array | None) -> tuple:
         onward, share = carry
@@ -98,7 +101,7 @@ def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, 
             jnp.where(linked, onward * (small * share), 1) * own + floor
         )
         total = layout.fold(jnp.add, joint)
-        onward = enlarged.move(joint if leaving is None else joint * (1 / small), leaving, reverse)
+        onward = enlarged.move(joint if leaving is None else joint * (1 / small), leaving)
         share = lax.optimization_barrier(1 / total)
         return (onward, share), (joint * share, total)
 
@@ -107,7 +110,7 @@ def _sweep(scaled: Scaled, floor: float, reverse: bool = False) -> tuple[Array, 
         return jnp.where(linked, prior * (small / fused.fold(jnp.add, last)), 1) * own + floor
 
     if layout.fused:
-        matrix = enlarged.transition.T if reverse else enlarged.transition
+        matrix = enlarged.transition
         joint = blocks.fused_scan(layout, fused_step, matrix, emission, linked, reverse=reverse)
         total = layout.fold(jnp.add, joint)
         return joint / total, total
