@@ -394,9 +394,10 @@ class Fit(Posterior):
         _, batch = self.pack(data, packing)
         draws = new_groups.given_their_frames(self.program, self.thinned(), batch)
         total, padding = 0, self.padding(data)
+        widened = padding.batch(batch)
         with jax.enable_x64(True):
             for features in draws:
-                found = decode(padding.program, padding.features(features), padding.batch(batch))
+                found = decode(padding.program, padding.features(features), widened)
                 path, marginals, _ = jax.device_get(found)
                 total = total + marginals[..., : padding.real_states]
             mean = np.asarray(total) / len(draws)
